@@ -1,0 +1,1 @@
+"""The built-in backends. Installed as ``harness_backends``."""

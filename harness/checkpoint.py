@@ -1,0 +1,209 @@
+"""A model's shape and weights, in the one layout that every format and backend agrees on.
+
+Matrices are row-major, (outputs, inputs). RoPE turns adjacent pairs (2i, 2i + 1) of each head.
+Query head ``i`` reads key/value head ``i // (n_heads // n_kv_heads)``.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness import rope
+from harness.errors import CheckpointError
+
+DType = Literal["float32", "float16", "bfloat16", "int8"]
+RowReader = Callable[[int, int], NDArray[Any]]
+
+# Far above any published Llama, and low enough that no index overflows in a backend.
+LIMITS = {
+    "dim": 1 << 16,
+    "hidden_dim": 1 << 18,
+    "n_layers": 1 << 10,
+    "n_heads": 1 << 10,
+    "n_kv_heads": 1 << 10,
+    "vocab_size": 1 << 21,
+    "seq_len": 1 << 20,
+    "head_dim": 1 << 10,
+}
+MAX_ROPE_VALUES = 1 << 27  # seq_len * head_dim: no file vouches for the size of these tables
+BLOCK_VALUES = 1 << 18  # a block of rows this large stays in the CPU's cache while it is packed
+
+
+@dataclass(frozen=True)
+class Config:
+    """The shape of a Llama. Impossible shapes cannot be constructed."""
+
+    dim: int
+    hidden_dim: int
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    vocab_size: int
+    seq_len: int
+    tied: bool = True  # the embedding is also the classifier
+    head_dim: int = 0  # 0 means dim / n_heads
+    norm_eps: float = 1e-5
+    rope_base: float = 10000.0
+    rope_scaling: rope.RopeScaling | None = None
+
+    def __post_init__(self) -> None:
+        for field, limit in LIMITS.items():
+            if field == "head_dim" and self.head_dim == 0:
+                if self.dim % self.n_heads:
+                    raise CheckpointError(
+                        f"dim ({self.dim}) must be a multiple of n_heads ({self.n_heads})."
+                    )
+                object.__setattr__(self, field, self.dim // self.n_heads)
+            value = getattr(self, field)
+            if type(value) is not int or not 1 <= value <= limit:
+                raise CheckpointError(
+                    f"{field} is {value!r}, but must be a whole number from 1 to {limit:,}."
+                )
+        if self.n_heads % self.n_kv_heads:
+            raise CheckpointError(
+                f"n_heads ({self.n_heads}) must be a multiple of n_kv_heads ({self.n_kv_heads})."
+            )
+        if self.head_dim % 2:
+            raise CheckpointError(f"RoPE needs an even head size, but it is {self.head_dim}.")
+        if self.seq_len * self.head_dim > MAX_ROPE_VALUES:
+            raise CheckpointError(
+                f"seq_len ({self.seq_len:,}) times the head size ({self.head_dim}) "
+                f"must be at most {MAX_ROPE_VALUES:,}."
+            )
+        if not 0 < self.norm_eps < 1:
+            raise CheckpointError(f"norm_eps is {self.norm_eps}, but must be between 0 and 1.")
+        if not 1 <= self.rope_base < 1e30:
+            raise CheckpointError(f"rope_base is {self.rope_base}, but must be from 1 to 1e30.")
+
+    @property
+    def q_dim(self) -> int:
+        return self.n_heads * self.head_dim
+
+    @property
+    def kv_dim(self) -> int:
+        return self.n_kv_heads * self.head_dim
+
+    @property
+    def n_parameters(self) -> int:
+        return sum(math.prod(shape) for shape in self.tensor_shapes().values())
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor's name and shape, in canonical order."""
+        layer = {
+            "attention_norm": (self.dim,),
+            "wq": (self.q_dim, self.dim),
+            "wk": (self.kv_dim, self.dim),
+            "wv": (self.kv_dim, self.dim),
+            "wo": (self.dim, self.q_dim),
+            "ffn_norm": (self.dim,),
+            "gate": (self.hidden_dim, self.dim),
+            "up": (self.hidden_dim, self.dim),
+            "down": (self.dim, self.hidden_dim),
+        }
+        shapes: dict[str, tuple[int, ...]] = {"embedding": (self.vocab_size, self.dim)}
+        for index in range(self.n_layers):
+            shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
+        shapes["final_norm"] = (self.dim,)
+        if not self.tied:
+            shapes["classifier"] = (self.vocab_size, self.dim)
+        return shapes
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Weights that stay in their file until asked for, and are not kept afterwards.
+
+    Every method takes a range of rows, so that a backend can load a model block by block and
+    never hold more than its own copy. Results are C-contiguous and free of NaN and infinity.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    read_rows: RowReader  # (start, stop) -> those rows as stored; bfloat16 as uint16 bit patterns
+    # For int8 alone. Groups never straddle rows: group_size divides the row length.
+    group_size: int = 0
+    read_scales: RowReader | None = None  # -> (rows, columns / group_size), float32 or float16
+
+    @classmethod
+    def from_array(cls, name: str, values: NDArray[np.float32]) -> Tensor:
+        return cls(name, values.shape, "float32", lambda start, stop: values[start:stop])
+
+    def blocks(self) -> Iterator[tuple[int, int]]:
+        """Row ranges of a convenient size that cover the tensor."""
+        rows = self.shape[0]
+        step = max(64, BLOCK_VALUES // math.prod(self.shape[1:]) // 64 * 64)
+        return ((start, min(start + step, rows)) for start in range(0, rows, step))
+
+    def stored(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """Rows in their stored type."""
+        return self._read_finite(self.read_rows, start, stop)
+
+    def scales(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """The group scales of int8 rows."""
+        if self.read_scales is None:
+            raise TypeError(f"{self.name} is {self.dtype}, and only int8 tensors have scales.")
+        return self._read_finite(self.read_scales, start, stop)
+
+    def float32(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        """Rows as float32, whatever their stored type."""
+        values = self.stored(start, stop)
+        if self.dtype == "bfloat16":
+            return (values.astype(np.uint32) << 16).view(np.float32)
+        if self.dtype == "int8":
+            scales = self.scales(start, stop).astype(np.float32).reshape(-1, 1)
+            return np.reshape(values.reshape(-1, self.group_size) * scales, values.shape)
+        return values.astype(np.float32, copy=False)
+
+    def _read_finite(self, read: RowReader, start: int, stop: int | None) -> NDArray[Any]:
+        values = np.require(read(start, self.shape[0] if stop is None else stop), None, "CA")
+        if not _all_finite(values):
+            raise CheckpointError(
+                f"The tensor {self.name} holds NaN or infinity. The file is damaged or its "
+                "training diverged; download it again or use an earlier checkpoint."
+            )
+        return values
+
+
+def _all_finite(values: NDArray[Any]) -> bool:
+    if values.itemsize == 2:  # by bit pattern: NumPy has no bfloat16, and its float16 is slow
+        infinity = 0x7C00 if values.dtype == np.float16 else 0x7F80
+        return bool((values.view(np.uint16) & 0x7FFF).max(initial=0) < infinity)
+    return values.dtype == np.int8 or bool(np.isfinite(values).all())
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A Config and exactly the tensors that its ``tensor_shapes()`` lists."""
+
+    config: Config
+    tensors: Mapping[str, Tensor]
+
+    def __post_init__(self) -> None:
+        expected = self.config.tensor_shapes()
+        for name in [*expected, *self.tensors]:
+            found = self.tensors[name].shape if name in self.tensors else None
+            if found != expected.get(name):
+                raise CheckpointError(
+                    f"The tensor {name} is {found or 'missing'}, but the model's configuration "
+                    f"needs it to be {expected.get(name, 'absent')}. "
+                    "Check that the weights and the configuration belong together."
+                )
+
+    @property
+    def classifier(self) -> Tensor:
+        return self.tensors["embedding" if self.config.tied else "classifier"]
+
+    def layer(self, index: int, name: str) -> Tensor:
+        return self.tensors[f"layers.{index}.{name}"]
+
+    def rope_tables(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Cosines and sines, each (seq_len, head_dim / 2)."""
+        config = self.config
+        return rope.tables(config.seq_len, config.head_dim, config.rope_base, config.rope_scaling)

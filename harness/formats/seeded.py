@@ -1,0 +1,39 @@
+"""Random weights of any shape, for golden tests and for timing models that are not on disk."""
+
+from __future__ import annotations
+
+import math
+import zlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.checkpoint import Checkpoint, Config, Tensor
+
+
+def seeded_checkpoint(config: Config, seed: int = 0) -> Checkpoint:
+    """A model whose weights are made as they are read, and are the same on every machine.
+
+    Matrices keep their input's variance and norm weights scatter around 1, so attention is
+    neither flat nor one-hot and every tensor affects the logits.
+    """
+    shapes = config.tensor_shapes()
+    return Checkpoint(config, {name: _tensor(name, shape, seed) for name, shape in shapes.items()})
+
+
+def _tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    width = math.prod(shape[1:])
+    centre, reach = (1.0, 0.5) if len(shape) == 1 else (0.0, math.sqrt(3 / width))
+
+    def read_rows(start: int, stop: int) -> NDArray[np.float32]:
+        # NumPy guarantees a bit generator's raw stream, but not that of its distributions.
+        # Each 64-bit draw gives two values.
+        first, last = start * width, stop * width
+        generator = np.random.PCG64([seed, zlib.crc32(name.encode())]).advance(first // 2)
+        draws = generator.random_raw((last + 1) // 2 - first // 2).view(np.int32)
+        values = draws[first % 2 :][: last - first].astype(np.float32)
+        values *= np.float32(reach / 2**31)
+        values += np.float32(centre)
+        return values.reshape(-1, *shape[1:])
+
+    return Tensor(name, shape, "float32", read_rows)

@@ -1,0 +1,61 @@
+"""Rotary position embedding: the angle by which each pair of a head turns at each position."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class RopeScaling(Protocol):
+    """A rule that slows rotations down, to stretch a model's context."""
+
+    def divisors(self, frequencies: NDArray[np.float32]) -> NDArray[np.float32]:
+        """What to divide each pair's frequency by."""
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    """Every pair turns ``factor`` times more slowly."""
+
+    factor: float
+
+    def divisors(self, frequencies: NDArray[np.float32]) -> NDArray[np.float32]:
+        return np.full_like(frequencies, self.factor)
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    """Slow pairs are slowed by ``factor``, fast ones are kept, and those between are blended."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_context: int
+
+    def divisors(self, frequencies: NDArray[np.float32]) -> NDArray[np.float32]:
+        turns = self.original_context * frequencies.astype(np.float64) / (2 * np.pi)
+        kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0.0, 1.0])
+        return np.asarray(1 / (kept + (1 - kept) / self.factor), np.float32)
+
+
+def frequencies(head_dim: int, base: float) -> NDArray[np.float32]:
+    """Radians per position for each pair, before scaling."""
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    return np.float32(1) / (base ** exponents.astype(np.float64)).astype(np.float32)
+
+
+def tables(
+    positions: int, head_dim: int, base: float, scaling: RopeScaling | None
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """Cosines and sines, each (positions, head_dim / 2).
+
+    Angles are rounded to float32, as they were when the models were trained.
+    """
+    speeds = frequencies(head_dim, base)
+    if scaling is not None:
+        speeds = speeds / scaling.divisors(speeds)
+    angles = np.outer(np.arange(positions, dtype=np.float32), speeds)
+    return np.cos(angles), np.sin(angles)

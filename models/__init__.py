@@ -1,0 +1,1 @@
+"""The catalogue of known models. Installed as ``harness_models``."""
