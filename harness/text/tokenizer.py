@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from harness.errors import UsageError
+from harness.text.stream import StreamDecoder
+
+SPACE_MARK = "▁"  # how SentencePiece spells a space
+MARKER = re.compile(r"<\|[^\s|]+\|>")  # a special token that a raw prompt may hold
+END_OF_TURN = "<|im_end|>"
 
 
 class Tokenizer(ABC):
@@ -13,11 +22,71 @@ class Tokenizer(ABC):
     bos_id: int | None  # what an empty prompt starts from
     adds_bos: bool  # whether the model expects BOS before every prompt
     stop_ids: frozenset[int]  # generating any of these ends the text
+    markers: Mapping[str, int]  # the special tokens that are matched whole in a raw prompt
 
-    @abstractmethod
     def encode(self, text: str, bos: bool | None = None) -> list[int]:
         """The ids of a raw prompt. ``bos`` defaults to the model's own rule."""
+        parts: list[str | int] = [text]
+        if self.markers:
+            # Splitting on a group puts the markers at the odd places.
+            pieces = enumerate(self._marker_pattern.split(text))
+            parts = [self.markers[piece] if place % 2 else piece for place, piece in pieces]
+        ids = self.encode_parts(parts)
+        wants_bos = self.adds_bos if bos is None else bos
+        if wants_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            ids.insert(0, self.bos_id)
+        return ids
 
-    @abstractmethod
+    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+        """The ids of runs of plain text, which hold no special token, and the ids between them."""
+        ids: list[int] = []
+        for part in parts:
+            if isinstance(part, int):
+                ids.append(part)
+            elif part:
+                _require_unicode(part)
+                ids += self._encode_plain(part, after=ids[-1] if ids else None)
+        return ids
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text of ``ids``. Bytes that are not UTF-8 become U+FFFD."""
+        stream = StreamDecoder(self)
+        return "".join(map(stream.push, ids)) + stream.finish()
+
+    def piece(self, token: int) -> str:
+        """The vocabulary's own spelling of a token, such as ``▁the`` or ``<0x0A>``."""
+        return self._piece(token) if 0 <= token < self.vocab_size else ""
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text: nothing for control tokens and an embedding's padding."""
+        return self._bytes(token) if 0 <= token < self.vocab_size else b""
+
+    @abstractmethod
+    def has_prefix_space(self, token: int) -> bool:
+        """Whether, at the start of a text, this token's first byte is a space added by encoding."""
+
+    @abstractmethod
+    def _encode_plain(self, text: str, after: int | None) -> list[int]:
+        """The ids of non-empty text that follows the token ``after``, or starts the prompt."""
+
+    @abstractmethod
+    def _piece(self, token: int) -> str: ...
+
+    @abstractmethod
+    def _bytes(self, token: int) -> bytes: ...
+
+    @cached_property
+    def _marker_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.markers, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(
+            f"The text is not valid Unicode: it holds the lone surrogate "
+            f"U+{ord(text[error.start]):04X}, which usually stands for a byte in another "
+            "encoding. Convert the text to UTF-8."
+        ) from None

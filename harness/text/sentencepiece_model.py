@@ -1,0 +1,66 @@
+"""SentencePiece's ``.model`` files, through its own library, which knows their normalisers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from sentencepiece import SentencePieceProcessor
+
+from harness.errors import TokenizerError
+from harness.text.settings import Settings
+from harness.text.tokenizer import MARKER, SPACE_MARK, Tokenizer
+from harness.text.vocabulary import Kind, piece_bytes
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """A SentencePiece model, and the tokens that its folder adds to it."""
+
+    def __init__(self, path: Path, settings: Settings) -> None:
+        contents = path.read_bytes()
+        try:
+            model = SentencePieceProcessor(model_proto=contents)
+            self._unspaced = SentencePieceProcessor(model_proto=contents)
+        except RuntimeError:
+            raise TokenizerError(
+                f"{path} is not a whole SentencePiece model. Download or export it again."
+            ) from None
+        self._unspaced.override_normalizer_spec(add_dummy_prefix=False)
+        self._model = model
+        self._prefix_space = settings.prefix_space
+        self._adds_space = self._prefix_space != "never" and model.normalize("a")[0] == SPACE_MARK
+
+        self._own_size = model.get_piece_size()
+        self._pieces = dict(enumerate(model.id_to_piece(list(range(self._own_size)))))
+        added = {piece: token for piece, token in settings.added.items() if token >= self._own_size}
+        self._pieces |= {token: piece for piece, token in added.items()}
+        ids = {piece: token for token, piece in self._pieces.items()}
+        bos, eos = (token if token >= 0 else None for token in (model.bos_id(), model.eos_id()))
+
+        self.vocab_size = max(self._pieces) + 1
+        self.markers = added | {piece: ids[piece] for piece in ids if MARKER.fullmatch(piece)}
+        self.bos_id = settings.bos_id(ids.get, bos)
+        self.adds_bos = self.bos_id is not None and settings.adds_bos(default=True)
+        self.stop_ids = settings.stop_ids(ids.get, eos)
+        if bos is not None and not (settings.tokenizer or settings.model):
+            self.stop_ids |= {bos}  # outside a Hugging Face folder, llama2.c's rules hold
+
+    def has_prefix_space(self, token: int) -> bool:
+        return self._adds_space and self.piece(token).startswith(SPACE_MARK)
+
+    def _encode_plain(self, text: str, after: int | None) -> list[int]:
+        if after is None:
+            spaced = self._prefix_space != "never"
+        else:
+            spaced = self._prefix_space == "always" and not text.startswith(" ")
+        return list((self._model if spaced else self._unspaced).encode(text))
+
+    def _piece(self, token: int) -> str:
+        return self._pieces.get(token, "")
+
+    def _bytes(self, token: int) -> bytes:
+        piece = self._piece(token)
+        if token >= self._own_size or piece in self.markers:
+            return piece_bytes(piece, Kind.USER_DEFINED)
+        if self._model.is_control(token):
+            return piece_bytes(piece, Kind.CONTROL)
+        return piece_bytes(piece, Kind.BYTE if self._model.is_byte(token) else Kind.NORMAL)

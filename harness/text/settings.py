@@ -1,0 +1,76 @@
+"""What the JSON files of a Hugging Face folder say about its tokenizer."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.errors import TokenizerError
+from harness.text.tokenizer import END_OF_TURN
+
+# Finds a piece's id, if the vocabulary has that piece.
+Lookup = Callable[[str], int | None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each file's contents, or an empty mapping where the folder lacks it."""
+
+    tokenizer: dict[str, Any]
+    generation: dict[str, Any]
+    model: dict[str, Any]
+    added: dict[str, int]  # tokens appended to a SentencePiece model
+
+    @classmethod
+    def read(cls, folder: Path) -> Settings:
+        names = ("tokenizer_config", "generation_config", "config", "added_tokens")
+        paths = (folder / f"{name}.json" for name in names)
+        tokenizer, generation, model, added = (read_json(p) if p.exists() else {} for p in paths)
+        for token, entry in tokenizer.get("added_tokens_decoder", {}).items():
+            added[entry["content"]] = int(token)
+        return cls(tokenizer, generation, model, added)
+
+    @property
+    def prefix_space(self) -> str:
+        """Which runs of text transformers' Llama tokenizer puts a space before."""
+        if self.tokenizer.get("add_prefix_space") is False:
+            return "never"
+        return "always" if self.tokenizer.get("legacy") else "first"
+
+    def adds_bos(self, default: bool) -> bool:
+        stated = self.tokenizer.get("add_bos_token")
+        return default if stated is None else bool(stated)
+
+    def bos_id(self, lookup: Lookup, default: int | None) -> int | None:
+        return next(iter(self._ids("bos", lookup)), default)
+
+    def stop_ids(self, lookup: Lookup, default: int | None) -> frozenset[int]:
+        """Every end token that any of the files names, and ChatML's."""
+        ids = [*(self._ids("eos", lookup) or [default]), lookup(END_OF_TURN)]
+        return frozenset(token for token in ids if token is not None)
+
+    def _ids(self, role: str, lookup: Lookup) -> list[int]:
+        """The ids that the files give to "bos" or "eos", the tokenizer's own first."""
+        piece = self.tokenizer.get(f"{role}_token")
+        if isinstance(piece, dict):
+            piece = piece["content"]
+        ids = [lookup(piece)] if piece else []
+        for file in (self.generation, self.model):
+            stated = file.get(f"{role}_token_id")
+            ids += stated if isinstance(stated, list) else [stated]
+        return [token for token in ids if isinstance(token, int) and token >= 0]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise TokenizerError(
+            f"{path} is not valid JSON ({error}). It may be cut short; download it again."
+        ) from None
+    if not isinstance(contents, dict):
+        raise TokenizerError(f"{path} should hold a JSON object. Download it again.")
+    return contents

@@ -1,0 +1,142 @@
+"""Hugging Face's ``tokenizer.json``: the tokenizers library encodes, and we decode to bytes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from harness.errors import TokenizerError
+from harness.text.settings import Settings, read_json
+from harness.text.tokenizer import MARKER, SPACE_MARK, Tokenizer
+from harness.text.vocabulary import BYTE_PIECES, Kind, piece_bytes
+
+_TEXT_IN_A_PROMPT = {"<s>", "</s>", "<unk>"}
+
+# Byte-level BPE spells a visible Latin-1 byte as itself, and the others from U+0100 upwards.
+_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_TO_LATIN_1 = dict(enumerate(sorted(set(range(256)) - _VISIBLE), start=0x100))
+
+
+class JsonTokenizer(Tokenizer):
+    """A SentencePiece-style or byte-level tokenizer."""
+
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self._spec = spec = read_json(path)
+        _adapt(spec, settings)
+        try:
+            self._library = library = _build(spec)
+        except Exception as error:  # the library raises nothing narrower
+            raise TokenizerError(
+                f"{path} is not a usable tokenizer ({error}). Download or export it again."
+            ) from None
+
+        decoders = {step["type"]: step for step in _steps(spec.get("decoder"))}
+        if not decoders.keys() & {"ByteLevel", "ByteFallback", "Metaspace", "Replace"}:
+            raise TokenizerError(
+                f"{path} is neither a SentencePiece-style nor a byte-level tokenizer, "
+                "the two kinds that Llama models use. Give the model's own tokenizer."
+            )
+        self._byte_level = "ByteLevel" in decoders
+        self._byte_pieces = frozenset(BYTE_PIECES if "ByteFallback" in decoders else ())
+        self._adds_space = "Strip" in decoders or (
+            "Metaspace" in decoders and decoders["Metaspace"].get("prepend_scheme") != "never"
+        )
+        self._added = library.get_added_tokens_decoder()
+        self._decoded: dict[int, bytes] = {}
+
+        self.vocab_size = max(library.get_vocab().values()) + 1
+        self.markers = {
+            added.content: token
+            for token, added in self._added.items()
+            if added.special and added.content not in _TEXT_IN_A_PROMPT
+        }
+        lookup = library.token_to_id
+        own_bos = _leading_special(library)
+        self.bos_id = settings.bos_id(lookup, lookup("<s>") if own_bos is None else own_bos)
+        self.adds_bos = self.bos_id is not None and settings.adds_bos(default=own_bos is not None)
+        self.stop_ids = settings.stop_ids(lookup, lookup("</s>"))
+
+    def has_prefix_space(self, token: int) -> bool:
+        return self._adds_space and self.piece(token).startswith(SPACE_MARK)
+
+    def _encode_plain(self, text: str, after: int | None) -> list[int]:
+        if after in self._added and self._added[after].rstrip:
+            text = text.lstrip()
+        library = self._library if after is None else self._continuing
+        return list(library.encode(text, add_special_tokens=False).ids)
+
+    @cached_property
+    def _continuing(self) -> Any:
+        """The library's tokenizer for text that does not start the prompt."""
+        steps = _steps(self._spec.get("pre_tokenizer"))
+        spacers = [step for step in steps if step.get("prepend_scheme") == "first"]
+        for step in spacers:
+            step["prepend_scheme"] = "never"
+            step.pop("add_prefix_space", None)
+        return _build(self._spec) if spacers else self._library
+
+    def _piece(self, token: int) -> str:
+        return self._library.id_to_token(token) or ""
+
+    def _bytes(self, token: int) -> bytes:
+        if token not in self._decoded:
+            self._decoded[token] = self._decode_one(token)
+        return self._decoded[token]
+
+    def _decode_one(self, token: int) -> bytes:
+        piece = self._piece(token)
+        if piece in ("<s>", "</s>") or (self.adds_bos and token == self.bos_id):
+            return piece_bytes(piece, Kind.CONTROL)
+        if piece in self._byte_pieces:
+            return piece_bytes(piece, Kind.BYTE)
+        if not self._byte_level:
+            return piece_bytes(piece, Kind.NORMAL)
+        if token in self._added:
+            return piece.encode()
+        return piece.translate(_TO_LATIN_1).encode("latin-1", errors="replace")
+
+
+def _adapt(spec: dict[str, Any], settings: Settings) -> None:
+    """Make the file's pipeline fit for prompts."""
+    spec["truncation"] = spec["padding"] = None
+    for added in spec.get("added_tokens", ()):
+        if added["content"] in _TEXT_IN_A_PROMPT or MARKER.fullmatch(added["content"]):
+            added["special"] = True
+    # Older Llama files put a space after every special token. transformers overrules them so.
+    is_llama = settings.tokenizer.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    if is_llama and any(step["type"] == "Prepend" for step in _steps(spec.get("normalizer"))):
+        spec["normalizer"] = None
+        spec["pre_tokenizer"] = {
+            "type": "Metaspace",
+            "replacement": SPACE_MARK,
+            "prepend_scheme": settings.prefix_space,
+            "split": False,
+        }
+
+
+def _build(spec: dict[str, Any]) -> Any:
+    library = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    library.encode_special_tokens = True  # as text, that is: Tokenizer.encode matches them
+    return library
+
+
+def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """The steps of a normaliser, pre-tokenizer or decoder, which may be nested sequences."""
+    if stage and stage["type"] == "Sequence":
+        for step in (
+            stage.get("normalizers") or stage.get("pretokenizers") or stage.get("decoders", ())
+        ):
+            yield from _steps(step)
+    elif stage:
+        yield stage
+
+
+def _leading_special(library: Any) -> int | None:
+    """The token that the file's post-processor puts before a text, if any."""
+    encoding = library.encode("a")
+    return int(encoding.ids[0]) if encoding.special_tokens_mask[:1] == [1] else None

@@ -1,0 +1,48 @@
+"""A SentencePiece-style vocabulary as plain data, whatever file it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from harness.text.tokenizer import SPACE_MARK
+
+BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
+
+
+class Kind(IntEnum):
+    """What a token is for. The numbers are SentencePiece's, which GGUF shares."""
+
+    NORMAL = 1  # text, and the only kind that merging can produce
+    UNKNOWN = 2
+    CONTROL = 3  # BOS and EOS: never in a prompt's text, and decoded to nothing
+    USER_DEFINED = 4  # matched whole in a raw prompt
+    BYTE = 6  # spells a character that has no piece
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """One piece, score and kind per token id."""
+
+    pieces: Sequence[str]  # a space is spelt ▁, and a byte <0x0A>
+    scores: Sequence[float]  # the highest-scoring merge comes first
+    kinds: Sequence[Kind]
+    bos_id: int = 1
+    eos_id: int = 2
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def ids_of(self, kind: Kind) -> dict[str, int]:
+        """The id of each piece of one kind."""
+        return {self.pieces[token]: token for token, own in enumerate(self.kinds) if own is kind}
+
+
+def piece_bytes(piece: str, kind: Kind) -> bytes:
+    """What a piece adds to decoded text."""
+    if kind is Kind.NORMAL:
+        return piece.replace(SPACE_MARK, " ").encode()
+    if kind is Kind.BYTE:
+        return bytes.fromhex(piece[3:5])
+    return b"" if kind is Kind.CONTROL else piece.encode()
