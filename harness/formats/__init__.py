@@ -1,0 +1,27 @@
+"""One module per file format, each reading a Checkpoint."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from harness.checkpoint import Checkpoint
+from harness.errors import CheckpointError
+from harness.formats import huggingface, llama2c, signatures
+from harness.formats.weights_file import WeightsFile
+
+__all__ = ["read_checkpoint"]
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Open a llama2.c file or a Hugging Face folder. Weights are read only when asked for."""
+    try:
+        if folder := huggingface.folder_of(path):
+            return huggingface.read(folder, path if path.suffix == ".safetensors" else None)
+        file = WeightsFile(path)
+        signatures.refuse_foreign(file)
+        return llama2c.read(file)
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot read {error.filename or path}: {error.strerror or error}. "
+            "Check the path and its permissions."
+        ) from error

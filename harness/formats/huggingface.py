@@ -1,0 +1,141 @@
+"""Hugging Face Llama folders: config.json and safetensors weights, in one file or in shards."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.checkpoint import Checkpoint, Tensor
+from harness.errors import CheckpointError
+from harness.formats.huggingface_config import OTHER_RUNNER, read_config, read_json
+from harness.formats.safetensors_file import read_tensors
+from harness.formats.signatures import PICKLE_REMEDY, is_pickle_name
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+# Our name for a tensor: its module in transformers.
+MODULES = {
+    "embedding": "model.embed_tokens",
+    "attention_norm": "input_layernorm",
+    "wq": "self_attn.q_proj",
+    "wk": "self_attn.k_proj",
+    "wv": "self_attn.v_proj",
+    "wo": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+    "final_norm": "model.norm",
+    "classifier": "lm_head",
+}
+ROTATED = (".wq", ".wk")  # their rows are ordered for RoPE on pairs (i, i + head_dim / 2)
+
+
+def stored_name(name: str) -> str:
+    layer, _, kind = name.rpartition(".")
+    return f"model.{layer}.{MODULES[kind]}.weight" if layer else f"{MODULES[kind]}.weight"
+
+
+def folder_of(path: Path) -> Path | None:
+    """The Hugging Face folder that a path stands for: itself, or that of a file of the model."""
+    if path.is_dir():
+        return path
+    if path.name in (CONFIG, INDEX) or path.suffix == ".safetensors":
+        return path.parent
+    return None
+
+
+def weights_entry(names: Collection[str], where: object) -> str:
+    """Which of a folder's or repository's files holds or lists the weights."""
+    for name in (WEIGHTS, INDEX):
+        if name in names:
+            return name
+    if pickles := sorted(filter(is_pickle_name, names)):
+        raise CheckpointError(f"{where} has only pickled weights ({pickles[0]}). {PICKLE_REMEDY}")
+    raise CheckpointError(
+        f"{where} has neither {WEIGHTS} nor {INDEX}. Get the model's safetensors weights."
+    )
+
+
+def shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise CheckpointError(f"{index} has no weight_map; download it again.")
+    for name in weight_map.values():
+        plain = isinstance(name, str) and name.isprintable() and not {"/", "\\"} & set(name)
+        if not plain or not name.endswith(".safetensors"):
+            raise CheckpointError(
+                f"{index} names the shard {name!r}, but shards must be .safetensors files in "
+                "the same folder. Correct the index, or download it again."
+            )
+    return sorted(set(weight_map.values()))
+
+
+def read(folder: Path, chosen: Path | None = None) -> Checkpoint:
+    """Read a folder. ``chosen`` is the safetensors file in it that the user named, if any."""
+    names = {path.name for path in folder.iterdir()}
+    if CONFIG not in names:
+        raise CheckpointError(
+            f"{folder} has no {CONFIG}, so it is not a Hugging Face model. Put the model's "
+            f"{CONFIG} there or, for a llama2.c checkpoint, name the file itself."
+        )
+    config = read_config(folder / CONFIG)
+    stored: dict[str, Tensor] = {}
+    for path in _weight_files(folder, names, chosen):
+        stored |= read_tensors(path)
+
+    embedding, classifier = stored_name("embedding"), stored_name("classifier")
+    if config.tied and classifier in stored:
+        if embedding in stored:  # as in transformers, a stored classifier outranks the flag
+            config = replace(config, tied=False)
+        else:  # of two tied tensors, either may be the one that was saved
+            stored[embedding] = stored.pop(classifier)
+
+    tensors = {}
+    for name, shape in config.tensor_shapes().items():
+        tensor = stored.pop(stored_name(name), None)
+        if tensor is None or tensor.shape != shape:
+            raise CheckpointError(
+                f"In {folder}, {stored_name(name)} is {tensor.shape if tensor else 'missing'}, "
+                f"but {CONFIG} needs it to be {shape}. Check that the files belong together."
+            )
+        tensor = replace(tensor, name=name)
+        tensors[name] = _pair_rows(tensor, config.head_dim) if name.endswith(ROTATED) else tensor
+    # Older checkpoints also hold RoPE's frequencies, which follow from the configuration.
+    if unused := [name for name in stored if not name.endswith("rotary_emb.inv_freq")]:
+        raise CheckpointError(
+            f"{folder} holds {unused[0]}, which is no part of the Llama that its {CONFIG} "
+            f"describes. {OTHER_RUNNER}"
+        )
+    return Checkpoint(config, tensors)
+
+
+def _weight_files(folder: Path, names: set[str], chosen: Path | None) -> list[Path]:
+    if chosen is None and weights_entry(names, folder) == WEIGHTS:
+        return [folder / WEIGHTS]
+    shards = [folder / name for name in shard_names(folder / INDEX)] if INDEX in names else []
+    if chosen is not None and chosen not in shards:
+        return [chosen]
+    for shard in shards:
+        if shard.name not in names:
+            raise CheckpointError(f"{shard} is missing, though {INDEX} lists it. Download it.")
+    return shards
+
+
+def _pair_rows(tensor: Tensor, head_dim: int) -> Tensor:
+    """Interleave the two halves of each head, so that RoPE turns adjacent rows."""
+
+    def read_rows(start: int, stop: int) -> NDArray[Any]:
+        first = start - start % head_dim
+        heads = tensor.read_rows(first, stop + -stop % head_dim)
+        halves = heads.reshape(-1, 2, head_dim // 2, tensor.shape[1])
+        return np.swapaxes(halves, 1, 2).reshape(heads.shape)[start - first : stop - first]
+
+    return replace(tensor, read_rows=read_rows)

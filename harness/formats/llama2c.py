@@ -1,0 +1,122 @@
+"""llama2.c checkpoints: version 0 (run.c), 1 (the same with a real header) and 2 (runq.c, int8)."""
+
+from __future__ import annotations
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.errors import CheckpointError
+from harness.formats.weights_file import FETCH_AGAIN, WeightsFile
+
+MAGIC = struct.pack("<I", 0x616B3432)
+SHAPE_FIELDS = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "seq_len")
+HEADER_V0 = struct.Struct("<7i")  # the shape; a negative vocab_size means a separate classifier
+HEADER_V1 = struct.Struct("<4si7i?i215x")  # magic, version, shape, tied, version 2's group size
+
+ROPE_TABLES = "rope_tables"  # cosines and sines, which readers skip
+# The body, in order. A name that belongs to a layer stands for that tensor of each layer in turn.
+ORDER_V0 = (
+    *("embedding", "attention_norm", "wq", "wk", "wv", "wo"),
+    *("ffn_norm", "gate", "down", "up", "final_norm", ROPE_TABLES, "classifier"),
+)
+ORDER_V1 = (
+    *("attention_norm", "ffn_norm", "final_norm", "embedding"),
+    *("wq", "wk", "wv", "wo", "gate", "down", "up", "classifier"),
+)
+
+
+@dataclass(frozen=True)
+class Section:
+    """One array of the body: float32, or int8 values followed by one float32 scale per group."""
+
+    name: str
+    shape: tuple[int, ...]
+    offset: int
+    group_size: int  # 0 for float32
+
+    @property
+    def end(self) -> int:
+        count = math.prod(self.shape)
+        size = count + 4 * (count // self.group_size) if self.group_size else 4 * count
+        return self.offset + size
+
+
+def layout(config: Config, version: int, group_size: int = 0) -> list[Section]:
+    """Where each array lies in a file of this shape and version."""
+    shapes = config.tensor_shapes() | {ROPE_TABLES: (2, config.seq_len, config.head_dim // 2)}
+    offset = (HEADER_V1 if version else HEADER_V0).size
+    sections = []
+    for kind in ORDER_V1 if version else ORDER_V0:
+        for name, shape in shapes.items():
+            if name.rpartition(".")[2] == kind:
+                sections.append(Section(name, shape, offset, group_size if len(shape) == 2 else 0))
+                offset = sections[-1].end
+    return sections
+
+
+def read(file: WeightsFile) -> Checkpoint:
+    config, version, group_size = _read_header(file)
+    sections = layout(config, version, group_size)
+    if file.size != sections[-1].end:
+        header = f"version {version}, dim={config.dim}, layers={config.n_layers}"
+        raise file.wrong_size(sections[-1].end, f"its header ({header})")
+    by_name = {section.name: section for section in sections}
+    return Checkpoint(
+        config, {name: _tensor(file, by_name[name]) for name in config.tensor_shapes()}
+    )
+
+
+def _read_header(file: WeightsFile) -> tuple[Config, int, int]:
+    """The shape, the version, and the int8 group size (0 for float32)."""
+    start = file.head(HEADER_V0.size)
+    if start.startswith(MAGIC):
+        _, version, *values, tied, group_size = HEADER_V1.unpack(file.head(HEADER_V1.size))
+        if version not in (1, 2):
+            raise CheckpointError(
+                f"{file.path} is a llama2.c checkpoint of version {version}, but only versions "
+                "0, 1 and 2 can be read. Export it again as one of those."
+            )
+        shape = dict(zip(SHAPE_FIELDS, values, strict=True))
+    else:
+        shape = dict(zip(SHAPE_FIELDS, HEADER_V0.unpack(start), strict=True))
+        version, tied, group_size = 0, shape["vocab_size"] > 0, 0
+        shape["vocab_size"] = abs(shape["vocab_size"])
+    try:
+        config = Config(**shape, tied=tied)
+        if version == 2 and (group_size < 1 or config.dim % group_size):
+            raise CheckpointError(f"the group size ({group_size}) must divide dim ({config.dim}).")
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{file.path} ({file.size:,} bytes) has an impossible header: {error} "
+            f"It is damaged or not a llama2.c checkpoint; {FETCH_AGAIN}."
+        ) from error
+    return config, version, group_size if version == 2 else 0
+
+
+def _tensor(file: WeightsFile, section: Section) -> Tensor:
+    name, shape = section.name, section.shape
+    if not section.group_size:
+        return Tensor(name, shape, "float32", file.rows(section.offset, shape, "<f4"))
+
+    # The file's groups run over the flattened matrix and may straddle rows. Cutting each into
+    # equal parts that share its scale gives the same weights in groups that do not.
+    rows, columns = shape
+    part_size = math.gcd(section.group_size, columns)
+    parts_per_group, parts_per_row = section.group_size // part_size, columns // part_size
+    count = rows * columns
+    read_groups = file.rows(section.offset + count, (count // section.group_size,), "<f4")
+
+    def read_scales(start: int, stop: int) -> NDArray[Any]:
+        first, skipped = divmod(start * parts_per_row, parts_per_group)
+        wanted = len(range(rows)[start:stop]) * parts_per_row
+        scales = read_groups(first, first + math.ceil((skipped + wanted) / parts_per_group))
+        return np.repeat(scales, parts_per_group)[skipped:][:wanted].reshape(-1, parts_per_row)
+
+    read_values = file.rows(section.offset, shape, "i1")
+    return Tensor(name, shape, "int8", read_values, part_size, read_scales)

@@ -1,0 +1,68 @@
+"""The tensors of one safetensors file.
+
+The library validates the file. Rows are then read by position, since its own slices either keep
+mapped pages resident or read the whole tensor each time.
+"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoint import DType, Tensor
+from harness.errors import CheckpointError
+from harness.formats.signatures import refuse_placeholder
+from harness.formats.weights_file import FETCH_AGAIN, WeightsFile
+
+# The file's name for a type: ours, and NumPy's for the stored bits.
+DTYPES: dict[str, tuple[DType, str]] = {
+    "F32": ("float32", "<f4"),
+    "F16": ("float16", "<f2"),
+    "BF16": ("bfloat16", "<u2"),
+}
+LENGTH_BYTES = 8  # the file starts with the length of its JSON header
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    from safetensors import SafetensorError, safe_open
+
+    file = WeightsFile(path)
+    refuse_placeholder(file)
+    try:
+        body, entries = _read_header(file)
+        with safe_open(path, "numpy"):  # type: ignore[no-untyped-call]
+            pass
+    except (SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise CheckpointError(
+            f"{path} ({file.size:,} bytes) is not a valid safetensors file ({error}); "
+            f"{FETCH_AGAIN}."
+        ) from error
+
+    tensors = {}
+    for name, entry in entries.items():
+        if entry["dtype"] not in DTYPES:
+            raise CheckpointError(
+                f"{path} stores {name} as {entry['dtype']}, but only {', '.join(DTYPES)} can be "
+                "read. If the model is quantised, use the original that it was made from."
+            )
+        dtype, bits = DTYPES[entry["dtype"]]
+        shape = tuple(entry["shape"])
+        read_rows = file.rows(body + entry["data_offsets"][0], shape, bits)
+        tensors[name] = Tensor(name, shape, dtype, read_rows)
+    return tensors
+
+
+def _read_header(file: WeightsFile) -> tuple[int, dict[str, Any]]:
+    """Where the data starts, and each tensor's entry."""
+    length = int.from_bytes(file.head(LENGTH_BYTES), "little")
+    if length > MAX_HEADER_BYTES:
+        raise ValueError(f"its header claims to be {length:,} bytes long")
+    body = LENGTH_BYTES + length
+    entries = dict(json.loads(file.head(body)[LENGTH_BYTES:]))
+    entries.pop("__metadata__", None)
+    expected = body + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+    if file.size != expected:
+        raise file.wrong_size(expected, "its header")
+    return body, entries

@@ -1,0 +1,75 @@
+"""Positioned reads from an open file.
+
+Unlike a mapping, they keep no page resident, and a file that shrinks gives an error, not SIGBUS.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import stat
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.checkpoint import RowReader
+from harness.errors import CheckpointError
+
+FETCH_AGAIN = "download or export it again"
+
+
+class WeightsFile:
+    """A file that stays open until the last reader made from it is collected."""
+
+    def __init__(self, path: Path) -> None:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise CheckpointError(f"{path} is not a regular file. Save the model to one first.")
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+
+    def head(self, count: int) -> bytes:
+        """The first ``count`` bytes, which the format's header needs."""
+        if self.size < count:
+            raise self.wrong_size(count, "its header alone")
+        return self._read(0, (count,), "u1").tobytes()
+
+    def rows(self, offset: int, shape: tuple[int, ...], dtype: str) -> RowReader:
+        """A reader for the row-major array that starts at byte ``offset``."""
+        row_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
+
+        def read_rows(start: int, stop: int) -> NDArray[Any]:
+            count = len(range(shape[0])[start:stop])
+            return self._read(offset + start * row_bytes, (count, *shape[1:]), dtype)
+
+        return read_rows
+
+    def wrong_size(self, expected: int, needed_by: str) -> CheckpointError:
+        cause = "looks cut short" if self.size < expected else "is too long"
+        return CheckpointError(
+            f"{self.path} is {self.size:,} bytes, but {needed_by} needs {expected:,}. "
+            f"The file {cause if self.size else 'is empty'}; {FETCH_AGAIN}."
+        )
+
+    def _read(self, offset: int, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+        values = np.empty(shape, dtype)
+        unfilled = values.reshape(-1).view(np.uint8).data
+        while unfilled:  # one call reads at most 2 GiB
+            try:
+                count = os.preadv(self._descriptor, [unfilled[: 1 << 30]], offset)
+            except OSError as error:
+                raise CheckpointError(
+                    f"Cannot read {self.path}: {error.strerror}. Check the disk it is on."
+                ) from error
+            if count == 0:
+                raise CheckpointError(
+                    f"{self.path} shrank from {self.size:,} bytes to "
+                    f"{os.fstat(self._descriptor).st_size:,} while it was being read. "
+                    "Wait until nothing is writing to it, then load it again."
+                )
+            unfilled, offset = unfilled[count:], offset + count
+        return values
