@@ -1,0 +1,52 @@
+"""``harness models``: list the catalogue, and download from it."""
+
+from __future__ import annotations
+
+import click
+
+from harness.formats import read_checkpoint
+from harness.sources import find_on_disk, load_catalogue, locate_model, locate_tokenizer
+
+
+@click.group("models", invoke_without_command=True)
+@click.pass_context
+def command(context: click.Context) -> None:
+    """List the models known by name, and where each is on disk.
+
+    \b
+    Examples:
+      harness models
+      harness models pull stories15M
+    """
+    if context.invoked_subcommand:
+        return
+    from tabulate import tabulate
+
+    rows = [
+        (
+            model.name,
+            f"{model.config.n_parameters:,}",
+            f"{model.size / 1e6:,.0f} MB" if model.size else "-",
+            str(find_on_disk(model) or "not downloaded"),
+        )
+        for model in load_catalogue().models
+    ]
+    headers = ("name", "parameters", "size", "on disk")
+    align = ("left", "right", "right", "left")
+    click.echo(tabulate(rows, headers, colalign=align, disable_numparse=True))
+
+
+@command.command()
+@click.argument("name")
+def pull(name: str) -> None:
+    """Download a model and its tokenizer, and print the model's path.
+
+    NAME is a catalogue name or a Hugging Face hub id.
+
+    \b
+    Example:
+      harness models pull smollm2-135m
+    """
+    source = locate_model(name)
+    locate_tokenizer(source, read_checkpoint(source.weights).config.vocab_size)
+    click.echo(source.weights)

@@ -1,0 +1,83 @@
+"""Finding the tokenizer that belongs to a model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from harness.errors import DownloadError, TokenizerError
+from harness.formats.huggingface import folder_of
+from harness.sources import places
+from harness.sources.catalogue import RemoteFile, load_catalogue
+from harness.sources.models import ModelSource
+from harness.text.loading import count_tokens, load_tokenizer
+
+FOLDER_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+PASS_ONE = "Pass the model's tokenizer with -z (tokenizer= in Python)."
+
+
+def locate_tokenizer(source: ModelSource, vocab_size: int) -> Path:
+    """Look beside the model, then in the search folders, then in the catalogue."""
+    own_folder = folder_of(source.weights)
+    if own_folder and any((own_folder / name).exists() for name in FOLDER_TOKENIZERS):
+        return own_folder
+
+    folders = [own_folder or source.weights.parent, *places.search_folders()]
+    if folders[0] == places.store():  # what lies beside a download belongs to other models
+        del folders[0]
+    misfits: dict[Path, str] = {}
+    for folder in folders:
+        for candidate in _candidates(folder, source.weights):
+            if not (misfit := _misfit(candidate, vocab_size)):
+                return candidate
+            misfits[candidate.absolute()] = misfit
+
+    missing = " ".join(
+        [
+            f"Found no tokenizer of {vocab_size:,} tokens for {source.name} "
+            f"in {places.listed(folders)}.",
+            *misfits.values(),
+        ]
+    )
+    remote = None if own_folder else _from_catalogue(source.weights.name, vocab_size)
+    if remote is None:
+        raise TokenizerError(f"{missing} {PASS_ONE}")
+    if path := places.downloaded(remote):
+        return path
+    from harness.sources.downloads import download_file
+
+    try:
+        return download_file(remote)
+    except DownloadError as error:
+        raise TokenizerError(f"{missing} {PASS_ONE}\n{error}") from error
+
+
+def _candidates(folder: Path, weights: Path) -> list[Path]:
+    """Tokenizer files by name: those named after the model, then the usual names, then others."""
+    usual = ("tokenizer.bin", *FOLDER_TOKENIZERS)
+    found = [*folder.glob("*tok*.bin"), *folder.glob("*tok*.model"), *folder.glob("tokenizer.json")]
+    return sorted(
+        (path for path in found if path.is_file() and not path.name.startswith(".")),
+        key=lambda path: (weights.stem not in path.stem, path.name not in usual, path.name),
+    )
+
+
+def _misfit(path: Path, vocab_size: int) -> str | None:
+    """Why this file is not the model's tokenizer, if it is not."""
+    if path.suffix == ".bin":
+        count = count_tokens(path)
+        if count is None:
+            return f"{path} is damaged or not a tokenizer."
+        return None if count == vocab_size else f"{path} has {count:,} tokens."
+    try:
+        load_tokenizer(path, vocab_size)
+    except TokenizerError as error:
+        return str(error)
+    return None
+
+
+def _from_catalogue(file_name: str, vocab_size: int) -> RemoteFile | None:
+    catalogue = load_catalogue()
+    model = catalogue.find(file_name)
+    if model and model.tokenizer and model.config.vocab_size == vocab_size:
+        return model.tokenizer
+    return catalogue.default_tokenizers.get(vocab_size)
