@@ -24,15 +24,12 @@ def read_vocabulary(path: Path) -> Vocabulary:
     """Read either dialect. A file of another kind is refused within its first few records."""
     texts, scores = _read_records(path)
     pieces = [text.strip() for text in texts[:_FIRST_BYTE]] + list(BYTE_PIECES)
-    kinds = list(_FIXED_KINDS)
-    for text in texts[len(_FIXED_KINDS) :]:
-        # Exporters put newlines around special tokens, as they do around BOS and EOS.
+    pieces += [text.replace(" ", SPACE_MARK) for text in texts[len(pieces) :]]
+    kinds = [*_FIXED_KINDS] + [Kind.NORMAL] * (len(texts) - len(_FIXED_KINDS))
+    for token, text in enumerate(texts):
+        # An exporter may put newlines around special tokens, as it does around BOS and EOS.
         if "<|" in text and MARKER.fullmatch(text.strip()):
-            pieces.append(text.strip())
-            kinds.append(Kind.USER_DEFINED)
-        else:
-            pieces.append(text.replace(" ", SPACE_MARK))
-            kinds.append(Kind.NORMAL)
+            pieces[token], kinds[token] = text.strip(), Kind.USER_DEFINED
     return Vocabulary(pieces, scores, kinds)
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from heapq import heapify, heappop, heappush
+from collections.abc import Mapping, Sequence
+from heapq import heappop, heappush
 
 from harness.text.tokenizer import END_OF_TURN, SPACE_MARK, Tokenizer
 from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary, piece_bytes
 
 _WORD = re.compile(f"{SPACE_MARK}*[^{SPACE_MARK}]+|{SPACE_MARK}+")
+_INNER_SPACE = re.compile(f"{SPACE_MARK}(?<=[^ {SPACE_MARK}]{SPACE_MARK})")
 
 
 class MergingTokenizer(Tokenizer):
@@ -27,11 +28,8 @@ class MergingTokenizer(Tokenizer):
         self._ids = vocabulary.ids_of(Kind.NORMAL)
         byte_ids = vocabulary.ids_of(Kind.BYTE)
         self._byte_ids = [byte_ids[piece] for piece in BYTE_PIECES]
-        scores = vocabulary.scores
-        rank_of = {score: rank for rank, score in enumerate(sorted(set(scores), reverse=True))}
-        self._ranks = {piece: rank_of[scores[token]] for piece, token in self._ids.items()}
         # Unless some piece spans two words, each word can be merged alone, and just once.
-        self._splits_words = not any(SPACE_MARK in piece.lstrip(SPACE_MARK) for piece in self._ids)
+        self._splits_words = not _INNER_SPACE.search(" ".join(self._ids))
 
     def has_prefix_space(self, token: int) -> bool:
         return self.piece(token).startswith(SPACE_MARK)
@@ -45,7 +43,7 @@ class MergingTokenizer(Tokenizer):
 
     def _encode_word(self, word: str) -> list[int]:
         ids = []
-        for piece in merge(word, self._ranks):
+        for piece in merge(word, self._ids, self.vocabulary.scores):
             if piece in self._ids:
                 ids.append(self._ids[piece])
             else:
@@ -59,30 +57,42 @@ class MergingTokenizer(Tokenizer):
         return piece_bytes(self.vocabulary.pieces[token], self.vocabulary.kinds[token])
 
 
-def merge(text: str, ranks: Mapping[str, int]) -> list[str]:
-    """Join neighbouring pieces, lowest rank and then leftmost first, in O(n log n).
+def merge(text: str, ids: Mapping[str, int], scores: Sequence[float]) -> list[str]:
+    """Join neighbouring pieces, highest score and then leftmost first, in O(n log n).
 
     Pieces start as single characters, and each is known by the index where it starts.
     """
     size = len(text)
     end = list(range(1, size + 1))  # where the piece at an index ends, and the next starts
     previous = list(range(-1, size - 1))
-    # The rank of each piece joined to the next, or None. A queue entry that disagrees is stale.
-    offer = [ranks.get(text[start : start + 2]) for start in range(size - 1)] + [None]
-    # An entry is rank * size + start: integers compare much faster than tuples.
-    queue = [rank * size + start for start, rank in enumerate(offer) if rank is not None]
-    heapify(queue)
+    offer: list[float | None] = [None] * size  # the score of each piece joined to the next
+    # Waiting pairs, as a heap of starts for each score and a heap of those scores, negated.
+    # Many small heaps of integers are much faster than one large heap of tuples.
+    starts: dict[float, list[int]] = {}
+    queue: list[float] = []
 
     def pair_up(start: int) -> None:
         middle = end[start]
-        rank = offer[start] = ranks.get(text[start : end[middle]]) if middle < size else None
-        if rank is not None:
-            heappush(queue, rank * size + start)
+        token = ids.get(text[start : end[middle]]) if middle < size else None
+        if token is None:
+            offer[start] = None
+            return
+        score = offer[start] = scores[token]
+        if score not in starts:
+            starts[score] = []
+            heappush(queue, -score)
+        heappush(starts[score], start)
 
+    for start in range(size):
+        pair_up(start)
     while queue:
-        rank, left = divmod(heappop(queue), size)
-        if offer[left] != rank:
-            continue
+        score = -queue[0]
+        left = heappop(starts[score])
+        if not starts[score]:
+            del starts[score]
+            heappop(queue)
+        if offer[left] != score:
+            continue  # one of the two has been merged with another since
         right = end[left]
         offer[right] = None
         end[left] = end[right]

@@ -11,6 +11,9 @@ from harness.text.settings import Settings
 from harness.text.tokenizer import MARKER, SPACE_MARK, Tokenizer
 from harness.text.vocabulary import Kind, piece_bytes
 
+# The protobuf `normalizer_spec { add_dummy_prefix: false }`. Appended fields override earlier ones.
+_NO_PREFIX_SPACE = b"\x1a\x02\x18\x00"
+
 
 class SentencePieceTokenizer(Tokenizer):
     """A SentencePiece model, and the tokens that its folder adds to it."""
@@ -19,12 +22,11 @@ class SentencePieceTokenizer(Tokenizer):
         contents = path.read_bytes()
         try:
             model = SentencePieceProcessor(model_proto=contents)
-            self._unspaced = SentencePieceProcessor(model_proto=contents)
+            self._unspaced = SentencePieceProcessor(model_proto=contents + _NO_PREFIX_SPACE)
         except RuntimeError:
             raise TokenizerError(
                 f"{path} is not a whole SentencePiece model. Download or export it again."
             ) from None
-        self._unspaced.override_normalizer_spec(add_dummy_prefix=False)
         self._model = model
         self._prefix_space = settings.prefix_space
         self._adds_space = self._prefix_space != "never" and model.normalize("a")[0] == SPACE_MARK

@@ -49,7 +49,8 @@ class Settings:
 
     def stop_ids(self, lookup: Lookup, default: int | None) -> frozenset[int]:
         """Every end token that any of the files names, and ChatML's."""
-        ids = [*(self._ids("eos", lookup) or [default]), lookup(END_OF_TURN)]
+        named = self._ids("eos", lookup)
+        ids = [*named, None if named else default, lookup(END_OF_TURN)]
         return frozenset(token for token in ids if token is not None)
 
     def _ids(self, role: str, lookup: Lookup) -> list[int]:
