@@ -23,7 +23,7 @@ KEYS = {
     "head_dim": "head_dim",
     "norm_eps": "rms_norm_eps",
 }
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "max_position_embeddings": 2048,
     "tie_word_embeddings": False,
     "head_dim": 0,

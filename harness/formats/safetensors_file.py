@@ -32,7 +32,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     refuse_placeholder(file)
     try:
         body, entries = _read_header(file)
-        with safe_open(path, "numpy"):  # type: ignore[no-untyped-call]
+        with safe_open(path, "numpy"):
             pass
     except (SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise CheckpointError(

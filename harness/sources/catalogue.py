@@ -62,13 +62,17 @@ class Catalogue(NamedTuple):
 
 
 def load_catalogue() -> Catalogue:
+    return _parse(_packaged())
+
+
+def _packaged() -> bytes:
     import pkgutil
 
-    return parse_catalogue(pkgutil.get_data("harness_models", "catalogue.toml") or b"")
+    return pkgutil.get_data("harness_models", "catalogue.toml") or b""
 
 
 @functools.cache
-def parse_catalogue(content: bytes) -> Catalogue:
+def _parse(content: bytes) -> Catalogue:
     import tomllib
 
     tables = tomllib.loads(content.decode())

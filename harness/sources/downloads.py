@@ -50,8 +50,8 @@ def download_folder(folder: RemoteFolder) -> Path:
     """Fetch what running needs, cheapest first, so that a model we cannot run is refused early."""
     url = f"{constants.ENDPOINT}/{folder.repo}"
     remedy = (
-        "Check the name (there is no such local folder either) and try again, or fetch its "
-        f"config.json, safetensors and tokenizer files another way into {places.manual_path(folder)}."
+        f"There is no local folder {folder.repo} either. Check the name and try again, or put its "
+        f"config.json, safetensors and tokenizer files in {places.manual_path(folder)}."
     )
     with _explained(url, remedy), _staged(folder) as staged:
         staged.mkdir()
@@ -136,7 +136,6 @@ def _staged(remote: RemoteFile | RemoteFolder) -> Iterator[Path]:
         yield staged
         if places.downloaded(remote):  # another process finished first
             return
-        destination.parent.mkdir(exist_ok=True)
         if destination.is_dir():  # its links lead nowhere
             destination.replace(Path(scratch, "old"))
         staged.replace(destination)

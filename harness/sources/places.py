@@ -29,7 +29,7 @@ def store() -> Path:
 def stored_path(remote: RemoteFile | RemoteFolder) -> Path:
     if isinstance(remote, RemoteFile):
         return store() / remote.name
-    return store() / remote.repo.replace("/", "--") / remote.revision
+    return store() / f"{remote.repo.replace('/', '--')}@{remote.revision[:7]}"
 
 
 def downloaded(remote: RemoteFile | RemoteFolder) -> Path | None:

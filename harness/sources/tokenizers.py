@@ -22,14 +22,15 @@ def locate_tokenizer(source: ModelSource, vocab_size: int) -> Path:
         return own_folder
 
     folders = [own_folder or source.weights.parent, *places.search_folders()]
-    if folders[0] == places.store():  # what lies beside a download belongs to other models
-        del folders[0]
+    candidates = (path for folder in folders for path in _candidates(folder, source.weights))
+    if folders[0] == places.store() and (known := _from_catalogue(source.weights.name, vocab_size)):
+        # A download's tokenizer is known, so no other of its size may stand in for it.
+        candidates = (path for path in candidates if path.name == known.name)
     misfits: dict[Path, str] = {}
-    for folder in folders:
-        for candidate in _candidates(folder, source.weights):
-            if not (misfit := _misfit(candidate, vocab_size)):
-                return candidate
-            misfits[candidate.absolute()] = misfit
+    for candidate in candidates:
+        if not (misfit := _misfit(candidate, vocab_size)):
+            return candidate
+        misfits[candidate.absolute()] = misfit
 
     missing = " ".join(
         [
@@ -65,6 +66,8 @@ def _misfit(path: Path, vocab_size: int) -> str | None:
     """Why this file is not the model's tokenizer, if it is not."""
     if path.suffix == ".bin":
         count = count_tokens(path)
+        if count is None and path.name == "tokenizer.bin":  # another must not quietly replace it
+            raise TokenizerError(f"{path} is damaged. Download or export it again. {PASS_ONE}")
         if count is None:
             return f"{path} is damaged or not a tokenizer."
         return None if count == vocab_size else f"{path} has {count:,} tokens."
