@@ -7,7 +7,8 @@ Query head ``i`` reads key/value head ``i // (n_heads // n_kv_heads)``.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness import rope
-from harness.errors import CheckpointError
+from harness.errors import CheckpointError, UsageError
 
 DType = Literal["float32", "float16", "bfloat16", "int8"]
 RowReader = Callable[[int, int], NDArray[Any]]
@@ -92,6 +93,17 @@ class Config:
     @property
     def n_parameters(self) -> int:
         return sum(math.prod(shape) for shape in self.tensor_shapes().values())
+
+    def token_ids(self, tokens: Iterable[int]) -> list[int]:
+        """``tokens`` as plain ints, each checked to be in the vocabulary."""
+        try:
+            ids = list(map(operator.index, tokens))
+        except TypeError:
+            raise UsageError("Tokens must be a sequence of whole numbers.") from None
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise UsageError(f"Token {token} is not in a vocabulary of {self.vocab_size:,}.")
+        return ids
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor's name and shape, in canonical order."""

@@ -1,0 +1,23 @@
+"""Float32 arithmetic in C."""
+
+from harness.checkpoint import Checkpoint
+from harness.contracts import Backend, Engine, Options
+from harness.hookspecs import hookimpl
+from harness_backends.native import NativeBackend
+
+
+class CRef(NativeBackend):
+    name = "c_ref"
+    summary = "Tuned float32 C"
+    priority = 100
+
+    def load(self, checkpoint: Checkpoint, options: Options) -> Engine:
+        from harness_backends.c_ref.packer import FloatPacker
+        from harness_backends.native.engine import NativeEngine
+
+        return NativeEngine(checkpoint, options, self.kernels(), FloatPacker)
+
+
+@hookimpl
+def harness_backends() -> list[Backend]:
+    return [CRef()]

@@ -1,0 +1,21 @@
+"""The readable definition of the maths."""
+
+from harness.checkpoint import Checkpoint
+from harness.contracts import Backend, Engine, Options
+from harness.hookspecs import hookimpl
+
+
+class PurePython(Backend):
+    name = "pure_python"
+    summary = "The maths in plain Python: slow, and made to be read"
+    priority = 1
+
+    def load(self, checkpoint: Checkpoint, options: Options) -> Engine:
+        from harness_backends.pure_python.llama import Llama
+
+        return Llama(checkpoint)
+
+
+@hookimpl
+def harness_backends() -> list[Backend]:
+    return [PurePython()]

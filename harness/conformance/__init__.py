@@ -1,0 +1,1 @@
+"""Golden cases that every backend must reproduce."""

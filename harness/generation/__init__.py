@@ -1,0 +1,1 @@
+"""From logits to text: sampling, stop conditions and the decode loop."""

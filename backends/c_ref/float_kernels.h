@@ -1,0 +1,6 @@
+/* The float kernels, for the instruction set whose header was included first. */
+#pragma once
+#include "product.h"
+#include "rowwise.h"
+
+#define FLOAT_KERNELS {product, unpack_row, rmsnorm, rope, softmax, blend, swiglu}

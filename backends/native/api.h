@@ -1,0 +1,66 @@
+/* What Python sees. cffi reads this file too, so it holds plain declarations only.
+ * Python owns every buffer and checks every size and token id before a call. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Matrices are stored as panels of this many rows, with the rows across the vector lanes. Each
+ * output is then one chain of multiply-adds in input order, however the work is divided. */
+#define PANEL 16
+
+typedef enum { FLOAT32, FLOAT16, BFLOAT16 } NumberType;
+
+typedef struct {
+    char *panels; /* each (columns, PANEL); missing rows are zero */
+    size_t panel_bytes;
+    int n_panels, columns;
+    NumberType type;
+} Matrix;
+
+typedef struct {
+    const float *attention_norm, *ffn_norm; /* (dim), padded to whole panels like all vectors */
+    Matrix qkv;                             /* wq, wk and wv, each starting a new panel */
+    Matrix wo;
+    Matrix gate_up; /* a panel of gate, a panel of up, and so on */
+    Matrix down;
+} Layer;
+
+typedef struct {
+    int dim, hidden_dim, n_layers, n_heads, n_kv_heads, head_dim, vocab_size;
+    float norm_eps;
+} Shape;
+
+typedef struct {
+    Shape shape;
+    Matrix embedding, classifier;
+    const Layer *layers;
+    const float *final_norm;
+    const float *rope_cos, *rope_sin; /* (positions, head_dim / 2) */
+} Model;
+
+/* One token of a forward pass. Those of a sequence are adjacent and in order. */
+typedef struct {
+    char *cache;
+    int token, position;
+    bool wants_logits;
+} Row;
+
+/* Kernel sets are numbered from the most preferred. The name is NULL past the last. */
+const char *kernel_set_name(int set);
+bool kernel_set_supported(int set);
+
+/* Threads and scratch memory, for one caller at a time. NULL if either ran out. */
+typedef struct Runtime Runtime;
+Runtime *runtime_create(int kernel_set, int threads);
+void runtime_destroy(Runtime *runtime);
+
+/* Pack rows (n_rows, columns) of the matrix's type into panels `panel`, `panel + step`... */
+void pack_floats(const Matrix *matrix, int panel, int step, const void *rows, int n_rows);
+
+/* The size of a zeroed cache for that many positions, and of the part of one that they use. */
+size_t cache_bytes(const Shape *shape, int positions);
+
+/* Write the rows' keys and values to their caches, and the wanted logits, (wanted, vocab_size).
+ * False if memory or threads ran out. */
+bool forward(Runtime *runtime, const Model *model, const Row *rows, int n_rows, float *logits);

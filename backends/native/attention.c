@@ -1,0 +1,243 @@
+/* Each span of the cache gives a partial result of its own, and partials are merged in order.
+ * Spans start at fixed positions, so a query gets the same bits alone or in a tile, and whether
+ * one thread reads all its spans or several share them. */
+#include "attention.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "cache.h"
+
+enum {
+    TILE_QUERIES =
+        24, /* enough to pay for reading a span, yet little is wasted above the diagonal */
+    FEW_PER_THREAD = 4 /* with fewer (tile, KV head) pairs than this, threads share their spans */
+};
+
+typedef struct {
+    const Runtime *runtime;
+    const Attention *attention;
+    const Shape *shape;
+    int n_tiles, n_spans;
+} Job;
+
+/* The queries of one tile that share one KV head: (rows, group) of them. */
+typedef struct {
+    Tile tile;
+    const Row *rows;
+    int kv_head, count, n_spans;
+} Queries;
+
+static int group_size(const Shape *shape) { return shape->n_heads / shape->n_kv_heads; }
+static int tile_rows(const Shape *shape) { return divide_up(TILE_QUERIES, group_size(shape)); }
+static size_t most_queries(const Shape *shape) { return tile_rows(shape) * group_size(shape); }
+
+/* A query's partial result is its weighted sum of values, then its Softmax. */
+static size_t partial_width(const Shape *shape) { return padded(shape->head_dim) + PANEL; }
+static size_t partials_floats(const Shape *s) { return most_queries(s) * partial_width(s); }
+static Softmax *softmax_of(const Shape *shape, float *partial) {
+    return (Softmax *)(partial + padded(shape->head_dim));
+}
+
+typedef struct {
+    float *scores, *span_partials, *merged, *queries;
+} Workspace;
+
+static Workspace workspace(const Job *job, int thread) {
+    float *scores = thread_scratch(job->runtime, thread);
+    float *partials = scores + most_queries(job->shape) * SPAN;
+    size_t size = partials_floats(job->shape);
+    return (Workspace){scores, partials, partials + size, partials + 2 * size};
+}
+
+size_t attention_thread_bytes(const Shape *shape) {
+    return (most_queries(shape) * SPAN + 3 * partials_floats(shape)) * sizeof(float);
+}
+
+size_t attention_partial_bytes(const Runtime *runtime, const Shape *shape, int last_position) {
+    size_t pairs = FEW_PER_THREAD * runtime->threads, spans = last_position / SPAN + 1;
+    return pairs * spans * partials_floats(shape) * sizeof(float);
+}
+
+static Queries queries_of(const Job *job, int pair) {
+    Tile tile = job->attention->tiles[pair % job->n_tiles];
+    const Row *rows = job->attention->rows + tile.first_row;
+    return (Queries){tile, rows, pair / job->n_tiles, tile.n_rows * group_size(job->shape),
+                     rows[tile.n_rows - 1].position / SPAN + 1};
+}
+
+static int visible_in_span(const Row *row, int span) {
+    return larger(0, smaller(SPAN, row->position + 1 - span * SPAN));
+}
+
+static void gather_queries(const Job *job, const Queries *queries, float *out) {
+    size_t width = group_size(job->shape) * job->shape->head_dim, stride = qkv_width(job->shape);
+    const float *first = job->attention->qkv + queries->tile.first_row * stride;
+    for (int row = 0; row < queries->tile.n_rows; row++)
+        memcpy(out + row * width, first + row * stride + queries->kv_head * width,
+               width * sizeof(float));
+}
+
+static void read_span(const Job *job, const Queries *queries, int span, Workspace work,
+                      float *partials) {
+    const Shape *shape = job->shape;
+    const FloatKernels *floats = job->runtime->floats;
+    int head_dim = shape->head_dim, group = group_size(shape), layer = job->attention->layer;
+    int positions = visible_in_span(&queries->rows[queries->tile.n_rows - 1], span);
+    float *keys = block_keys(shape, queries->rows->cache, span, layer, queries->kv_head);
+    float *values = block_values(shape, keys);
+
+    floats->product(&(Product){
+        .out = work.scores,
+        .x = work.queries,
+        .panels = (const char *)keys,
+        .tokens = queries->count,
+        .n_panels = divide_up(positions, PANEL),
+        .depth = head_dim,
+        .out_stride = SPAN,
+        .x_stride = head_dim,
+        .panel_bytes = head_dim * PANEL * sizeof(float),
+        .column_bytes = PANEL * sizeof(float),
+        .ahead = (values - keys) * sizeof(float),
+    });
+    for (int query = 0; query < queries->count; query++) {
+        int visible = visible_in_span(&queries->rows[query / group], span);
+        *softmax_of(shape, partials + query * partial_width(shape)) =
+            floats->softmax(work.scores + query * SPAN, visible, positions);
+    }
+    floats->product(&(Product){
+        .out = partials,
+        .x = work.scores,
+        .panels = (const char *)values,
+        .tokens = queries->count,
+        .n_panels = divide_up(head_dim, PANEL),
+        .depth = positions,
+        .out_stride = partial_width(shape),
+        .x_stride = SPAN,
+        .panel_bytes = PANEL * sizeof(float),
+        .column_bytes = padded(head_dim) * sizeof(float),
+        .ahead = span + 1 < queries->n_spans
+                     ? cache_bytes(shape, SPAN) - (values - keys) * sizeof(float) /* next keys */
+                     : 0,
+    });
+}
+
+static void merge_span(const Job *job, const Queries *queries, int span, float *merged,
+                       float *partials) {
+    const Shape *shape = job->shape;
+    for (int query = 0; query < queries->count; query++) {
+        if (!visible_in_span(&queries->rows[query / group_size(shape)], span)) continue;
+        float *into = merged + query * partial_width(shape);
+        float *from = partials + query * partial_width(shape);
+        Softmax *total = softmax_of(shape, into), part = *softmax_of(shape, from);
+        bool higher = part.max > total->max;
+        float shrink = expf(-fabsf(part.max - total->max));
+        float old = higher ? shrink : 1, new = higher ? 1 : shrink;
+        job->runtime->floats->blend(into, old, from, new, shape->head_dim);
+        *total = (Softmax){higher ? part.max : total->max, old * total->sum + new * part.sum};
+    }
+}
+
+static void write_heads(const Job *job, const Queries *queries, float *merged) {
+    const Shape *shape = job->shape;
+    int head_dim = shape->head_dim, group = group_size(shape);
+    for (int query = 0; query < queries->count; query++) {
+        float *partial = merged + query * partial_width(shape);
+        float scale = 1 / softmax_of(shape, partial)->sum;
+        float *out = job->attention->out +
+                     (queries->tile.first_row + query / group) * q_width(shape) +
+                     (queries->kv_head * group + query % group) * head_dim;
+        for (int i = 0; i < head_dim; i++) out[i] = partial[i] * scale;
+    }
+}
+
+static void attend_all_spans(const void *argument, int pair, int thread) {
+    const Job *job = argument;
+    Queries queries = queries_of(job, pair);
+    Workspace work = workspace(job, thread);
+    gather_queries(job, &queries, work.queries);
+    read_span(job, &queries, 0, work, work.merged);
+    for (int span = 1; span < queries.n_spans; span++) {
+        read_span(job, &queries, span, work, work.span_partials);
+        merge_span(job, &queries, span, work.merged, work.span_partials);
+    }
+    write_heads(job, &queries, work.merged);
+}
+
+static float *shared_partials(const Job *job, int pair, int span) {
+    return job->attention->partials +
+           ((size_t)pair * job->n_spans + span) * partials_floats(job->shape);
+}
+
+static void attend_one_span(const void *argument, int item, int thread) {
+    const Job *job = argument;
+    int pair = item / job->n_spans, span = item % job->n_spans;
+    Queries queries = queries_of(job, pair);
+    if (span >= queries.n_spans) return;
+    Workspace work = workspace(job, thread);
+    gather_queries(job, &queries, work.queries);
+    read_span(job, &queries, span, work, shared_partials(job, pair, span));
+}
+
+static void merge_shared_spans(const void *argument, int pair, int thread) {
+    (void)thread;
+    const Job *job = argument;
+    Queries queries = queries_of(job, pair);
+    float *merged = shared_partials(job, pair, 0);
+    for (int span = 1; span < queries.n_spans; span++)
+        merge_span(job, &queries, span, merged, shared_partials(job, pair, span));
+    write_heads(job, &queries, merged);
+}
+
+void attend(const Runtime *runtime, const Attention *attention) {
+    const Shape *shape = &attention->model->shape;
+    const Row *rows = attention->rows;
+    Job job = {runtime, attention, shape, 0, 0};
+    double positions = 0;
+    for (int row = 0; row < attention->n_rows; row++) {
+        if (!row || rows[row].cache != rows[row - 1].cache ||
+            attention->tiles[job.n_tiles - 1].n_rows == tile_rows(shape))
+            attention->tiles[job.n_tiles++] = (Tile){row, 0};
+        attention->tiles[job.n_tiles - 1].n_rows++;
+        job.n_spans = larger(job.n_spans, rows[row].position / SPAN + 1);
+        positions += rows[row].position + 1;
+    }
+
+    double work = 2 * positions * shape->n_heads * shape->head_dim;
+    int pairs = job.n_tiles * shape->n_kv_heads, threads = threads_for(runtime, work);
+    if (job.n_spans > 1 && pairs < FEW_PER_THREAD * threads && pairs % threads) {
+        parallel(runtime, attend_one_span, &job, pairs * job.n_spans, work);
+        parallel(runtime, merge_shared_spans, &job, pairs, 8 * work / SPAN);
+    } else {
+        parallel(runtime, attend_all_spans, &job, pairs, work);
+    }
+}
+
+/* An item is one KV head of PANEL rows, whose keys share their cache lines. */
+static void remember_head(const void *argument, int item, int thread) {
+    (void)thread;
+    const Job *job = argument;
+    const Shape *shape = job->shape;
+    const Attention *attention = job->attention;
+    int head_dim = shape->head_dim, group = group_size(shape);
+    int kv_head = item / job->n_tiles, first = item % job->n_tiles * PANEL;
+    for (int index = first; index < smaller(first + PANEL, attention->n_rows); index++) {
+        const Row *row = &attention->rows[index];
+        const float *cos = attention->model->rope_cos + (size_t)row->position * (head_dim / 2);
+        const float *sin = attention->model->rope_sin + (size_t)row->position * (head_dim / 2);
+        float *queries = attention->qkv + index * qkv_width(shape);
+        float *key = queries + q_width(shape) + kv_head * head_dim;
+        for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
+            job->runtime->floats->rope(queries + head * head_dim, cos, sin, head_dim,
+                                       1 / sqrtf(head_dim));
+        job->runtime->floats->rope(key, cos, sin, head_dim, 1);
+        cache_store(shape, row, attention->layer, kv_head, key, key + kv_width(shape));
+    }
+}
+
+void remember(const Runtime *runtime, const Attention *attention) {
+    const Shape *shape = &attention->model->shape;
+    Job job = {runtime, attention, shape, divide_up(attention->n_rows, PANEL), 0};
+    double work = 64.0 * attention->n_rows * qkv_width(shape); /* a cache line for each key value */
+    parallel(runtime, remember_head, &job, job.n_tiles * shape->n_kv_heads, work);
+}

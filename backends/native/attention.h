@@ -1,0 +1,33 @@
+/* Causal grouped-query attention over the caches. */
+#pragma once
+#include "runtime.h"
+#include "sizes.h"
+
+/* Adjacent rows of one sequence, which read its keys and values together. */
+typedef struct {
+    int first_row, n_rows;
+} Tile;
+
+typedef struct {
+    const Model *model;
+    int layer;
+    const Row *rows;
+    int n_rows;
+    float *qkv;      /* (n_rows, qkv_width) */
+    float *out;      /* (n_rows, padded n_heads * head_dim) */
+    Tile *tiles;     /* scratch, (n_rows) */
+    float *partials; /* scratch of attention_partial_bytes */
+} Attention;
+
+static inline size_t q_width(const Shape *s) { return padded(s->n_heads * s->head_dim); }
+static inline size_t kv_width(const Shape *s) { return padded(s->n_kv_heads * s->head_dim); }
+static inline size_t qkv_width(const Shape *s) { return q_width(s) + 2 * kv_width(s); }
+
+size_t attention_thread_bytes(const Shape *shape);
+size_t attention_partial_bytes(const Runtime *runtime, const Shape *shape, int last_position);
+
+/* Apply RoPE to the queries and keys in place, and store the keys and values. */
+void remember(const Runtime *runtime, const Attention *attention);
+
+/* Let each row's queries gather from its sequence, up to its own position. */
+void attend(const Runtime *runtime, const Attention *attention);

@@ -1,0 +1,62 @@
+"""The Engine of the C backends: each forward pass is one native call, made without the GIL."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from harness.checkpoint import Checkpoint
+from harness.contracts import Engine, Floats, Options, Step
+from harness.errors import BackendError
+from harness_backends.native import kernel_sets
+from harness_backends.native._native import ffi, lib
+from harness_backends.native.memory import Pointer, zeroed_pages
+from harness_backends.native.weights import Packer, Weights
+
+ROWS, FLOATS = ffi.typeof("Row[]"), ffi.typeof("float[]")
+
+
+def start_runtime(kernels: str, threads: int) -> Pointer:
+    runtime = lib.runtime_create(kernel_sets()[kernels], threads)
+    if not runtime:
+        raise BackendError(f"The system would not start {threads} threads. Ask for fewer with -j.")
+    return ffi.gc(runtime, lib.runtime_destroy)
+
+
+class NativeEngine(Engine):
+    def __init__(
+        self, checkpoint: Checkpoint, options: Options, kernels: str, packer: type[Packer]
+    ) -> None:
+        super().__init__(checkpoint.config)
+        self._weights = Weights(checkpoint, packer)
+        self._runtime = start_runtime(kernels, options.threads)
+
+    def allocate(self, capacity: int) -> Pointer:
+        return zeroed_pages(self._cache_bytes(capacity), "cache")
+
+    def duplicate(self, state: Pointer, length: int) -> Pointer:
+        copy = zeroed_pages(len(state), "cache")
+        ffi.memmove(copy, state, self._cache_bytes(length))
+        return copy
+
+    def compute(self, steps: Sequence[Step]) -> Floats:
+        rows, wanted = [], 0
+        for cache, position, tokens, n_logits in steps:
+            first_wanted = position + len(tokens) - n_logits
+            for at, token in enumerate(tokens, position):
+                rows.append((cache, token, at, at >= first_wanted))
+            wanted += n_logits
+        logits = np.empty(wanted * self.config.vocab_size, np.float32)
+        out = ffi.from_buffer(FLOATS, logits)
+        if not lib.forward(self._runtime, self._weights.model, ffi.new(ROWS, rows), len(rows), out):
+            raise BackendError(
+                f"Memory or threads ran out on {len(rows):,} tokens. Feed fewer at a time."
+            )
+        return logits
+
+    def release(self) -> None:
+        del self._runtime, self._weights
+
+    def _cache_bytes(self, positions: int) -> int:
+        return int(lib.cache_bytes(ffi.addressof(self._weights.model, "shape"), positions))

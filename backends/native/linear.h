@@ -1,0 +1,28 @@
+/* A matrix applied to every token, with what comes before and after it fused in. */
+#pragma once
+#include "runtime.h"
+
+typedef enum {
+    STORE,  /* out = W x */
+    ADD,    /* out += W x */
+    SWIGLU, /* out = silu(gate x) (up x) */
+} Finish;
+
+typedef struct {
+    const Matrix *matrix;
+    int tokens;
+    const float *x;    /* (tokens, padded columns) */
+    const float *norm; /* if set, x is first normalised, with these gains */
+    float norm_eps;
+    Finish finish;
+    float *out;       /* (tokens, out_width) */
+    size_t out_width; /* the padded number of outputs; with STORE it may be the exact number */
+    void *prepared;   /* scratch of linear_input_bytes for each token */
+} Linear;
+
+size_t linear_input_bytes(const Matrix *matrix);
+size_t linear_thread_bytes(void);
+void linear(const Runtime *runtime, Linear linear);
+
+/* One row of the matrix as float32, (columns). */
+void matrix_row(const Runtime *runtime, const Matrix *matrix, int row, float *out);

@@ -1,0 +1,17 @@
+/* Persistent threads that share the items of one loop at a time. */
+#pragma once
+#include <stdbool.h>
+
+typedef struct Pool Pool;
+
+/* `thread` is below the pool's size, and no two tasks run with the same one at once. */
+typedef void (*Task)(const void *job, int item, int thread);
+
+Pool *pool_create(int threads); /* the caller counts as one; NULL on failure */
+void pool_destroy(Pool *pool);
+
+/* A forked child has the pool but not its threads: start them again. False on failure. */
+bool pool_revive(Pool *pool);
+
+/* Run the task for every item below `items`, and return when all are done. */
+void pool_run(Pool *pool, Task task, const void *job, int items);

@@ -1,0 +1,61 @@
+#include "runtime.h"
+
+#include <stdlib.h>
+
+enum { ALIGNMENT = 64, WORTH_SHARING = 48 * 1024 };
+
+static size_t aligned(size_t size) { return (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
+
+Runtime *runtime_create(int kernel_set, int threads) {
+    Runtime *runtime = malloc(sizeof *runtime);
+    if (!runtime) return NULL;
+    *runtime = (Runtime){
+        .floats = kernel_sets[kernel_set].floats,
+        .threads = threads,
+        .pool = pool_create(threads),
+    };
+    if (runtime->pool) return runtime;
+    free(runtime);
+    return NULL;
+}
+
+void runtime_destroy(Runtime *runtime) {
+    pool_destroy(runtime->pool);
+    free(runtime->shared.bytes);
+    free(runtime->per_thread.bytes);
+    free(runtime);
+}
+
+static bool scratch_reserve(Scratch *scratch, size_t size) {
+    if (size <= scratch->size) return true;
+    char *grown = aligned_alloc(ALIGNMENT, aligned(size)), *old = scratch->bytes;
+    if (!grown) return false;
+    *scratch = (Scratch){grown, aligned(size)};
+    free(old);
+    return true;
+}
+
+bool scratch_divide(Scratch *scratch, const size_t *sizes, void **parts, int n) {
+    size_t total = 0;
+    for (int i = 0; i < n; i++) total += aligned(sizes[i]);
+    if (!scratch_reserve(scratch, total)) return false;
+    char *next = scratch->bytes;
+    for (int i = 0; i < n; next += aligned(sizes[i++])) parts[i] = next;
+    return true;
+}
+
+bool thread_scratch_reserve(Runtime *runtime, size_t size_each) {
+    return scratch_reserve(&runtime->per_thread, aligned(size_each) * runtime->threads);
+}
+
+int threads_for(const Runtime *runtime, double work) {
+    return work < WORTH_SHARING ? 1 : runtime->threads;
+}
+
+void parallel(const Runtime *runtime, Task task, const void *job, int items, double work) {
+    if (items > 1 && threads_for(runtime, work) > 1) {
+        pool_run(runtime->pool, task, job, items);
+    } else {
+        for (int item = 0; item < items; item++) task(job, item, 0);
+    }
+}

@@ -1,0 +1,33 @@
+/* What a pass runs on: a kernel set, threads, and memory that is kept from call to call. */
+#pragma once
+#include "kernels.h"
+#include "pool.h"
+
+/* Scratch memory that only grows, so a steady workload allocates nothing. */
+typedef struct {
+    char *bytes;
+    size_t size;
+} Scratch;
+
+struct Runtime {
+    const FloatKernels *floats;
+    int threads;
+    Pool *pool;
+    Scratch shared;     /* activations */
+    Scratch per_thread; /* `threads` equal parts */
+};
+
+/* Make room for n aligned parts, or for every thread. Contents are lost on growing.
+ * False if memory ran out. */
+bool scratch_divide(Scratch *scratch, const size_t *sizes, void **parts, int n);
+bool thread_scratch_reserve(Runtime *runtime, size_t size_each);
+
+static inline void *thread_scratch(const Runtime *runtime, int thread) {
+    return runtime->per_thread.bytes + runtime->per_thread.size / runtime->threads * thread;
+}
+
+/* The threads worth using on `work` multiply-adds: waking the others has a price. */
+int threads_for(const Runtime *runtime, double work);
+
+/* Run the task for every item, on the calling thread alone if the work is small. */
+void parallel(const Runtime *runtime, Task task, const void *job, int items, double work);

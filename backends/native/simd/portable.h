@@ -1,0 +1,22 @@
+/* Any CPU: the compiler maps four lanes to whatever it has. */
+#pragma once
+#define LANES 4
+#define ACCUMULATORS 12 /* vectors that a tile may keep in registers */
+#include "vec.h"
+
+INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
+INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
+
+INLINE uvec load_halves(const void *from) {
+    uint16_t halves __attribute__((vector_size(2 * LANES)));
+    memcpy(&halves, from, sizeof halves);
+    return __builtin_convertvector(halves, uvec);
+}
+
+INLINE vec vec_load_bf16(const void *from) { return (vec)(load_halves(from) << 16); }
+
+/* Finite values only. Multiplying moves the exponent's bias from 15 to 127, subnormals included. */
+INLINE vec vec_load_f16(const void *from) {
+    uvec bits = load_halves(from);
+    return (vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+}

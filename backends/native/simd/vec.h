@@ -1,0 +1,80 @@
+/* A vector of LANES floats, with C's operators. Kernels are written once in these terms; the
+ * header of an instruction set defines LANES, includes this, and adds what operators cannot say. */
+#pragma once
+#include <stdint.h>
+#include <string.h>
+
+#include "../sizes.h"
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+enum { PANEL_VECS = PANEL / LANES };
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < (n); i++)
+
+INLINE vec vec_fma(vec a, vec b, vec c); /* a b + c */
+INLINE vec vec_max(vec a, vec b);
+INLINE vec vec_load_f16(const void *from);
+INLINE vec vec_load_bf16(const void *from);
+
+INLINE vec vec_all(float value) { return value - (vec){0}; }
+
+INLINE vec vec_load(const void *from) {
+    vec value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void vec_store(void *to, vec value) { memcpy(to, &value, sizeof value); }
+
+/* The index-th vector of an array of numbers of any type. */
+INLINE vec vec_widen(const char *from, int index, NumberType type) {
+    from += index * LANES * number_bytes(type);
+    if (type == FLOAT32) return vec_load(from);
+    return type == FLOAT16 ? vec_load_f16(from) : vec_load_bf16(from);
+}
+
+INLINE vec vec_select(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+INLINE vec vec_abs(vec x) { return (vec)((ivec)x & INT32_MAX); }
+
+INLINE ivec vec_lane_numbers(void) {
+    ivec numbers = {0};
+    UNROLLED (lane, LANES) numbers[lane] = lane;
+    return numbers;
+}
+
+INLINE float vec_sum(vec x) {
+    float total = 0;
+    UNROLLED (i, LANES / 4) total += (x[4 * i] + x[4 * i + 2]) + (x[4 * i + 1] + x[4 * i + 3]);
+    return total;
+}
+
+INLINE float vec_largest(vec x) {
+    float largest = x[0];
+    UNROLLED (lane, LANES) largest = x[lane] > largest ? x[lane] : largest;
+    return largest;
+}
+
+/* exp(x) for x <= 0, as 2^n exp(r) with |r| <= ln(2) / 2; relative error under 3e-7.
+ * Below -64 it gives 0, which keeps slow subnormals out of the products that follow. */
+INLINE vec vec_exp(vec x) {
+    const vec rounder = vec_all(0x1.8p23f); /* adding it leaves an integer in the low bits */
+    vec shifted = vec_fma(x, vec_all(1.44269504f), rounder), n = shifted - rounder;
+    vec r = vec_fma(n, vec_all(2.12194440e-4f), vec_fma(n, vec_all(-0.693359375f), x));
+    const float taylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    vec series = vec_all(1 / 720.f);
+    UNROLLED (i, 6) series = vec_fma(series, r, vec_all(taylor[i]));
+    vec power = (vec)(((uvec)shifted + 127) << 23);
+    return vec_select(x < -64.f, vec_all(0), series * power);
+}
+
+INLINE vec vec_sigmoid(vec x) {
+    vec small = vec_exp(-vec_abs(x));
+    return vec_select(x < 0.f, small, vec_all(1)) / (1.f + small);
+}

@@ -1,0 +1,118 @@
+"""A Llama, one token at a time, in the standard library alone. Start reading at ``step``."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from operator import mul
+
+from harness.checkpoint import Checkpoint
+from harness.contracts import Floats, TokenEngine
+
+Vector = Sequence[float]
+Matrix = Sequence[Vector]  # (outputs, inputs)
+History = list[tuple[Vector, Vector]]  # one layer's key and value at each position so far
+
+
+def dot(a: Vector, b: Vector) -> float:
+    return sum(map(mul, a, b))
+
+
+def add(a: Vector, b: Vector) -> list[float]:
+    return [x + y for x, y in zip(a, b, strict=True)]
+
+
+def matvec(matrix: Matrix, x: Vector) -> list[float]:
+    return [dot(row, x) for row in matrix]
+
+
+def rmsnorm(x: Vector, gains: Vector, epsilon: float) -> list[float]:
+    """Scale x to a root mean square of 1, then each element by its learnt gain."""
+    scale = 1 / math.sqrt(dot(x, x) / len(x) + epsilon)
+    return [gain * scale * value for gain, value in zip(gains, x, strict=True)]
+
+
+def softmax(scores: Vector) -> list[float]:
+    top = max(scores)  # subtracted so that exp cannot overflow
+    weights = [math.exp(score - top) for score in scores]
+    total = sum(weights)
+    return [weight / total for weight in weights]
+
+
+def sigmoid(x: float) -> float:
+    return 0.5 + 0.5 * math.tanh(x / 2)  # 1 / (1 + exp(-x)), without overflow
+
+
+def rotate(x: Vector, cos: Vector, sin: Vector) -> list[float]:
+    """RoPE: turn each adjacent pair of each head by that pair's angle at this position."""
+    turned = []
+    for pair in range(len(x) // 2):
+        a, b = x[2 * pair], x[2 * pair + 1]
+        c, s = cos[pair % len(cos)], sin[pair % len(sin)]
+        turned += [a * c - b * s, a * s + b * c]
+    return turned
+
+
+def attend(query: Vector, keys: Matrix, values: Matrix) -> list[float]:
+    """One head: the average of the values, weighted by how well each key matches the query."""
+    weights = softmax([dot(query, key) / math.sqrt(len(query)) for key in keys])
+    return [dot(weights, column) for column in zip(*values, strict=True)]
+
+
+def rows(values: Floats, width: int) -> Matrix:
+    flat = array("f", bytes(values))
+    return [flat[start : start + width] for start in range(0, len(flat), width)]
+
+
+class Llama(TokenEngine):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint.config)
+        # By name. A vector of norm gains is a matrix of one row.
+        self.weights = {
+            name: rows(tensor.float32(), tensor.shape[-1])
+            for name, tensor in checkpoint.tensors.items()
+        }
+        self.weights.setdefault("classifier", self.weights["embedding"])
+        self.cos, self.sin = (rows(t, self.config.head_dim // 2) for t in checkpoint.rope_tables())
+
+    def allocate(self, capacity: int) -> list[History]:
+        return [[] for _ in range(self.config.n_layers)]
+
+    def release(self) -> None:
+        self.weights.clear()
+
+    def step(self, state: list[History], token: int, position: int) -> Floats:
+        x = self.weights["embedding"][token]  # (dim): each block adds its findings to it
+        for index, history in enumerate(state):
+            layer = f"layers.{index}."
+            del history[position:]  # the sequence may have been rewound
+            x = add(x, self.attention(layer, self.norm(layer + "attention_norm", x), history))
+            x = add(x, self.feed_forward(layer, self.norm(layer + "ffn_norm", x)))
+        return array("f", self.project("classifier", self.norm("final_norm", x)))
+
+    def attention(self, layer: str, x: Vector, history: History) -> Vector:
+        """Gather from this and earlier positions. Groups of query heads share a key/value head."""
+        cos, sin = self.cos[len(history)], self.sin[len(history)]
+        query = rotate(self.project(layer + "wq", x), cos, sin)  # (n_heads * head_dim)
+        key = rotate(self.project(layer + "wk", x), cos, sin)  # (n_kv_heads * head_dim)
+        history.append((key, self.project(layer + "wv", x)))
+
+        size, group = self.config.head_dim, self.config.n_heads // self.config.n_kv_heads
+        gathered = []
+        for head in range(self.config.n_heads):
+            own = slice(head * size, (head + 1) * size)
+            shared = slice(head // group * size, (head // group + 1) * size)
+            keys, values = [k[shared] for k, _ in history], [v[shared] for _, v in history]
+            gathered += attend(query[own], keys, values)
+        return self.project(layer + "wo", gathered)
+
+    def feed_forward(self, layer: str, x: Vector) -> Vector:
+        """SwiGLU: widen twice, let one half gate the other, and narrow again."""
+        gate, up = self.project(layer + "gate", x), self.project(layer + "up", x)  # (hidden_dim)
+        hidden = [g * sigmoid(g) * u for g, u in zip(gate, up, strict=True)]
+        return self.project(layer + "down", hidden)
+
+    def project(self, name: str, x: Vector) -> Vector:
+        return matvec(self.weights[name], x)
+
+    def norm(self, name: str, x: Vector) -> Vector:
+        return rmsnorm(x, self.weights[name][0], self.config.norm_eps)

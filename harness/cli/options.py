@@ -1,0 +1,69 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+import click
+
+from harness.errors import UsageError
+from harness.text.escapes import expand_escapes
+
+Decorator = Callable[[Any], Any]
+
+MAX_PROMPT_BYTES = 16 << 20  # several times what the longest context holds
+
+backend = click.option(
+    "--backend", metavar="NAME", help="One of `harness backends`. [default: the first available]"
+)
+threads = click.option(
+    "-j",
+    "--threads",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Use at most this many threads. [default: one for each usable core]",
+)
+tokenizer = click.option(
+    "-z", "--tokenizer", metavar="PATH", help="A tokenizer file or folder. [default: the model's]"
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+prompt = together(
+    click.option("-i", "--prompt", help=r"The input text, with \n, \t and \\ expanded."),
+    click.option(
+        "-f",
+        "--prompt-file",
+        type=click.File("rb"),
+        help="Read the input text from a UTF-8 file, or from standard input with -.",
+    ),
+    click.option("--no-escape", is_flag=True, help="Take backslashes in -i as they are."),
+)
+
+
+def prompt_text(prompt: str | None, prompt_file: BinaryIO | None, no_escape: bool) -> str:
+    """The text that the ``prompt`` options give."""
+    if prompt_file is None:
+        return (prompt or "") if no_escape else expand_escapes(prompt or "")
+    if prompt is not None:
+        raise click.UsageError("Give -i or -f, not both.")
+    data = prompt_file.read(MAX_PROMPT_BYTES + 1)
+    if len(data) > MAX_PROMPT_BYTES:
+        raise UsageError(f"{prompt_file.name} is over {MAX_PROMPT_BYTES >> 20} MB. Shorten it.")
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"{prompt_file.name} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8."
+        ) from None

@@ -1,0 +1,38 @@
+"""Writing results to stdout and remarks to stderr."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections.abc import Iterable, Sequence
+
+import click
+
+from harness.text.escapes import for_terminal
+
+FLUSH_SECONDS = 0.02  # quicker than the eye; a write for each token would slow the fastest models
+
+
+def print_pieces(pieces: Iterable[str]) -> None:
+    """Print text as it arrives. A pipe gets it exactly; a terminal cannot be driven by it."""
+    out, terminal, flushed = sys.stdout, sys.stdout.isatty(), -math.inf
+    try:
+        for piece in pieces:
+            out.write(for_terminal(piece) if terminal else piece)
+            if (now := time.monotonic()) - flushed > FLUSH_SECONDS:
+                out.flush()
+                flushed = now
+    finally:
+        out.flush()
+
+
+def print_table(rows: Iterable[Sequence[object]], headers: Sequence[str]) -> None:
+    from tabulate import tabulate
+
+    cells = [[for_terminal(str(cell)) for cell in row] for row in rows]
+    click.echo(tabulate(cells, headers, disable_numparse=True))
+
+
+def remark(message: str) -> None:
+    click.echo(for_terminal(message), err=True)

@@ -1,0 +1,42 @@
+"""``harness tokenize``."""
+
+from __future__ import annotations
+
+import json
+from typing import BinaryIO
+
+import click
+
+from harness.cli import options
+from harness.cli.output import print_table
+from harness.model_files import ModelFiles
+
+
+@click.command("tokenize")
+@click.argument("name", metavar="MODEL")
+@options.prompt
+@options.tokenizer
+@click.option("--pieces", is_flag=True, help="Show a table with each token's spelling.")
+def command(
+    name: str,
+    prompt: str | None,
+    prompt_file: BinaryIO | None,
+    no_escape: bool,
+    tokenizer: str | None,
+    pieces: bool,
+) -> None:
+    """Print the token ids of a text, as a JSON list.
+
+    \b
+    Example:
+      harness tokenize smollm2-135m -i "Hello, world" --pieces
+    """
+    if prompt is None and prompt_file is None:
+        raise click.UsageError("Give the text with -i or -f.")
+    text = options.prompt_text(prompt, prompt_file, no_escape)
+    encoder = ModelFiles(name, tokenizer).tokenizer
+    ids = encoder.encode(text)
+    if pieces:
+        print_table([(token, repr(encoder.piece(token))) for token in ids], ["id", "piece"])
+    else:
+        click.echo(json.dumps(ids))

@@ -1,0 +1,90 @@
+"""Small seeded models, and the logits that transformers computes for them.
+
+Each differs from ``plain`` in one respect, so the set that fails points at the cause.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.formats.seeded import seeded_checkpoint
+from harness.rope import LinearScaling, Llama3Scaling
+
+GOLDEN = Path(__file__).with_name("golden.npz")
+
+
+@dataclass(frozen=True)
+class Specimen:
+    name: str
+    config: Config
+    alter: Callable[[Tensor], Tensor] = lambda tensor: tensor
+
+    def checkpoint(self) -> Checkpoint:
+        tensors = seeded_checkpoint(self.config).tensors
+        return Checkpoint(self.config, {name: self.alter(t) for name, t in tensors.items()})
+
+    def tokens(self) -> list[int]:
+        """A whole context, with the first and the last token of the vocabulary in it."""
+        vocab_size = self.config.vocab_size
+        draws = np.random.PCG64(1).random_raw(self.config.seq_len - 2) % np.uint64(vocab_size)
+        return [*map(int, draws), 0, vocab_size - 1]
+
+    def logits(self) -> NDArray[np.float32]:
+        """The golden logits after each of ``tokens()``: (seq_len, vocab_size)."""
+        with np.load(GOLDEN) as golden:
+            return np.asarray(golden[self.name])
+
+
+def _shape(**changes: Any) -> Config:
+    plain = {"dim": 64, "hidden_dim": 128, "n_layers": 2, "n_heads": 4, "n_kv_heads": 4}
+    return Config(**plain | {"vocab_size": 64, "seq_len": 24} | changes)
+
+
+def _small_embedding(tensor: Tensor) -> Tensor:
+    """A mean square of about 1e-6 lets the norm's epsilon matter. The final gains undo it."""
+    factor = {"embedding": 2.0**-7, "final_norm": 2.0**7}.get(tensor.name, 1.0)
+    return Tensor.from_array(tensor.name, tensor.float32() * np.float32(factor))
+
+
+def _stored(tensor: Tensor, values: NDArray[Any], **fields: Any) -> Tensor:
+    return dataclasses.replace(tensor, read_rows=lambda start, stop: values[start:stop], **fields)
+
+
+def _float16(tensor: Tensor) -> Tensor:
+    return _stored(tensor, tensor.float32().astype(np.float16), dtype="float16")
+
+
+def _bfloat16(tensor: Tensor) -> Tensor:
+    high_halves = (tensor.float32().view(np.uint32) >> 16).astype(np.uint16)
+    return _stored(tensor, high_halves, dtype="bfloat16")
+
+
+SPECIMENS = {
+    specimen.name: specimen
+    for specimen in [
+        Specimen("plain", _shape()),
+        Specimen("grouped_heads", _shape(n_heads=8, n_kv_heads=2)),
+        Specimen("one_kv_head", _shape(n_kv_heads=1)),
+        Specimen("odd_hidden", _shape(hidden_dim=173)),
+        Specimen("odd_dim", _shape(dim=42, n_heads=3, n_kv_heads=3)),
+        Specimen("odd_vocabulary", _shape(vocab_size=67)),
+        Specimen("wide_heads", _shape(n_heads=2, n_kv_heads=2, head_dim=64)),
+        Specimen("own_classifier", _shape(tied=False)),
+        Specimen("small_embedding", _shape(), _small_embedding),
+        Specimen("other_epsilon", _shape(norm_eps=1e-6), _small_embedding),
+        Specimen("rope_base", _shape(rope_base=100.0)),
+        Specimen("rope_linear", _shape(rope_scaling=LinearScaling(4.0))),
+        Specimen("rope_llama3", _shape(rope_scaling=Llama3Scaling(8.0, 0.5, 4.0, 20))),
+        Specimen("float16", _shape(), _float16),
+        Specimen("bfloat16", _shape(), _bfloat16),
+        Specimen("long_context", _shape(n_layers=1, seq_len=300)),
+    ]
+}

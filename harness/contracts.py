@@ -1,0 +1,228 @@
+"""The whole plugin interface: a Backend loads an Engine, which runs tokens through Caches.
+
+A backend writes the abstract methods, which are arithmetic alone. The concrete ones check
+arguments, keep lengths, serialise threads and handle closing, the same way for every backend.
+"""
+
+from __future__ import annotations
+
+import copy
+import operator
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.checkpoint import Checkpoint, Config
+from harness.errors import BackendError, UsageError
+
+Precision = Literal["float32", "int8"]
+Wanted = Literal["none", "last", "all"]  # the tokens of a feed whose logits are returned
+Feed = tuple["Cache", Sequence[int], Wanted]
+Floats = Any  # contiguous float32 values behind the buffer protocol: array("f"), ndarray...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to run a model. Fields may be added; a backend ignores those it has no use for."""
+
+    threads: int = 1
+
+
+class Backend(ABC):
+    """One way to compute the model. Constructing it must import nothing heavy."""
+
+    name: str
+    summary: str
+    precision: Precision = "float32"
+    priority: int = 0  # the available backend with the highest is the default
+
+    def unavailable(self) -> str | None:
+        """Why the backend cannot run here and what to do about it, or None if it can."""
+        return None
+
+    def kernels(self) -> str | None:
+        """The kernel set in use, if the backend has several."""
+        return None
+
+    @abstractmethod
+    def load(self, checkpoint: Checkpoint, options: Options) -> Engine: ...
+
+
+class Step(NamedTuple):
+    """One sequence's part of a forward pass, already checked."""
+
+    state: Any  # from Engine.allocate. Whatever it holds from `position` on is stale.
+    position: int  # of tokens[0]
+    tokens: list[int]  # never empty
+    n_logits: int  # logits are wanted for this many tokens, counted from the end
+
+
+class Engine(ABC):
+    """A loaded model. Calls from several threads take turns."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._closed = False
+        self._lock = threading.RLock()
+        self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+        _engines.add(self)
+
+    @abstractmethod
+    def allocate(self, capacity: int) -> Any:
+        """Storage for one sequence's keys and values. It is freed by dropping it."""
+
+    @abstractmethod
+    def compute(self, steps: Sequence[Step]) -> Floats:
+        """Store the steps' keys and values, and return their logits in a fresh buffer."""
+
+    def duplicate(self, state: Any, length: int) -> Any:
+        """Independent storage that holds the first ``length`` positions of ``state``."""
+        return copy.deepcopy(state)
+
+    def release(self) -> None:  # noqa: B027 - optional
+        """Drop the weights and any threads. Called once, on closing."""
+
+    def new_cache(self, capacity: int | None = None) -> Cache:
+        """An empty sequence with room for ``capacity`` tokens: by default, the whole context."""
+        context = self.config.seq_len
+        capacity = context if capacity is None else operator.index(capacity)
+        if not 1 <= capacity <= context:
+            raise UsageError(f"A cache holds from 1 to {context:,} tokens, not {capacity:,}.")
+        with self._lock:
+            self._require_open()
+            return Cache(self, self.allocate(capacity), capacity, 0)
+
+    def forward(self, feeds: Sequence[Feed]) -> NDArray[np.float32]:
+        """Append tokens to each cache, and return the wanted logits in order: (rows, vocab)."""
+        with self._lock:
+            self._require_open()
+            steps = [self._step(*feed) for feed in feeds]
+            if len(steps) > 1 and len({feed[0] for feed in feeds}) < len(steps):
+                raise UsageError("A cache can be fed only once in one forward call.")
+            shape = sum([step.n_logits for step in steps]), self.config.vocab_size
+            logits = np.frombuffer(self.compute(steps) if steps else b"", np.float32)
+            if logits.size != shape[0] * shape[1]:
+                raise BackendError(
+                    f"The backend returned {logits.nbytes:,} bytes of logits, "
+                    f"but {shape[0]} rows of {shape[1]:,} float32 values were asked for."
+                )
+            for feed, step in zip(feeds, steps, strict=True):
+                feed[0]._length += len(step.tokens)
+            return logits.reshape(shape)
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                for cache in list(self._caches):
+                    cache.close()
+                self.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise UsageError("The model is closed. Load it again.")
+
+    def _step(self, cache: Cache, tokens: Sequence[int], wanted: Wanted) -> Step:
+        if cache._engine is not self:
+            raise UsageError("The cache belongs to another model.")
+        cache._require_open()
+        ids = self.config.token_ids(tokens)
+        if not ids:
+            raise UsageError("There are no tokens to feed.")
+        if cache._length + len(ids) > cache.capacity:
+            raise UsageError(
+                f"{len(ids):,} more tokens do not fit in a cache that holds "
+                f"{cache._length:,} of {cache.capacity:,}."
+            )
+        if wanted not in ("last", "none", "all"):
+            raise UsageError(f"Logits wanted must be 'none', 'last' or 'all', not {wanted!r}.")
+        n_logits = len(ids) if wanted == "all" else int(wanted == "last")
+        return Step(cache._state, cache._length, ids, n_logits)
+
+
+class Cache:
+    """One sequence's keys and values. Made by ``Engine.new_cache``."""
+
+    def __init__(self, engine: Engine, state: Any, capacity: int, length: int) -> None:
+        self._engine, self._state, self._capacity, self._length = engine, state, capacity, length
+        self._closed = False
+        engine._caches.add(self)
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    def truncate(self, length: int) -> None:
+        """Forget everything after the first ``length`` tokens."""
+        with self._engine._lock:
+            self._require_open()
+            if not 0 <= operator.index(length) <= self._length:
+                raise UsageError(f"Cannot cut a cache of {self._length:,} tokens to {length:,}.")
+            self._length = operator.index(length)
+
+    def copy(self) -> Cache:
+        with self._engine._lock:
+            self._require_open()
+            state = self._engine.duplicate(self._state, self._length)
+            return Cache(self._engine, state, self._capacity, self._length)
+
+    def close(self) -> None:
+        with self._engine._lock:
+            self._closed, self._state = True, None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise UsageError("The sequence is closed, or its model is. Start a new one.")
+
+
+class TokenEngine(Engine):
+    """The smallest way to write an Engine: one token at one position."""
+
+    @abstractmethod
+    def step(self, state: Any, token: int, position: int) -> Floats:
+        """Store the token's keys and values at ``position``, and return its logits."""
+
+    def compute(self, steps: Sequence[Step]) -> Floats:
+        logits = array("f")
+        for state, position, tokens, n_logits in steps:
+            for index, token in enumerate(tokens):
+                row = self.step(state, token, position + index)
+                if index >= len(tokens) - n_logits:
+                    logits.frombytes(bytes(row))
+        return logits
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _unlock_engines() -> None:
+    # A thread that held a lock at the fork does not exist in the child, and would never free it.
+    for engine in _engines:
+        engine._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_engines)

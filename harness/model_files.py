@@ -1,0 +1,30 @@
+"""A model as it lies on disk, before any backend has loaded it."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+from harness.formats import read_checkpoint
+from harness.sources import locate_model, locate_tokenizer
+from harness.text.loading import load_tokenizer
+from harness.text.tokenizer import Tokenizer
+
+PathLike = str | os.PathLike[str]
+
+
+class ModelFiles:
+    """Cheap to open, so that a wrong tokenizer or prompt is refused before gigabytes are read."""
+
+    def __init__(self, name: PathLike, tokenizer: PathLike | None = None) -> None:
+        self.source = locate_model(name)
+        self.checkpoint = read_checkpoint(self.source.weights)
+        self.config = self.checkpoint.config
+        if tokenizer is not None:
+            self.tokenizer = load_tokenizer(Path(tokenizer).expanduser(), self.config.vocab_size)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        size = self.config.vocab_size
+        return load_tokenizer(locate_tokenizer(self.source, size), size)

@@ -1,0 +1,67 @@
+"""Finds the installed plugins, and chooses among their backends."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from importlib import metadata
+
+import pluggy
+
+from harness import hookspecs
+from harness.contracts import Backend
+from harness.errors import BackendError
+
+
+class Registry:
+    """What a set of plugins offers. A broken plugin is listed in ``failures`` and left out."""
+
+    def __init__(self, entry_points: Iterable[metadata.EntryPoint]) -> None:
+        self.backends: dict[str, Backend] = {}  # most preferred first
+        self.failures: dict[str, str] = {}
+        for entry_point in entry_points:
+            try:
+                self._register(entry_point)
+            except (Exception, SystemExit) as error:
+                self.failures[entry_point.name] = f"{type(error).__name__}: {error}"
+
+    def _register(self, entry_point: metadata.EntryPoint) -> None:
+        # A manager for each plugin, so that one's failure cannot hide another's results.
+        manager = pluggy.PluginManager("harness")
+        manager.add_hookspecs(hookspecs)
+        manager.register(entry_point.load(), entry_point.name)
+        manager.check_pending()
+        backends = list(self.backends.values())
+        for offered in manager.hook.harness_backends():
+            for backend in offered:
+                if not isinstance(backend, Backend):
+                    raise TypeError(f"harness_backends gave {backend!r}, not a Backend instance")
+                if any(backend.name == other.name for other in backends):
+                    raise ValueError(f"another plugin already offers a backend {backend.name!r}")
+                backends.append(backend)
+        backends.sort(key=lambda backend: (-backend.priority, backend.name))
+        self.backends = {backend.name: backend for backend in backends}
+
+    def backend(self, name: str | None = None) -> Backend:
+        """The named backend, or else the most preferred one that can run here."""
+        if name is None:
+            for backend in self.backends.values():
+                if backend.unavailable() is None:
+                    return backend
+            raise BackendError("No backend can run here. `harness backends` says why.")
+        if name not in self.backends:
+            failures = "".join(
+                f" The plugin {plugin} failed to load ({why})."
+                for plugin, why in self.failures.items()
+            )
+            raise BackendError(
+                f"There is no backend {name!r}. Choose from {', '.join(self.backends)}.{failures}"
+            )
+        if reason := self.backends[name].unavailable():
+            raise BackendError(f"The backend {name} cannot run here: {reason}")
+        return self.backends[name]
+
+
+@functools.cache
+def installed() -> Registry:
+    return Registry(metadata.entry_points(group="harness"))
