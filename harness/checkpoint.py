@@ -174,7 +174,8 @@ class Tensor:
         return values.astype(np.float32, copy=False)
 
     def _read_finite(self, read: RowReader, start: int, stop: int | None) -> NDArray[Any]:
-        values = np.require(read(start, self.shape[0] if stop is None else stop), None, "CA")
+        rows = read(start, self.shape[0] if stop is None else stop)
+        values = np.require(rows, requirements=("C", "A"))
         if not _all_finite(values):
             raise CheckpointError(
                 f"The tensor {self.name} holds NaN or infinity. The file is damaged or its "

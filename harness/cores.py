@@ -11,7 +11,7 @@ from harness.errors import UsageError
 
 
 def thread_count(requested: int | None) -> int:
-    """``requested``, capped at the usable cores: more threads than that only wait for each other."""
+    """``requested``, capped at the usable cores: further threads would only wait."""
     if requested is None:
         return usable_cores()
     if not isinstance(requested, int) or requested < 1:

@@ -4,6 +4,14 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from harness.errors import DownloadError
+from harness.formats.seeded import seeded_checkpoint
+from harness.sources import locate_model
+from support.backends import BACKENDS, select_backend
+from support.checkpoints import write_llama2c
+from support.scripted import CHATML, TINY
+from support.vocabularies import write_tokenizer
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -19,3 +27,26 @@ def data():
         reason = "no reference data: set HARNESS_TEST_DATA to its folder"
         (pytest.fail if os.environ.get("HARNESS_REQUIRE_TEST_DATA") else pytest.skip)(reason)
     return REFERENCE_DATA
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    """Each float32 backend, and each kernel set of it that this CPU runs."""
+    return select_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A llama2.c file of random weights with a context of 40, beside its tokenizer."""
+    folder = tmp_path_factory.mktemp("tiny")
+    write_tokenizer(folder / "tokenizer.bin", TINY.vocab_size, extra=CHATML)
+    return write_llama2c(folder / "tiny.bin", seeded_checkpoint(TINY))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of the real SmolLM2-135M-Instruct."""
+    try:
+        return locate_model("smollm2-135m").weights
+    except DownloadError as error:
+        pytest.skip(f"SmolLM2 cannot be downloaded: {error}")

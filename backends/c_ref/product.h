@@ -32,7 +32,7 @@ INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int 
             sums[t][v] = p->resume ? vec_load(out + t * p->out_stride + v * LANES) : vec_all(0);
 
     for (const float *end = x + p->depth; x < end; x++) {
-        UNROLLED (i, panels) __builtin_prefetch((void *)(next + i * p->panel_bytes), 0, 2);
+        UNROLLED (i, panels) prefetch_line(next + i * p->panel_bytes, tokens == 1);
         UNROLLED (i, panels) {
             vec weights[PANEL_VECS];
             UNROLLED (v, PANEL_VECS) weights[v] = vec_widen(column + i * p->panel_bytes, v, type);

@@ -8,7 +8,7 @@
 enum { ITEM_PANELS = 4, ITEM_WIDTH = ITEM_PANELS * PANEL, BLOCK_TOKENS = 264, BLOCK_DEPTH = 768 };
 
 /* With this few tokens each weight is used once, so it is fetched just before it is needed. */
-enum { STREAMING_TOKENS = 1, STREAMING_AHEAD = 1024 };
+enum { STREAMING_TOKENS = 1, STREAMING_AHEAD = 512 };
 
 typedef struct {
     const Runtime *runtime;

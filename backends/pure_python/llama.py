@@ -14,7 +14,7 @@ History = list[tuple[Vector, Vector]]  # one layer's key and value at each posit
 
 
 def dot(a: Vector, b: Vector) -> float:
-    return sum(map(mul, a, b))
+    return float(sum(map(mul, a, b)))
 
 
 def add(a: Vector, b: Vector) -> list[float]:

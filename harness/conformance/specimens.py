@@ -44,8 +44,8 @@ class Specimen:
 
 
 def _shape(**changes: Any) -> Config:
-    plain = {"dim": 64, "hidden_dim": 128, "n_layers": 2, "n_heads": 4, "n_kv_heads": 4}
-    return Config(**plain | {"vocab_size": 64, "seq_len": 24} | changes)
+    plain = Config(64, 128, n_layers=2, n_heads=4, n_kv_heads=4, vocab_size=64, seq_len=24)
+    return dataclasses.replace(plain, head_dim=changes.pop("head_dim", 0), **changes)
 
 
 def _small_embedding(tensor: Tensor) -> Tensor:

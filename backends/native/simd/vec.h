@@ -9,11 +9,16 @@
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef vec unaligned_vec __attribute__((aligned(1), may_alias));
 
 enum { PANEL_VECS = PANEL / LANES };
 
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+#define UNROLLED(i, n) _Pragma("clang loop unroll(full)") for (int i = 0; i < (n); i++)
+#else
 #define UNROLLED(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < (n); i++)
+#endif
 
 INLINE vec vec_fma(vec a, vec b, vec c); /* a b + c */
 INLINE vec vec_max(vec a, vec b);
@@ -22,13 +27,8 @@ INLINE vec vec_load_bf16(const void *from);
 
 INLINE vec vec_all(float value) { return value - (vec){0}; }
 
-INLINE vec vec_load(const void *from) {
-    vec value;
-    memcpy(&value, from, sizeof value);
-    return value;
-}
-
-INLINE void vec_store(void *to, vec value) { memcpy(to, &value, sizeof value); }
+INLINE vec vec_load(const void *from) { return *(const unaligned_vec *)from; }
+INLINE void vec_store(void *to, vec value) { *(unaligned_vec *)to = value; }
 
 /* The index-th vector of an array of numbers of any type. */
 INLINE vec vec_widen(const char *from, int index, NumberType type) {
@@ -77,4 +77,10 @@ INLINE vec vec_exp(vec x) {
 INLINE vec vec_sigmoid(vec x) {
     vec small = vec_exp(-vec_abs(x));
     return vec_select(x < 0.f, small, vec_all(1)) / (1.f + small);
+}
+
+/* Into the first-level cache if it is needed soon, and else the second. Any address will do. */
+INLINE void prefetch_line(uintptr_t address, bool soon) {
+    if (soon) __builtin_prefetch((void *)address, 0, 3);
+    if (!soon) __builtin_prefetch((void *)address, 0, 2);
 }

@@ -1,0 +1,75 @@
+"""The C backends' logits do not depend on threads, chunks or the rest of the batch."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from harness import plugins
+from harness.checkpoint import Config
+from harness.contracts import Options
+from harness.formats.seeded import seeded_checkpoint
+from support.backends import NATIVE, select_backend
+
+# Large enough for every loop to be shared, with a remainder in every tile, several spans of
+# attention, more than one block of tokens and of columns, and fewer KV heads than threads.
+CONFIG = Config(180, 810, n_layers=2, n_heads=6, n_kv_heads=3, vocab_size=331, seq_len=300)
+TOKENS = [(index * 37) % CONFIG.vocab_size for index in range(CONFIG.seq_len)]
+
+
+@pytest.fixture(params=NATIVE)
+def backend(request, monkeypatch):
+    return select_backend(request.param, monkeypatch)
+
+
+def load(backend, threads, config=CONFIG):
+    return backend.load(seeded_checkpoint(config), Options(threads=threads))
+
+
+def in_chunks(engine, size, tokens=TOKENS):
+    cache = engine.new_cache()
+    chunks = [tokens[start : start + size] for start in range(0, len(tokens), size)]
+    return np.concatenate([engine.forward([(cache, chunk, "all")]) for chunk in chunks])
+
+
+def test_threads_and_chunks_change_no_bit(backend):
+    expected = in_chunks(load(backend, 1), 300)
+    for threads, size in [(1, 1), (2, 1), (2, 2), (2, 300), (3, 3), (2, 5), (4, 7), (7, 100)]:
+        np.testing.assert_array_equal(in_chunks(load(backend, threads), size), expected)
+
+
+def test_other_sequences_in_the_batch_change_no_bit(backend):
+    engine = load(backend, 2)
+    expected = in_chunks(engine, 300)
+    ours, short, long = (engine.new_cache() for _ in range(3))
+    engine.forward([(long, TOKENS[::-1][:200], "none"), (ours, TOKENS[:120], "none")])
+    for start in range(120, 150, 3):
+        feeds = [(short, [5], "last"), (ours, TOKENS[start : start + 3], "all")]
+        logits = engine.forward([*feeds, (long, [1, 2], "last")])
+        np.testing.assert_array_equal(logits[1:4], expected[start : start + 3])
+
+
+@st.composite
+def shapes(draw):
+    kv_heads = draw(st.integers(1, 3))
+    return Config(
+        dim=draw(st.integers(8, 50)),
+        hidden_dim=draw(st.integers(1, 70)),
+        n_layers=draw(st.integers(1, 2)),
+        n_heads=kv_heads * draw(st.sampled_from([1, 2, 3, 25])),
+        n_kv_heads=kv_heads,
+        head_dim=draw(st.sampled_from([2, 6, 16, 18, 70])),
+        vocab_size=draw(st.integers(1, 70)),
+        seq_len=draw(st.integers(1, 7)),
+        tied=draw(st.booleans()),
+    )
+
+
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(config=shapes())
+def test_any_shape_agrees_with_the_definition(backend, config):
+    tokens = [token % config.vocab_size for token in TOKENS[: config.seq_len]]
+    expected = in_chunks(load(plugins.installed().backend("pure_python"), 1, config), 1, tokens)
+    logits = in_chunks(load(backend, 2, config), 7, tokens)
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4)
+    np.testing.assert_array_equal(in_chunks(load(backend, 3, config), 1, tokens), logits)

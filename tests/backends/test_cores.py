@@ -1,0 +1,36 @@
+import pytest
+
+from harness.cores import cpu_quotas, thread_count, usable_cores
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"": "0::/a/b", "a/cpu.max": "150000 100000\n", "a/b/cpu.max": "max 100000\n"}, [1.5]),
+        ({"": "0::/host/path", "cpu.max": "50000 100000\n"}, [0.5]),
+        (
+            {
+                "": "5:memory:/a\n4:cpu,cpuacct:/a",
+                "cpu,cpuacct/a/cpu.cfs_quota_us": "300000\n",
+                "cpu,cpuacct/a/cpu.cfs_period_us": "100000\n",
+                "cpu,cpuacct/cpu.cfs_quota_us": "-1\n",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+            },
+            [3],
+        ),
+        ({}, []),
+    ],
+    ids=["version 2", "a container", "version 1", "no cgroups"],
+)
+def test_quotas_are_read_from_every_enclosing_group(tmp_path, files, expected):
+    for name, text in files.items():
+        path = tmp_path / (f"sys/fs/cgroup/{name}" if name else "proc/self/cgroup")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    assert list(cpu_quotas(tmp_path)) == expected
+
+
+def test_threads_are_capped_by_the_cores_and_by_a_quota(monkeypatch):
+    assert thread_count(10_000) == thread_count(None) == usable_cores()
+    monkeypatch.setattr("harness.cores.cpu_quotas", lambda: [0.3])
+    assert thread_count(16) == 1

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+import harness
+from harness.conformance.specimens import SPECIMENS
+from harness.contracts import Options
+from support.oracle import transformers_logits
+
+
+@pytest.mark.parametrize("specimen", SPECIMENS.values(), ids=SPECIMENS)
+def test_logits_equal_those_recorded_from_transformers(backend, specimen):
+    with backend.load(specimen.checkpoint(), Options(threads=2)) as engine:
+        logits = engine.forward([(engine.new_cache(), specimen.tokens(), "all")])
+    np.testing.assert_allclose(logits, specimen.logits(), rtol=0, atol=1e-4)
+
+
+def test_the_recorded_logits_are_what_transformers_gives_today():
+    for specimen in SPECIMENS.values():
+        fresh = transformers_logits(specimen.checkpoint(), specimen.tokens())
+        np.testing.assert_allclose(specimen.logits(), fresh, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize(("version", "key"), [(0, "logits"), (1, "logits"), (2, "logits_v2")])
+def test_the_toy_model_gives_the_logits_of_llama2c(backend, data, version, key):
+    expected = np.load(data / "toy" / "toy_expected.npz")
+    with harness.load(data / "toy" / f"toy_v{version}.bin", backend=backend.name) as model:
+        logits = model.logits(expected["tokens"].ravel())
+    np.testing.assert_allclose(logits, expected[key].reshape(logits.shape), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [7, 8, 9, 17])
+def test_chunks_of_eight_give_the_logits_of_single_tokens(backend, tiny_model, monkeypatch, length):
+    tokens, results = list(range(3, 3 + length)), []
+    with harness.load(tiny_model, backend=backend.name) as model:
+        for size in (8, 1):
+            monkeypatch.setattr("harness.generation.feeding.chunk_size", lambda _, size=size: size)
+            first = model.generate(tokens, max_tokens=4, temperature=0)
+            results.append((model.logits(tokens), "".join(first), first.tokens))
+    np.testing.assert_allclose(results[0][0], results[1][0], rtol=0, atol=1e-5)
+    assert results[0][1:] == results[1][1:]
