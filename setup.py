@@ -21,6 +21,7 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS = {
     "avx2": ("x86_64", AVX2),
     "avx512": ("x86_64", [*AVX2, "-mavx512f"]),
+    "vnni": ("x86_64", [*AVX2, "-mavx512f", "-mavx512vnni"]),
 }
 
 

@@ -13,9 +13,10 @@ class CRef(NativeBackend):
 
     def load(self, checkpoint: Checkpoint, options: Options) -> Engine:
         from harness_backends.c_ref.packer import FloatPacker
-        from harness_backends.native.engine import NativeEngine
+        from harness_backends.native.engine import NativeEngine, start_runtime
 
-        return NativeEngine(checkpoint, options, self.kernels(), FloatPacker)
+        runtime = start_runtime(self.kernels(), options.threads)
+        return NativeEngine(checkpoint, runtime, FloatPacker())
 
 
 @hookimpl

@@ -13,7 +13,7 @@ static inline void transpose(char *panel, const char *rows, int n_rows, int colu
 void pack_floats(const Matrix *matrix, int panel, int step, const void *rows, int n_rows) {
     size_t size = number_bytes(matrix->type);
     for (int row = 0; row < n_rows; row += PANEL, panel += step) {
-        char *to = matrix->panels + panel * matrix->panel_bytes;
+        char *to = panel_at(matrix, panel);
         const char *from = (const char *)rows + size * row * matrix->columns;
         int count = smaller(PANEL, n_rows - row);
         /* A constant size turns each memcpy into one move. */

@@ -11,13 +11,12 @@ from harness_backends.native.weights import NUMBER_TYPES
 
 
 class FloatPacker:
-    def __init__(self, matrix: Pointer, tensors: Sequence[Tensor]) -> None:
+    def choose_format(self, matrix: Pointer, tensors: Sequence[Tensor]) -> None:
         stored = {tensor.dtype for tensor in tensors}
-        self._matrix = matrix
-        self._narrow = stored in ({"float16"}, {"bfloat16"})
-        matrix.type = NUMBER_TYPES[stored.pop() if self._narrow else "float32"]
-        matrix.panel_bytes = matrix.columns * lib.PANEL * (2 if self._narrow else 4)
+        narrow = stored in ({"float16"}, {"bfloat16"})
+        matrix.type = NUMBER_TYPES[stored.pop() if narrow else "float32"]
 
-    def pack(self, tensor: Tensor, start: int, stop: int, panel: int, step: int) -> None:
-        rows = tensor.stored(start, stop) if self._narrow else tensor.float32(start, stop)
-        lib.pack_floats(self._matrix, panel, step, ffi.from_buffer(rows), stop - start)
+    def pack(self, matrix: Pointer, panel: int, step: int, tensor: Tensor, rows: range) -> None:
+        read = tensor.float32 if matrix.type == lib.FLOAT32 else tensor.stored
+        values = ffi.from_buffer(read(rows.start, rows.stop))
+        lib.pack_floats(matrix, panel, step, values, len(rows))

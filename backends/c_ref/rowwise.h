@@ -5,9 +5,10 @@
 
 #include "../native/kernels.h"
 
-static void unpack_row(float *out, const char *panel, int row, NumberType type, int columns) {
-    for (int i = 0; i < columns; i++, panel += PANEL * number_bytes(type))
-        out[i] = vec_widen(panel, row / LANES, type)[row % LANES];
+static void unpack_row(float *out, const Matrix *matrix, int row) {
+    const char *column = panel_at(matrix, row / PANEL);
+    for (int i = 0; i < matrix->columns; i++, column += column_bytes(matrix))
+        out[i] = number_at(column, row % PANEL, matrix->type);
 }
 
 static void rmsnorm(float *out, const float *x, const float *gains, int n, float epsilon) {

@@ -11,11 +11,13 @@
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } NumberType;
 
+/* A float panel is (columns, PANEL). An int8 panel holds, for each group of columns, PANEL scales
+ * and then (group / 4, PANEL, 4) bytes. Rows and columns past the end are zero. */
 typedef struct {
-    char *panels; /* each (columns, PANEL); missing rows are zero */
-    size_t panel_bytes;
+    char *panels;
     int n_panels, columns;
-    NumberType type;
+    int group;       /* for int8, the columns that share a scale: a multiple of 4. 0 for floats. */
+    NumberType type; /* of the floats, or of the scales */
 } Matrix;
 
 typedef struct {
@@ -57,6 +59,16 @@ void runtime_destroy(Runtime *runtime);
 
 /* Pack rows (n_rows, columns) of the matrix's type into panels `panel`, `panel + step`... */
 void pack_floats(const Matrix *matrix, int panel, int step, const void *rows, int n_rows);
+
+/* The same for int8: from float32 rows, which needs bfloat16 scales and groups of OWN_GROUP, or
+ * from rows that are already int8, with their scales (n_rows, columns / group). */
+#define OWN_GROUP 32
+void pack_quantizing(const Runtime *runtime, const Matrix *matrix, int panel, int step,
+                     const float *rows, int n_rows);
+void pack_int8(const Runtime *runtime, const Matrix *matrix, int panel, int step,
+               const int8_t *rows, const void *scales, int n_rows);
+
+size_t matrix_bytes(const Matrix *matrix);
 
 /* The size of a zeroed cache for that many positions, and of the part of one that they use. */
 size_t cache_bytes(const Shape *shape, int positions);

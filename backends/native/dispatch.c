@@ -2,6 +2,7 @@
 #include "kernels.h"
 
 extern const FloatKernels floats_portable, floats_avx2, floats_avx512;
+extern const Int8Kernels int8_portable, int8_avx2, int8_vnni;
 
 static bool always(void) { return true; }
 
@@ -11,14 +12,16 @@ static bool has_avx2(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 static bool has_avx512(void) { return has_avx2() && __builtin_cpu_supports("avx512f"); }
+static bool has_vnni(void) { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 #endif
 
 const KernelSet kernel_sets[] = {
 #if defined(__x86_64__)
-    {"avx512", has_avx512, &floats_avx512},
-    {"avx2", has_avx2, &floats_avx2},
+    {"avx512_vnni", has_vnni, &floats_avx512, &int8_vnni},
+    {"avx512", has_avx512, &floats_avx512, &int8_avx2},
+    {"avx2", has_avx2, &floats_avx2, &int8_avx2},
 #endif
-    {"portable", always, &floats_portable},
+    {"portable", always, &floats_portable, &int8_portable},
     {0},
 };
 

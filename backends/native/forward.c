@@ -15,13 +15,14 @@ typedef struct {
     float *partials;
 } Activations;
 
-static size_t widest_input(const Model *model) {
-    size_t widest = linear_input_bytes(&model->classifier);
+static size_t widest_input(const Runtime *runtime, const Model *model) {
+    size_t widest = linear_input_bytes(runtime, &model->classifier);
     for (const Layer *layer = model->layers; layer < model->layers + model->shape.n_layers;
          layer++) {
         const Matrix *matrices[] = {&layer->qkv, &layer->wo, &layer->gate_up, &layer->down};
         for (int i = 0; i < 4; i++)
-            if (linear_input_bytes(matrices[i]) > widest) widest = linear_input_bytes(matrices[i]);
+            if (linear_input_bytes(runtime, matrices[i]) > widest)
+                widest = linear_input_bytes(runtime, matrices[i]);
     }
     return widest;
 }
@@ -38,14 +39,14 @@ static bool reserve(Runtime *runtime, const Model *model, const Row *rows, size_
         n * qkv_width(shape) * sizeof(float),
         n * q_width(shape) * sizeof(float),
         n * padded(shape->hidden_dim) * sizeof(float),
-        n * widest_input(model),
+        n * widest_input(runtime, model),
         n * sizeof(Tile),
         attention_partial_bytes(runtime, shape, last_position),
     };
     void *at[8];
     if (!scratch_divide(&runtime->shared, sizes, at, 8)) return false;
     *activations = (Activations){at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]};
-    return thread_scratch_reserve(runtime, linear_thread_bytes()) &&
+    return thread_scratch_reserve(runtime, linear_thread_bytes(shape)) &&
            thread_scratch_reserve(runtime, attention_thread_bytes(shape));
 }
 

@@ -3,14 +3,16 @@
 #pragma once
 #include "api.h"
 
-/* out (tokens, n_panels * PANEL) = x (tokens, depth) times the transposed panels. */
+/* out (tokens, n_panels * PANEL) = x (tokens, depth) times the transposed panels.
+ * For int8, a whole group counts as one column, and x comes from `quantize`. */
 typedef struct {
     float *out;
-    const float *x;
+    const void *x;
     const char *panels;
-    NumberType type; /* of the panels */
+    NumberType type; /* as in Matrix */
+    int group;
     int tokens, n_panels, depth;
-    size_t out_stride, x_stride;      /* floats from one token to the next */
+    size_t out_stride, x_stride;      /* 32-bit words from one token to the next */
     size_t panel_bytes, column_bytes; /* from one panel to the next, and one column to the next */
     bool resume;                      /* continue the sums that are in out */
     ptrdiff_t ahead;                  /* prefetch the panels that lie this many bytes further on */
@@ -24,7 +26,7 @@ typedef struct {
 /* Vectors are padded to whole panels. */
 typedef struct {
     void (*product)(const Product *product);
-    void (*unpack_row)(float *out, const char *panel, int row, NumberType type, int columns);
+    void (*unpack_row)(float *out, const Matrix *matrix, int row);
     void (*rmsnorm)(float *out, const float *x, const float *gains, int n, float epsilon);
     /* Turn the adjacent pairs of one head, and scale them. Needs no padding. */
     void (*rope)(float *head, const float *cos, const float *sin, int head_dim, float scale);
@@ -36,10 +38,23 @@ typedef struct {
     void (*swiglu)(float *out, const float *gate_up, int n);
 } FloatKernels;
 
+/* Weights and quantised inputs are encoded to suit each set's dot product, so only the set that
+ * wrote them can read them. */
+typedef struct {
+    void (*product)(const Product *product);
+    void (*unpack_row)(float *out, const Matrix *matrix, int row);
+    void (*pack_row)(const Matrix *matrix, int row, const int8_t *values, const char *scales);
+    void (*quantize_row)(const Matrix *matrix, int row, const float *values);
+    /* Turn an input of the matrix into group_words(group) words for each group. */
+    void (*quantize)(uint32_t *out, const Matrix *matrix, const float *x);
+    int (*group_words)(int group);
+} Int8Kernels;
+
 typedef struct {
     const char *name;
     bool (*supported)(void);
     const FloatKernels *floats;
+    const Int8Kernels *int8;
 } KernelSet;
 
 extern const KernelSet kernel_sets[];

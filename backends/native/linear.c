@@ -5,7 +5,8 @@
 #include "sizes.h"
 
 /* A thread takes a few panels at a time through all the tokens, in blocks that fit its caches. */
-enum { ITEM_PANELS = 4, ITEM_WIDTH = ITEM_PANELS * PANEL, BLOCK_TOKENS = 264, BLOCK_DEPTH = 768 };
+enum { ITEM_PANELS = 4, ITEM_WIDTH = ITEM_PANELS * PANEL, BLOCK_TOKENS = 264 };
+enum { BLOCK_BYTES = 48 * 1024 }; /* of one panel */
 
 /* With this few tokens each weight is used once, so it is fetched just before it is needed. */
 enum { STREAMING_TOKENS = 1, STREAMING_AHEAD = 512 };
@@ -16,48 +17,70 @@ typedef struct {
     int items;
 } Job;
 
-size_t linear_input_bytes(const Matrix *matrix) { return padded(matrix->columns) * sizeof(float); }
-size_t linear_thread_bytes(void) { return BLOCK_TOKENS * ITEM_WIDTH * sizeof(float); }
+size_t matrix_bytes(const Matrix *matrix) { return matrix->n_panels * panel_bytes(matrix); }
+
+static size_t input_words(const Runtime *runtime, const Matrix *matrix) {
+    if (!matrix->group) return padded(matrix->columns);
+    return padded(matrix_depth(matrix) * runtime->int8->group_words(matrix->group));
+}
+
+size_t linear_input_bytes(const Runtime *runtime, const Matrix *matrix) {
+    return input_words(runtime, matrix) * sizeof(uint32_t);
+}
+
+size_t linear_thread_bytes(const Shape *shape) {
+    return larger(BLOCK_TOKENS * ITEM_WIDTH, padded(shape->dim)) * sizeof(float);
+}
 
 static int panels_per_output(const Linear *linear) { return linear->finish == SWIGLU ? 2 : 1; }
+static bool needs_preparing(const Linear *linear) { return linear->norm || linear->matrix->group; }
 
 static void prepare_token(const void *argument, int token, int thread) {
-    (void)thread;
     const Job *job = argument;
+    const Runtime *runtime = job->runtime;
     const Linear *linear = &job->linear;
-    int columns = linear->matrix->columns;
-    size_t offset = token * padded(columns);
-    job->runtime->floats->rmsnorm((float *)linear->prepared + offset, linear->x + offset,
-                                  linear->norm, columns, linear->norm_eps);
+    const Matrix *matrix = linear->matrix;
+    const float *x = linear->x + token * padded(matrix->columns);
+    void *prepared = (uint32_t *)linear->prepared + token * input_words(runtime, matrix);
+    if (linear->norm) {
+        float *normed = matrix->group ? thread_scratch(runtime, thread) : prepared;
+        runtime->floats->rmsnorm(normed, x, linear->norm, matrix->columns, linear->norm_eps);
+        x = normed;
+    }
+    if (matrix->group) runtime->int8->quantize(prepared, matrix, x);
 }
 
 /* sums (tokens, ITEM_WIDTH) = the given tokens times the given panels */
 static void multiply(const Job *job, float *sums, int token, int tokens, int panel, int panels) {
-    const Matrix *matrix = job->linear.matrix;
-    const float *x = job->linear.norm ? job->linear.prepared : job->linear.x;
-    size_t column_bytes = PANEL * number_bytes(matrix->type);
+    const Runtime *runtime = job->runtime;
+    const Linear *linear = &job->linear;
+    const Matrix *matrix = linear->matrix;
+    const uint32_t *x = needs_preparing(linear) ? linear->prepared : (const void *)linear->x;
+    int column_words = matrix->group ? runtime->int8->group_words(matrix->group) : 1;
+    Product product = {
+        .out = sums,
+        .type = matrix->type,
+        .group = matrix->group,
+        .tokens = tokens,
+        .n_panels = panels,
+        .out_stride = ITEM_WIDTH,
+        .x_stride = input_words(runtime, matrix),
+        .panel_bytes = panel_bytes(matrix),
+        .column_bytes = column_bytes(matrix),
+    };
     bool streaming = tokens <= STREAMING_TOKENS;
-    int blocks = streaming ? 1 : divide_up(matrix->columns, BLOCK_DEPTH);
-    int depth = divide_up(matrix->columns, blocks);
-    for (int column = 0; column < matrix->columns; column += depth) {
-        bool last = column + depth >= matrix->columns;
-        size_t next_block =
-            last ? panels * matrix->panel_bytes - column * column_bytes : depth * column_bytes;
-        job->runtime->floats->product(&(Product){
-            .out = sums,
-            .x = x + token * padded(matrix->columns) + column,
-            .panels = matrix->panels + panel * matrix->panel_bytes + column * column_bytes,
-            .type = matrix->type,
-            .tokens = tokens,
-            .n_panels = panels,
-            .depth = smaller(depth, matrix->columns - column),
-            .out_stride = ITEM_WIDTH,
-            .x_stride = padded(matrix->columns),
-            .panel_bytes = matrix->panel_bytes,
-            .column_bytes = column_bytes,
-            .resume = column > 0,
-            .ahead = streaming ? STREAMING_AHEAD : next_block,
-        });
+    int depth = matrix_depth(matrix);
+    int block = streaming ? depth : divide_up(depth, divide_up(product.panel_bytes, BLOCK_BYTES));
+    for (int column = 0; column < depth; column += block) {
+        size_t done = column * product.column_bytes;
+        product.x = x + token * product.x_stride + column * column_words;
+        product.panels = matrix->panels + panel * product.panel_bytes + done;
+        product.depth = smaller(block, depth - column);
+        product.resume = column > 0;
+        product.ahead = streaming                ? STREAMING_AHEAD
+                        : column + block < depth ? block * product.column_bytes
+                                                 : panels * product.panel_bytes - done;
+        (matrix->group ? runtime->int8->product : runtime->floats->product)(&product);
     }
 }
 
@@ -99,11 +122,10 @@ void linear(const Runtime *runtime, Linear linear) {
     int items = divide_up(matrix->n_panels, ITEM_PANELS * threads) * threads;
     Job job = {runtime, linear, smaller(items, matrix->n_panels / panels_per_output(&linear))};
 
-    if (linear.norm) parallel(runtime, prepare_token, &job, linear.tokens, 8 * inputs);
+    if (needs_preparing(&linear)) parallel(runtime, prepare_token, &job, linear.tokens, 8 * inputs);
     parallel(runtime, run_item, &job, job.items, work);
 }
 
 void matrix_row(const Runtime *runtime, const Matrix *matrix, int row, float *out) {
-    const char *panel = matrix->panels + row / PANEL * matrix->panel_bytes;
-    runtime->floats->unpack_row(out, panel, row % PANEL, matrix->type, matrix->columns);
+    (matrix->group ? runtime->int8->unpack_row : runtime->floats->unpack_row)(out, matrix, row);
 }

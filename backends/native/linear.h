@@ -20,8 +20,8 @@ typedef struct {
     void *prepared;   /* scratch of linear_input_bytes for each token */
 } Linear;
 
-size_t linear_input_bytes(const Matrix *matrix);
-size_t linear_thread_bytes(void);
+size_t linear_input_bytes(const Runtime *runtime, const Matrix *matrix);
+size_t linear_thread_bytes(const Shape *shape);
 void linear(const Runtime *runtime, Linear linear);
 
 /* One row of the matrix as float32, (columns). */

@@ -23,10 +23,10 @@ LAYER_MATRICES = {
 class Packer(Protocol):
     """Stores tensors that have the same columns as one matrix, in a backend's number format."""
 
-    def __init__(self, matrix: Pointer, tensors: Sequence[Tensor]) -> None:
-        """Choose the matrix's ``type`` and ``panel_bytes``. Its ``columns`` are set."""
+    def choose_format(self, matrix: Pointer, tensors: Sequence[Tensor]) -> None:
+        """Set the matrix's ``type`` and ``group``."""
 
-    def pack(self, tensor: Tensor, start: int, stop: int, panel: int, step: int) -> None:
+    def pack(self, matrix: Pointer, panel: int, step: int, tensor: Tensor, rows: range) -> None:
         """Pack those rows into panels ``panel``, ``panel + step`` and so on."""
 
 
@@ -37,7 +37,7 @@ def panels_for(rows: int) -> int:
 class Weights:
     """Owns ``model`` and all the memory that it points to."""
 
-    def __init__(self, checkpoint: Checkpoint, packer: type[Packer]) -> None:
+    def __init__(self, checkpoint: Checkpoint, packer: Packer) -> None:
         config = checkpoint.config
         self._owned: list[Pointer] = []
         self.model = model = ffi.new("Model *")
@@ -74,23 +74,20 @@ class Weights:
         padded[: tensor.shape[0]] = tensor.float32()
         return self._own(ffi.from_buffer("float[]", padded))
 
-    def _pack(
-        self, matrices: list[tuple[Pointer, list[Tensor], bool]], packer_type: type[Packer]
-    ) -> None:
-        packers, offsets = [], [0]
+    def _pack(self, matrices: list[tuple[Pointer, list[Tensor], bool]], packer: Packer) -> None:
         for matrix, tensors, _ in matrices:
             matrix.columns = tensors[0].shape[1]
             matrix.n_panels = sum(panels_for(tensor.shape[0]) for tensor in tensors)
-            packers.append(packer_type(matrix, tensors))
-            offsets.append(offsets[-1] + matrix.n_panels * matrix.panel_bytes)
-        memory = self._own(zeroed_pages(offsets.pop(), "weights", huge=True))
+            packer.choose_format(matrix, tensors)
+        size = sum(lib.matrix_bytes(matrix) for matrix, _, _ in matrices)
+        free = self._own(zeroed_pages(size, "weights", huge=True))
 
-        for (matrix, tensors, alternate), packer, offset in zip(
-            matrices, packers, offsets, strict=True
-        ):
-            matrix.panels = memory + offset
+        for matrix, tensors, alternate in matrices:
+            matrix.panels = free
+            free += lib.matrix_bytes(matrix)
             first, step = 0, len(tensors) if alternate else 1
             for tensor in tensors:
                 for start, stop in tensor.blocks():
-                    packer.pack(tensor, start, stop, first + panels_for(start) * step, step)
+                    panel = first + panels_for(start) * step
+                    packer.pack(matrix, panel, step, tensor, range(start, stop))
                 first += 1 if alternate else panels_for(tensor.shape[0])

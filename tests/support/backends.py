@@ -4,7 +4,8 @@ from harness import plugins
 from harness_backends.native import KERNELS_VARIABLE, kernel_sets
 
 NATIVE = [f"c_ref:{kernels}" for kernels in kernel_sets()]
-BACKENDS = [*NATIVE, "pure_python"]
+INT8 = [f"quant_int8:{kernels}" for kernels in kernel_sets()]
+BACKENDS = [*NATIVE, "numba", "pure_python"]
 
 
 def select_backend(parameter, monkeypatch):

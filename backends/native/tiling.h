@@ -1,0 +1,49 @@
+/* Covers a Product with tiles: a few tokens by a few panels, whose sums stay in registers.
+ * One token is bound by memory, and reads four panels as four streams. More are bound by
+ * arithmetic, and reuse each weight. The including file defines `tile` for its number format, and
+ * TILE_SUMS, the vectors of sums that it has registers for. */
+#pragma once
+#include "kernels.h"
+
+enum { TILE_TOKENS = 6, TILE_PANELS = 4 };
+
+/* Tiles that use the same panels each prefetch their own part of the panels that come next. */
+typedef struct {
+    ptrdiff_t start, step; /* bytes past the first column, and further for each column */
+} Prefetch;
+
+/* tokens, panels and type are constants wherever this is inlined. */
+INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int tokens, int panels,
+                 NumberType type);
+
+/* Take some tokens through all the panels, in the widest tiles that fit. */
+INLINE void tile_row(const Product *p, int token, Prefetch prefetch, int tokens, NumberType type) {
+    int panel = 0;
+    UNROLLED (narrower, TILE_PANELS) {
+        int panels = TILE_PANELS - narrower;
+        if (tokens * panels * PANEL_VECS > TILE_SUMS) continue;
+        for (; panel + panels <= p->n_panels; panel += panels)
+            tile(p, token, panel, prefetch, tokens, panels, type);
+    }
+}
+
+INLINE void product_of(const Product *p, NumberType type) {
+    int rows = divide_up(p->tokens, smaller(TILE_TOKENS, TILE_SUMS / PANEL_VECS));
+    Prefetch prefetch = {p->ahead, divide_up(p->column_bytes, rows)};
+    for (int token = 0; rows > 0; rows--) {
+        int tokens = divide_up(p->tokens - token, rows);
+        UNROLLED (fewer, TILE_TOKENS)
+            if (tokens == TILE_TOKENS - fewer)
+                tile_row(p, token, prefetch, TILE_TOKENS - fewer, type);
+        token += tokens;
+        prefetch.start += prefetch.step * p->depth;
+    }
+}
+
+static void product(const Product *p) {
+    switch (p->type) {
+    case FLOAT32: product_of(p, FLOAT32); break;
+    case FLOAT16: product_of(p, FLOAT16); break;
+    case BFLOAT16: product_of(p, BFLOAT16); break;
+    }
+}

@@ -1,0 +1,130 @@
+/* How int8 weights and inputs are quantised and laid out, for any instruction set.
+ *
+ * Dot-product instructions take four bytes to a lane: a quad. With n quads in a group, quad j
+ * holds columns j, j + n, j + 2 n and j + 3 n, so that vectors of quads are built without shuffles.
+ * The bytes of a weight quad that OFFSET_BYTES marks are stored plus 128, as unsigned.
+ *
+ * A group of an input is its scale, a bias that cancels those offsets, and PARTS words a quad.
+ */
+#pragma once
+#include "../native/kernels.h"
+
+enum { HEADER_WORDS = 2 };
+
+INLINE uint32_t bits_of(float value) {
+    return (union {
+               float f;
+               uint32_t u;
+           }){.f = value}
+        .u;
+}
+INLINE float float_of(uint32_t bits) {
+    return (union {
+               float f;
+               uint32_t u;
+           }){.u = bits}
+        .f;
+}
+
+static inline int group_words(int group) { return HEADER_WORDS + group / 4 * PARTS; }
+
+INLINE uint32_t quad_of(const int32_t v[4]) {
+    return (v[0] & 255) | (v[1] & 255) << 8 | (v[2] & 255) << 16 | (uint32_t)v[3] << 24;
+}
+
+/* max |x| / 127. Comparing bits vectorises, and lets a NaN through to the result. */
+INLINE float scale_of(const float *x, int group) {
+    int32_t largest = 0;
+    for (int i = 0; i < group; i++) largest = larger(largest, bits_of(x[i]) & INT32_MAX);
+    return float_of(largest) / 127;
+}
+
+INLINE float inverse_of(float scale) { return scale > 1e-36f ? 1 / scale : 0; }
+
+INLINE int32_t nearest(float value) { return bits_of(value + 0x1.8p23f) - bits_of(0x1.8p23f); }
+
+/* Only groups of OWN_GROUP can overhang the end of a row. */
+INLINE const float *whole_group(const float *x, int left, int group, float spare[OWN_GROUP]) {
+    if (left >= group) return x;
+    memset(spare, 0, OWN_GROUP * sizeof(float));
+    return memcpy(spare, x, left * sizeof(float));
+}
+
+INLINE void quantize_group(uint32_t *restrict out, const float *restrict x, int group) {
+    float scale = scale_of(x, group), inverse = inverse_of(scale);
+    uint32_t offset_sum = 0;
+    _Pragma("GCC unroll 1") for (int quad = 0; quad < group / 4; quad++) {
+        int32_t values[4];
+        UNROLLED (i, 4) {
+            values[i] = nearest(x[quad + i * (group / 4)] * inverse);
+            if (OFFSET_BYTES >> 8 * i & 128) offset_sum += values[i];
+        }
+        UNROLLED (part, PARTS)
+            out[HEADER_WORDS + quad * PARTS + part] = input_part(quad_of(values), part);
+    }
+    out[0] = bits_of(scale);
+    out[1] = -128 * offset_sum;
+}
+
+static void quantize(uint32_t *out, const Matrix *matrix, const float *x) {
+    int group = matrix->group, columns = matrix->columns;
+    for (int i = 0; i < columns; i += group, out += group_words(group)) {
+        float spare[OWN_GROUP];
+        const float *values = whole_group(x + i, columns - i, group, spare);
+        if (group == OWN_GROUP)
+            quantize_group(out, values, OWN_GROUP); /* the usual size, unrolled */
+        else
+            quantize_group(out, values, group);
+    }
+}
+
+/* A row's first quad in the group at `column`. Its next is PANEL words further on. */
+INLINE uint32_t *row_quads(const Matrix *matrix, char *column, int row) {
+    return (uint32_t *)(column + PANEL * number_bytes(matrix->type)) + row % PANEL;
+}
+
+static void quantize_row(const Matrix *matrix, int row, const float *weights) {
+    enum { QUADS = OWN_GROUP / 4 };
+    char *column = panel_at(matrix, row / PANEL);
+    for (int i = 0; i < matrix->columns; i += OWN_GROUP, column += column_bytes(matrix)) {
+        float spare[OWN_GROUP];
+        const float *x = whole_group(weights + i, matrix->columns - i, OWN_GROUP, spare);
+        /* Rounded up to bfloat16 before it is used, so the short scale costs no accuracy. */
+        uint32_t scale = (bits_of(scale_of(x, OWN_GROUP)) + 0xffff) >> 16, quads[QUADS];
+        float inverse = inverse_of(float_of(scale << 16));
+        _Pragma("GCC unroll 1") for (int quad = 0; quad < QUADS; quad++) {
+            int32_t values[4];
+            UNROLLED (k, 4) values[k] = nearest(x[quad + k * QUADS] * inverse);
+            quads[quad] = quad_of(values) ^ OFFSET_BYTES;
+        }
+        ((uint16_t *)column)[row % PANEL] = scale;
+        uint32_t *to = row_quads(matrix, column, row);
+        UNROLLED (quad, QUADS) to[quad * PANEL] = quads[quad];
+    }
+}
+
+static void pack_row(const Matrix *matrix, int row, const int8_t *weights, const char *scales) {
+    int n = matrix->group / 4, depth = matrix_depth(matrix);
+    size_t size = number_bytes(matrix->type);
+    char *column = panel_at(matrix, row / PANEL);
+    for (int group = 0; group < depth; group++, column += column_bytes(matrix)) {
+        memcpy(column + row % PANEL * size, scales + group * size, size);
+        const int8_t *w = weights + group * matrix->group;
+        uint32_t *to = row_quads(matrix, column, row);
+        for (int j = 0; j < n; j++)
+            to[j * PANEL] =
+                quad_of((int32_t[]){w[j], w[j + n], w[j + 2 * n], w[j + 3 * n]}) ^ OFFSET_BYTES;
+    }
+}
+
+static void unpack_row(float *out, const Matrix *matrix, int row) {
+    int n = matrix->group / 4;
+    char *column = panel_at(matrix, row / PANEL);
+    for (int i = 0; i < matrix->columns; column += column_bytes(matrix)) {
+        float scale = number_at(column, row % PANEL, matrix->type);
+        const uint32_t *quads = row_quads(matrix, column, row);
+        for (int byte = 0; byte < 4; byte++)
+            for (int j = 0; j < n && i < matrix->columns; j++)
+                out[i++] = (int8_t)((quads[j * PANEL] ^ OFFSET_BYTES) >> 8 * byte) * scale;
+    }
+}
