@@ -1,0 +1,32 @@
+"""Float32 arithmetic in @njit kernels. Start reading at ``forward.py``."""
+
+from importlib.util import find_spec
+
+from harness.checkpoint import Checkpoint
+from harness.contracts import Backend, Engine, Options
+from harness.errors import BackendError
+from harness.hookspecs import hookimpl
+
+
+class Numba(Backend):
+    name = "numba"
+    summary = "Float32 Python, compiled on first use: needs no C compiler"
+    priority = 50
+
+    def unavailable(self) -> str | None:
+        return None if find_spec("numba") else "numba is not installed. Run `pip install numba`."
+
+    def load(self, checkpoint: Checkpoint, options: Options) -> Engine:
+        try:
+            from harness_backends.numba.engine import NumbaEngine
+        except ImportError as error:  # numba refuses a NumPy that is newer than it knows
+            raise BackendError(
+                f"numba cannot be imported ({error}). Run `pip install --upgrade numba`."
+            ) from error
+
+        return NumbaEngine(checkpoint, options)
+
+
+@hookimpl
+def harness_backends() -> list[Backend]:
+    return [Numba()]
