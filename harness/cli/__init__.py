@@ -13,7 +13,7 @@ import click
 from harness.errors import HarnessError
 from harness.text.escapes import for_terminal
 
-COMMANDS = ["run", "tokenize", "backends", "models"]
+COMMANDS = ["run", "check", "eval", "tokenize", "backends", "models"]
 
 
 class Commands(click.Group):
@@ -31,6 +31,10 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except HarnessError as error:
             raise click.ClickException(for_terminal(str(error))) from error  # it may quote a file
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:  # a full disk, say
+            raise click.ClickException(for_terminal(str(error))) from error
         except KeyboardInterrupt:
             click.echo(err=True)
             ctx.exit(128 + signal.SIGINT)

@@ -42,6 +42,9 @@ from harness.model_files import ModelFiles
     help="Sample among the likeliest tokens that hold this much probability; 1 is off.",
 )
 @click.option("-s", "--seed", type=int, help="Repeat a run. [default: a fresh one]")
+@click.option(
+    "-m", "--mode", type=click.Choice(["generate"]), expose_value=False, help="As in llama2.c."
+)
 @options.backend
 @options.tokenizer
 @options.threads

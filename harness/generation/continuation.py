@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from harness.checkpoint import Config
+from harness.errors import UsageError
 from harness.generation.feeding import require_fit
 from harness.generation.sampling import Logits, sample
 from harness.generation.settings import Settings
@@ -21,6 +22,8 @@ def prompt_ids(prompt: str | Sequence[int], tokenizer: Tokenizer, config: Config
     """A checked prompt. Empty text starts from BOS, even for models that otherwise add none."""
     if isinstance(prompt, str):
         prompt = tokenizer.encode(prompt) or tokenizer.encode("", bos=True)
+    elif isinstance(prompt, bytes | bytearray):
+        raise UsageError("The prompt is bytes. Decode it to text, or pass a list of token ids.")
     ids = config.token_ids(prompt)
     require_fit(ids, config)
     return ids

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 
 from harness.errors import UsageError
 
@@ -20,9 +20,9 @@ class Settings:
         limit = self.max_tokens
         if limit is not None and not (isinstance(limit, Integral) and int(limit) >= 0):
             raise UsageError(f"max_tokens must be a whole number from 0 up, not {limit!r}.")
-        if not 0 <= self.temperature < math.inf:
+        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
             raise UsageError(f"The temperature must be 0 or more, not {self.temperature}.")
-        if math.isnan(self.top_p):
-            raise UsageError("top_p must be a number from 0 to 1, not NaN.")
+        if not isinstance(self.top_p, Real) or math.isnan(self.top_p):
+            raise UsageError(f"top_p must be a number from 0 to 1, not {self.top_p}.")
         if self.seed is not None and not isinstance(self.seed, Integral):
             raise UsageError(f"The seed must be a whole number, not {self.seed!r}.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.errors import CheckpointError
@@ -23,6 +23,8 @@ class ModelSource:
 
     name: str  # for messages and reports
     weights: Path  # a file or a Hugging Face folder
+    # The tokenizer is looked for later, when the working folder may have changed.
+    search_folders: list[Path] = field(default_factory=places.search_folders)
 
 
 def locate_model(name: str | os.PathLike[str]) -> ModelSource:
@@ -48,14 +50,14 @@ def _locate(text: str) -> ModelSource:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
     bare = path.name == text
     hub_id = _could_be_hub_id(text)
-    candidates = _in_search_folders([text]) if bare or hub_id else [path]
+    candidates = _in_search_folders([text]) if bare or hub_id else [path.absolute()]
     if found := _first_model(candidates):
-        return ModelSource(found.absolute().name, found)
+        return ModelSource(found.name, found)
 
     if (bare or hub_id) and (model := load_catalogue().find(text)):
         return ModelSource(model.name, find_on_disk(model) or _download(model.weights))
     if folder := next(filter(Path.exists, candidates), None):
-        return ModelSource(folder.absolute().name, folder)  # the reader says what it lacks
+        return ModelSource(folder.name, folder)  # the reader says what it lacks
     if hub_id:
         remote = RemoteFolder(text)
         if found := places.downloaded(remote):

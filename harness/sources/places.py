@@ -12,7 +12,8 @@ from harness.sources.catalogue import RemoteFile, RemoteFolder
 def search_folders() -> list[Path]:
     """The user's own folders, in the order in which they are searched."""
     named = os.environ.get("HARNESS_MODELS")
-    return [Path(), Path("models"), *([Path(named).expanduser()] if named else [])]
+    folders = [Path(), Path("models"), *([Path(named).expanduser()] if named else [])]
+    return [folder.absolute() for folder in folders]
 
 
 def store() -> Path:
@@ -42,7 +43,7 @@ def downloaded(remote: RemoteFile | RemoteFolder) -> Path | None:
 def manual_path(remote: RemoteFile | RemoteFolder) -> Path:
     """Where to tell someone to put what could not be downloaded."""
     name = remote.name if isinstance(remote, RemoteFile) else remote.repo
-    return search_folders()[-1].absolute() / name
+    return search_folders()[-1] / name
 
 
 def listed(folders: Iterable[Path]) -> str:

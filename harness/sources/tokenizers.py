@@ -21,7 +21,7 @@ def locate_tokenizer(source: ModelSource, vocab_size: int) -> Path:
     if own_folder and any((own_folder / name).exists() for name in FOLDER_TOKENIZERS):
         return own_folder
 
-    folders = [own_folder or source.weights.parent, *places.search_folders()]
+    folders = [own_folder or source.weights.parent, *source.search_folders]
     candidates = (path for folder in folders for path in _candidates(folder, source.weights))
     if folders[0] == places.store() and (known := _from_catalogue(source.weights.name, vocab_size)):
         # A download's tokenizer is known, so no other of its size may stand in for it.

@@ -9,7 +9,7 @@ from harness import plugins
 from harness.checkpoint import Config
 from harness.contracts import Options
 from harness.formats.seeded import seeded_checkpoint
-from support.backends import NATIVE, select_backend
+from support.backends import INT8, NATIVE, select_backend
 
 # Large enough for every loop to be shared, with a remainder in every tile, several spans of
 # attention, more than one block of tokens and of columns, and fewer KV heads than threads.
@@ -17,7 +17,7 @@ CONFIG = Config(180, 810, n_layers=2, n_heads=6, n_kv_heads=3, vocab_size=331, s
 TOKENS = [(index * 37) % CONFIG.vocab_size for index in range(CONFIG.seq_len)]
 
 
-@pytest.fixture(params=NATIVE)
+@pytest.fixture(params=NATIVE + INT8)
 def backend(request, monkeypatch):
     return select_backend(request.param, monkeypatch)
 
@@ -71,5 +71,8 @@ def test_any_shape_agrees_with_the_definition(backend, config):
     tokens = [token % config.vocab_size for token in TOKENS[: config.seq_len]]
     expected = in_chunks(load(plugins.installed().backend("pure_python"), 1, config), 1, tokens)
     logits = in_chunks(load(backend, 2, config), 7, tokens)
-    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4)
+    if backend.precision == "float32":
+        np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4)
+    else:  # these models' logits have a variance of about 1
+        assert np.sqrt(np.mean((logits - expected) ** 2)) < 0.08
     np.testing.assert_array_equal(in_chunks(load(backend, 3, config), 1, tokens), logits)

@@ -62,7 +62,13 @@ def test_max_tokens_counts_new_tokens(model, limit):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"temperature": -1}, {"temperature": np.nan}, {"top_p": np.nan}, {"max_tokens": -1}],
+    [
+        {"temperature": -1},
+        {"temperature": np.nan},
+        {"top_p": np.nan},
+        {"top_p": None},
+        {"max_tokens": -1},
+    ],
     ids=str,
 )
 def test_bad_settings_are_refused_at_the_call(model, bad):
@@ -77,6 +83,18 @@ def test_a_nan_among_the_weights_is_an_error(backend, tiny_model, tmp_path):
     (tmp_path / "nan.bin").write_bytes(damaged)
     with pytest.raises(harness.HarnessError, match="NaN"):
         harness.load(tmp_path / "nan.bin", backend.name)
+
+
+def test_bytes_are_not_taken_for_token_ids(model):
+    with pytest.raises(harness.HarnessError, match="bytes"):
+        model.generate(b"Once")
+
+
+def test_the_tokenizer_is_found_after_a_change_of_folder(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny_model.parent)
+    with harness.load(tiny_model.name) as model:
+        monkeypatch.chdir(tmp_path)
+        assert model.tokenizer.vocab_size == TINY.vocab_size
 
 
 def test_logits_need_no_tokenizer(tmp_path):

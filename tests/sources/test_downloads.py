@@ -148,7 +148,7 @@ def test_an_unknown_hub_id_is_reported_and_can_be_supplied_by_hand(hub, model):
     with pytest.raises(DownloadError, match=r"no such repository.*local folder.*models/acme/none"):
         locate_model("acme/none")
     folder = write_hf("models/acme/none", model)
-    assert locate_model("acme/none").weights == folder
+    assert locate_model("acme/none").weights == folder.absolute()
 
 
 def test_models_lists_without_downloading_and_pull_downloads(hub):

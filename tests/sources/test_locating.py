@@ -27,13 +27,13 @@ def test_a_bare_name_is_searched_for_in_order_and_its_hash_is_not_checked(monkey
     monkeypatch.setenv("HARNESS_MODELS", "mes modèles")
     for folder in ("mes modèles", "models", "."):
         path = touch(f"{folder}/tiny.bin")
-        assert locate_model(name).weights == path
+        assert locate_model(name).weights == path.absolute()
 
 
 def test_a_folder_without_a_model_does_not_hide_a_catalogue_name():
     Path("tiny").mkdir()
     path = touch("models/tiny.bin")
-    assert locate_model("tiny").weights == path
+    assert locate_model("tiny").weights == path.absolute()
 
 
 def test_an_unknown_name_gets_suggestions():
@@ -55,12 +55,12 @@ def test_the_tokenizer_beside_the_model_that_fits_is_chosen():
     write_tokenizer(Path("tokenizer.bin"), 310)
     write_tokenizer(Path("out/tokenizer.bin"), 300)
     fitting = write_tokenizer(Path("out/tok310.bin"), 310)
-    assert locate_tokenizer(source, 310) == fitting
+    assert locate_tokenizer(source, 310) == fitting.absolute()
 
 
 def test_a_tokenizer_is_found_in_the_working_folder():
     fitting = write_tokenizer(Path("tokenizer.bin"), 300)
-    assert locate_tokenizer(locate_model(touch("out/tiny.bin")), 300) == fitting
+    assert locate_tokenizer(locate_model(touch("out/tiny.bin")), 300) == fitting.absolute()
 
 
 def test_a_damaged_tokenizer_is_not_quietly_replaced():
@@ -73,7 +73,7 @@ def test_a_hugging_face_model_uses_its_own_folder(model):
     write_hf("llama", model)
     touch("llama/tokenizer.json")
     for name in ("llama", "llama/model.safetensors"):
-        assert locate_tokenizer(locate_model(name), 300) == Path("llama")
+        assert locate_tokenizer(locate_model(name), 300) == Path("llama").absolute()
 
 
 def test_a_hugging_face_model_gets_no_default_tokenizer(model):
