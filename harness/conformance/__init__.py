@@ -1,1 +1,5 @@
-"""Golden cases that every backend must reproduce."""
+"""The cases that every backend must pass, for ``harness check`` and for a plugin's own tests."""
+
+from harness.conformance.suite import check_backend, make_test
+
+__all__ = ["check_backend", "make_test"]

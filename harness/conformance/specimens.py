@@ -6,6 +6,7 @@ Each differs from ``plain`` in one respect, so the set that fails points at the 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,15 +27,24 @@ class Specimen:
     name: str
     config: Config
     alter: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    text_seed: int = 1
+    loudness: float = 64.0  # of the residual stream: so loud that a wrong epsilon does not show
 
     def checkpoint(self) -> Checkpoint:
         tensors = seeded_checkpoint(self.config).tensors
-        return Checkpoint(self.config, {name: self.alter(t) for name, t in tensors.items()})
+        altered = {name: self.alter(self._amplified(tensor)) for name, tensor in tensors.items()}
+        return Checkpoint(self.config, altered)
+
+    def _amplified(self, tensor: Tensor) -> Tensor:
+        """Scale all that writes to the residual stream. The final gains keep the logits' size."""
+        powers = {"embedding": 1, "classifier": 1, "wo": 1, "down": 1, "final_norm": -1}
+        factor = self.loudness ** powers.get(tensor.name.rpartition(".")[2], 0)
+        return Tensor.from_array(tensor.name, tensor.float32() * np.float32(factor))
 
     def tokens(self) -> list[int]:
         """A whole context, with the first and the last token of the vocabulary in it."""
-        vocab_size = self.config.vocab_size
-        draws = np.random.PCG64(1).random_raw(self.config.seq_len - 2) % np.uint64(vocab_size)
+        vocab_size, generator = self.config.vocab_size, np.random.PCG64(self.text_seed)
+        draws = generator.random_raw(self.config.seq_len - 2) % np.uint64(vocab_size)
         return [*map(int, draws), 0, vocab_size - 1]
 
     def logits(self) -> NDArray[np.float32]:
@@ -67,10 +77,46 @@ def _bfloat16(tensor: Tensor) -> Tensor:
     return _stored(tensor, high_halves, dtype="bfloat16")
 
 
+def _zero_groups(tensor: Tensor) -> Tensor:
+    """Whole groups of weights, and so of hidden activations, have no size to scale by."""
+    values = tensor.float32().copy()
+    if tensor.name.endswith(".up"):
+        values[:64] = 0
+    return Tensor.from_array(tensor.name, values)
+
+
+def _int8(group_size: int, scale_type: type[np.floating[Any]]) -> Callable[[Tensor], Tensor]:
+    """Matrices as a quantised file gives them, each with one all-zero group.
+
+    Groups that would straddle rows come in equal parts that share a scale.
+    """
+
+    def quantise(tensor: Tensor) -> Tensor:
+        if len(tensor.shape) == 1:
+            return tensor
+        groups = tensor.float32().reshape(-1, group_size)
+        steps = np.abs(groups).max(axis=1) / np.float32(127)
+        values = np.rint(groups / steps[:, None]).astype(np.int8)
+        values[5] = steps[5] = 0
+        part = math.gcd(group_size, tensor.shape[1])
+        scales = steps.astype(scale_type).repeat(group_size // part).reshape(tensor.shape[0], -1)
+        return _stored(
+            tensor,
+            values.reshape(tensor.shape),
+            dtype="int8",
+            group_size=part,
+            read_scales=lambda start, stop: scales[start:stop],
+        )
+
+    return quantise
+
+
 SPECIMENS = {
     specimen.name: specimen
     for specimen in [
         Specimen("plain", _shape()),
+        Specimen("other_text", _shape(), text_seed=2),
+        Specimen("no_rotation", _shape(rope_scaling=LinearScaling(1e12))),
         Specimen("grouped_heads", _shape(n_heads=8, n_kv_heads=2)),
         Specimen("one_kv_head", _shape(n_kv_heads=1)),
         Specimen("odd_hidden", _shape(hidden_dim=173)),
@@ -78,13 +124,17 @@ SPECIMENS = {
         Specimen("odd_vocabulary", _shape(vocab_size=67)),
         Specimen("wide_heads", _shape(n_heads=2, n_kv_heads=2, head_dim=64)),
         Specimen("own_classifier", _shape(tied=False)),
-        Specimen("small_embedding", _shape(), _small_embedding),
-        Specimen("other_epsilon", _shape(norm_eps=1e-6), _small_embedding),
+        Specimen("small_embedding", _shape(), _small_embedding, loudness=1.0),
+        Specimen("other_epsilon", _shape(norm_eps=1e-6), _small_embedding, loudness=1.0),
         Specimen("rope_base", _shape(rope_base=100.0)),
         Specimen("rope_linear", _shape(rope_scaling=LinearScaling(4.0))),
         Specimen("rope_llama3", _shape(rope_scaling=Llama3Scaling(8.0, 0.5, 4.0, 20))),
         Specimen("float16", _shape(), _float16),
         Specimen("bfloat16", _shape(), _bfloat16),
+        Specimen("zero_groups", _shape(), _zero_groups),
+        Specimen("int8", _shape(), _int8(32, np.float32)),
+        Specimen("int8_float16_scales", _shape(), _int8(32, np.float16)),
+        Specimen("int8_groups_of_4", _shape(hidden_dim=172), _int8(64, np.float32)),
         Specimen("long_context", _shape(n_layers=1, seq_len=300)),
     ]
 }

@@ -45,24 +45,6 @@ def test_a_cache_is_fed_once_a_call_and_by_its_own_engine(backend, engine):
         backend.load(PLAIN.checkpoint(), Options()).forward([(cache, [1], "last")])
 
 
-def test_a_copy_outlives_the_rewinding_of_its_original(engine):
-    tokens, cache = PLAIN.tokens(), engine.new_cache()
-    engine.forward([(cache, tokens[:9], "none")])
-    copy = cache.copy()
-    cache.truncate(2)
-    engine.forward([(cache, [7] * 8, "none")])
-    logits = engine.forward([(copy, tokens[9:], "all")])
-    np.testing.assert_allclose(logits, PLAIN.logits()[9:], rtol=0, atol=1e-4)
-
-
-def test_use_after_closing_raises(engine):
-    cache = engine.new_cache()
-    engine.close()
-    for use in (engine.new_cache, cache.copy, lambda: engine.forward([(cache, [1], "last")])):
-        with pytest.raises(UsageError, match="closed"):
-            use()
-
-
 def test_a_dropped_engine_is_freed_without_the_cycle_collector(backend):
     gc.disable()
     try:

@@ -2,22 +2,6 @@ import numpy as np
 import pytest
 
 import harness
-from harness.conformance.specimens import SPECIMENS
-from harness.contracts import Options
-from support.oracle import transformers_logits
-
-
-@pytest.mark.parametrize("specimen", SPECIMENS.values(), ids=SPECIMENS)
-def test_logits_equal_those_recorded_from_transformers(backend, specimen):
-    with backend.load(specimen.checkpoint(), Options(threads=2)) as engine:
-        logits = engine.forward([(engine.new_cache(), specimen.tokens(), "all")])
-    np.testing.assert_allclose(logits, specimen.logits(), rtol=0, atol=1e-4)
-
-
-def test_the_recorded_logits_are_what_transformers_gives_today():
-    for specimen in SPECIMENS.values():
-        fresh = transformers_logits(specimen.checkpoint(), specimen.tokens())
-        np.testing.assert_allclose(specimen.logits(), fresh, rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize(("version", "key"), [(0, "logits"), (1, "logits"), (2, "logits_v2")])

@@ -1,0 +1,189 @@
+"""The cases. Each tries one thing more than those it builds on, so a failure has a suspect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.conformance.causes import Cause
+from harness.conformance.specimens import SPECIMENS
+from harness.conformance.trial import Mismatch, Trial, require_refusal
+
+PLAIN, OTHER = SPECIMENS["plain"], SPECIMENS["other_text"]  # the same weights, with 24 tokens each
+LONG = SPECIMENS["long_context"]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    run: Callable[[Trial], None]
+    suspect: Cause  # when it fails, though the cases that it builds on pass
+    builds_on: tuple[str, ...] = ()  # besides "plain"
+
+
+def golden(name: str, suspect: Cause, *builds_on: str) -> Case:
+    """A specimen's whole context in one call, judged at every position."""
+    specimen = SPECIMENS[name]
+
+    def run(trial: Trial) -> None:
+        engine = trial.load(specimen)
+        trial.feed(engine, (engine.new_cache(), specimen, specimen.config.seq_len, "all"))
+
+    return Case(name, run, suspect, builds_on)
+
+
+def scripted(run: Callable[[Trial], None], suspect: Cause, *builds_on: str) -> Case:
+    return Case(run.__name__, run, suspect, builds_on)
+
+
+def one_thread(trial: Trial) -> None:
+    engine = trial.load(PLAIN, threads=1)
+    trial.feed(engine, (engine.new_cache(), PLAIN, 24, "all"))
+
+
+def stepwise(trial: Trial) -> None:
+    engine = trial.load(PLAIN)
+    cache = engine.new_cache()
+    for _ in range(24):
+        trial.feed(engine, (cache, PLAIN, 1, "last"))
+
+
+def chunked(trial: Trial) -> None:
+    engine = trial.load(PLAIN)
+    cache = engine.new_cache()
+    for count in (2, 5, 1, 13, 3):
+        trial.feed(engine, (cache, PLAIN, count, "all"))
+
+
+def fewer_logits(trial: Trial) -> None:
+    engine = trial.load(PLAIN)
+    cache = engine.new_cache()
+    for count in (7, 1, 4):
+        trial.feed(engine, (cache, PLAIN, count, "none"))
+        trial.feed(engine, (cache, PLAIN, count, "last"))
+
+
+def several_sequences(trial: Trial) -> None:
+    engine = trial.load(PLAIN)
+    a, b, c = engine.new_cache(), engine.new_cache(17), engine.new_cache(9)
+    trial.feed(engine, (a, PLAIN, 9, "all"), (b, OTHER, 4, "all"))
+    trial.feed(engine, (b, OTHER, 6, "none"), (c, OTHER, 5, "last"), (a, PLAIN, 3, "all"))
+    for _ in range(4):
+        trial.feed(engine, (c, OTHER, 1, "last"), (a, PLAIN, 1, "last"), (b, OTHER, 1, "last"))
+
+
+def truncated_cache(trial: Trial) -> None:
+    engine = trial.load(PLAIN)
+    cache = engine.new_cache()
+    trial.feed(engine, (cache, PLAIN, 5, "all"))
+    engine.forward([(cache, OTHER.tokens()[5:], "none")])
+    cache.truncate(5)
+    trial.feed(engine, (cache, PLAIN, 1, "all"))
+    trial.feed(engine, (cache, PLAIN, 11, "all"))
+    cache.truncate(0)
+    trial.feed(engine, (cache, OTHER, 9, "all"))
+
+
+def copied_cache(trial: Trial) -> None:
+    engine = trial.load(PLAIN)
+    cache = engine.new_cache()
+    trial.feed(engine, (cache, PLAIN, 9, "all"))
+    copy = cache.copy()
+    trial.feed(engine, (copy, PLAIN, 6, "all"))
+    engine.forward([(cache, OTHER.tokens()[9:], "none")])  # lands on the copy, if they share
+    cache.close()
+    trial.feed(engine, (copy, PLAIN, 9, "all"))
+
+
+def small_cache(trial: Trial) -> None:
+    engine = trial.load(PLAIN)
+    for capacity in (1, 7, 17):
+        trial.feed(engine, (engine.new_cache(capacity), PLAIN, capacity, "all"))
+
+
+def full_context(trial: Trial) -> None:
+    engine = trial.load(LONG)
+    cache = engine.new_cache()
+    for count in (127, 1, 1, 168, 1, 1, 1):
+        trial.feed(engine, (cache, LONG, count, "all"))
+    require_refusal("feeding a full cache", lambda: engine.forward([(cache, [0], "last")]))
+
+
+def two_models(trial: Trial) -> None:
+    specimens = PLAIN, SPECIMENS["own_classifier"]
+    engines = [trial.load(specimen) for specimen in specimens]
+    caches = [engine.new_cache() for engine in engines]
+    for _ in range(2):
+        for engine, cache, specimen in zip(engines, caches, specimens, strict=True):
+            trial.feed(engine, (cache, specimen, 4, "all"))
+    engines[1].close()
+    trial.feed(engines[0], (caches[0], PLAIN, 4, "all"))
+
+
+def kept_logits(trial: Trial) -> None:
+    engine = trial.load(PLAIN)
+    logits = trial.feed(engine, (engine.new_cache(), PLAIN, 4, "all"))
+    before = logits.copy()
+    trial.feed(engine, (engine.new_cache(), OTHER, 4, "all"))
+    engine.close()
+    if not np.array_equal(logits, before):
+        raise Mismatch("logits changed after they were returned")
+
+
+def use_after_close(trial: Trial) -> None:
+    engine = trial.load(PLAIN)
+    closed, cache = engine.new_cache(), engine.new_cache()
+    closed.close()
+    require_refusal("feeding a closed cache", lambda: engine.forward([(closed, [0], "last")]))
+    trial.feed(engine, (cache, PLAIN, 2, "all"))
+    engine.close()
+    require_refusal("feeding a closed engine", lambda: engine.forward([(cache, [0], "last")]))
+    require_refusal("making a cache on a closed engine", engine.new_cache)
+    require_refusal("copying a closed engine's cache", cache.copy)
+
+
+CASES = {
+    case.name: case
+    for case in [
+        golden("plain", Cause.EVERYTHING),
+        golden("no_rotation", Cause.ROPE_TABLES),
+        golden("rope_base", Cause.ROPE_TABLES),
+        golden("rope_linear", Cause.ROPE_TABLES),
+        golden("rope_llama3", Cause.ROPE_TABLES),
+        golden("grouped_heads", Cause.GROUPED_HEADS),
+        golden("one_kv_head", Cause.GROUPED_HEADS),
+        golden("wide_heads", Cause.HEAD_SIZE),
+        golden("odd_hidden", Cause.VECTOR_TAIL),
+        golden("odd_dim", Cause.VECTOR_TAIL),
+        golden("odd_vocabulary", Cause.VECTOR_TAIL),
+        golden("own_classifier", Cause.CLASSIFIER),
+        golden("small_embedding", Cause.EPSILON),
+        golden("other_epsilon", Cause.EPSILON),
+        golden("zero_groups", Cause.ZEROS),
+        golden("float16", Cause.STORED_TYPE),
+        golden("bfloat16", Cause.STORED_TYPE),
+        golden("int8", Cause.STORED_TYPE, "zero_groups"),
+        golden("int8_float16_scales", Cause.STORED_TYPE, "int8"),
+        golden("int8_groups_of_4", Cause.STORED_TYPE, "int8", "odd_hidden"),
+        scripted(one_thread, Cause.THREADS),
+        scripted(stepwise, Cause.CACHE),
+        scripted(chunked, Cause.CACHE),
+        scripted(small_cache, Cause.CACHE),
+        scripted(truncated_cache, Cause.CACHE),
+        scripted(copied_cache, Cause.CACHE),
+        scripted(fewer_logits, Cause.BATCHING, "chunked"),
+        scripted(several_sequences, Cause.BATCHING, "chunked", "stepwise", "small_cache"),
+        scripted(full_context, Cause.LONG_CONTEXT, "chunked", "stepwise"),
+        scripted(two_models, Cause.LIFETIME, "chunked", "own_classifier"),
+        scripted(kept_logits, Cause.LIFETIME),
+        scripted(use_after_close, Cause.LIFETIME),
+    ]
+}
+
+# One case for each common fault, and for each way in which a benchmark drives an engine.
+QUICK = (
+    *("plain", "no_rotation", "grouped_heads", "odd_hidden", "own_classifier", "small_embedding"),
+    *("stepwise", "several_sequences", "truncated_cache"),
+)

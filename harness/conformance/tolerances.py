@@ -1,0 +1,51 @@
+"""How far logits may stray at each precision. A backend has no say in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.contracts import Precision
+from harness.generation.scoring import kl_divergence, log_softmax
+
+Rows = NDArray[np.float32]  # (positions, vocab)
+Measure = Callable[[Rows, Rows], NDArray[np.floating]]  # (expected, actual) -> one error a row
+
+
+def _largest(expected: Rows, actual: Rows) -> NDArray[np.floating]:
+    return np.asarray(np.abs(actual - expected).max(axis=1))
+
+
+def _relative_rms(expected: Rows, actual: Rows) -> NDArray[np.floating]:
+    return np.asarray(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1))
+
+
+def _kl(expected: Rows, actual: Rows) -> NDArray[np.floating]:
+    return kl_divergence(log_softmax(expected), log_softmax(actual))
+
+
+# Each limit holds at every position. The specimens' logits have a spread of about 1.
+LIMITS: Mapping[Precision, tuple[tuple[str, Measure, float], ...]] = MappingProxyType(
+    {
+        "float32": (("largest error", _largest, 1e-4),),
+        "int8": (("relative RMS error", _relative_rms, 0.08), ("KL divergence", _kl, 0.005)),
+    }
+)
+
+
+def first_wrong_row(expected: Rows, actual: Rows, precision: Precision) -> tuple[int, str] | None:
+    """The first row that is out of tolerance, and by how much."""
+    with np.errstate(all="ignore"):
+        errors = [
+            (name, error(expected, actual), limit) for name, error, limit in LIMITS[precision]
+        ]
+    for row, logits in enumerate(actual):
+        if not np.isfinite(logits).all():
+            return row, "the logits hold NaN or infinity"
+        for name, sizes, limit in errors:
+            if not sizes[row] <= limit:
+                return row, f"{name} {sizes[row]:.3g}, over the limit of {limit:g}"
+    return None

@@ -1,0 +1,56 @@
+"""A backend on trial: it is fed specimens' tokens, and every logit it returns is judged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from harness.conformance.specimens import Specimen
+from harness.conformance.tolerances import Rows, first_wrong_row
+from harness.contracts import Backend, Cache, Engine, Options, Wanted
+from harness.cores import thread_count
+from harness.errors import UsageError
+
+# The cache takes this many more of the specimen's tokens.
+Part = tuple[Cache, Specimen, int, Wanted]
+
+
+class Mismatch(Exception):
+    """The backend did something other than what the case expects."""
+
+
+class Trial(ExitStack):
+    """One case's dealings with a backend. Leaving it closes the engines that it loaded."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend = backend
+
+    def load(self, specimen: Specimen, threads: int = 2) -> Engine:
+        options = Options(threads=thread_count(threads))
+        return self.enter_context(self._backend.load(specimen.checkpoint(), options))
+
+    def feed(self, engine: Engine, *parts: Part) -> Rows:
+        """Make one forward call, and compare its logits with the golden ones."""
+        feeds, rows = [], []
+        for cache, specimen, count, wanted in parts:
+            stop = cache.length + count
+            feeds.append((cache, specimen.tokens()[cache.length : stop], wanted))
+            rows.append(range(stop - {"none": 0, "last": 1, "all": count}[wanted], stop))
+        logits = rest = engine.forward(feeds)
+        for index, ((_, specimen, _, _), positions) in enumerate(zip(parts, rows, strict=True)):
+            actual, rest = rest[: len(positions)], rest[len(positions) :]
+            expected = specimen.logits()[positions.start : positions.stop]
+            if wrong := first_wrong_row(expected, actual, self._backend.precision):
+                row, error = wrong
+                sequence = f" of sequence {index}" if len(parts) > 1 else ""
+                raise Mismatch(f"first wrong at position {positions[row]}{sequence}: {error}")
+        return logits
+
+
+def require_refusal(what: str, action: Callable[[], object]) -> None:
+    try:
+        action()
+    except UsageError:
+        return
+    raise Mismatch(f"{what} did not raise UsageError")

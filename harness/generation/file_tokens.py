@@ -1,0 +1,45 @@
+"""The tokens of a text file of any size, made as they are needed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.text.tokenizer import Tokenizer
+
+BLOCK_CHARACTERS = 1 << 16
+_TO_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)  # tokenizers do not merge across such a gap
+
+
+class FileTokens:
+    """Iterate for the ids, with no BOS. The spellings of special tokens count as plain text."""
+
+    def __init__(self, path: Path, tokenizer: Tokenizer) -> None:
+        self._path, self._tokenizer = path, tokenizer
+        self.estimate = 0  # of the whole file's tokens, from the part read so far
+
+    def __iter__(self) -> Iterator[int]:
+        last: list[int] = []  # the token before a block, so that it is not encoded as a start
+        n_tokens = n_bytes = 0
+        for block in self._blocks():
+            ids = self._tokenizer.encode_parts([*last, block])[len(last) :]
+            last = ids[-1:] or last
+            n_tokens, n_bytes = n_tokens + len(ids), n_bytes + len(block.encode())
+            self.estimate = max(n_tokens, n_tokens * self._path.stat().st_size // n_bytes)
+            yield from ids
+
+    def _blocks(self) -> Iterator[str]:
+        try:
+            with self._path.open(encoding="utf-8-sig") as file:
+                text = ""
+                while text := text + (more := file.read(BLOCK_CHARACTERS)):
+                    gap = _TO_LAST_GAP.match(text) if len(more) == BLOCK_CHARACTERS else None
+                    cut = gap.end() if gap else len(text)
+                    yield text[:cut]
+                    text = text[cut:]
+        except UnicodeDecodeError:
+            raise UsageError(f"{self._path} is not UTF-8 text. Save it as UTF-8.") from None
+        except OSError as error:
+            raise UsageError(f"{self._path} cannot be read: {error.strerror}.") from None

@@ -1,0 +1,79 @@
+"""How well a model predicts a text, and how closely two engines agree on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.contracts import Engine
+from harness.errors import BackendError
+from harness.generation.feeding import feed_in_chunks
+
+BLOCK_VALUES = 1 << 17  # logits that are widened to float64 at a time
+
+
+@dataclass
+class Score:
+    """Sums over the tokens predicted so far, in nats. The last three need a reference."""
+
+    tokens: int = 0
+    loss: float = 0.0
+    reference_loss: float = 0.0
+    kl: float = 0.0
+    agreements: int = 0
+
+
+def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
+
+
+def kl_divergence(
+    reference: NDArray[np.float64], other: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """KL(reference || other) for each row of log-probabilities."""
+    return np.asarray((np.exp(reference) * (reference - other)).sum(axis=1))
+
+
+def windows(tokens: Iterable[int], context: int, bos: int | None) -> Iterator[list[int]]:
+    """Consecutive runs of at most ``context`` tokens, counting the ``bos`` put before each."""
+    start, rest = [] if bos is None else [bos], iter(tokens)
+    while len(window := [*start, *islice(rest, context - len(start))]) > 1:
+        yield window
+
+
+def score_window(
+    score: Score, window: list[int], engine: Engine, reference: Engine | None
+) -> Iterator[None]:
+    """Add every token but the first to ``score``, yielding now and then to show progress."""
+    expected_blocks = _predictions(reference, window[:-1]) if reference else None
+    done = 0
+    for block in _predictions(engine, window[:-1]):
+        targets = np.arange(len(block)), window[done + 1 : done + 1 + len(block)]
+        score.loss -= float(block[targets].sum())
+        if expected_blocks:
+            expected = next(expected_blocks)
+            score.reference_loss -= float(expected[targets].sum())
+            score.kl += float(kl_divergence(expected, block).sum())
+            score.agreements += int((expected.argmax(axis=1) == block.argmax(axis=1)).sum())
+        done += len(block)
+        score.tokens += len(block)
+        yield
+
+
+def _predictions(engine: Engine, tokens: list[int]) -> Iterator[NDArray[np.float64]]:
+    """Log-probabilities after each token, in blocks that depend on the model's shape alone."""
+    rows = max(1, BLOCK_VALUES // engine.config.vocab_size)
+    with engine.new_cache(len(tokens)) as cache:
+        for logits in feed_in_chunks(engine, cache, tokens, "all"):
+            if not np.isfinite(logits).all():
+                raise BackendError(
+                    "The logits hold NaN or infinity. Run `harness check`: "
+                    "if the backend passes, the model's weights are too large for float32."
+                )
+            for start in range(0, len(logits), rows):
+                yield log_softmax(logits[start : start + rows])

@@ -1,0 +1,100 @@
+import json
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from harness import load
+from harness.formats.seeded import seeded_checkpoint
+from harness.generation.file_tokens import FileTokens
+from harness.generation.scoring import windows
+from harness.model_files import ModelFiles
+from support.commands import harness
+from support.oracle import transformers_model
+from support.scripted import BOS, TINY
+
+TEXT = "The count  went to the café.\n\nHe sat there, and the 🦙 sat on the mat at noon.\n" * 3
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    (path := tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    return path
+
+
+def evaluate(*arguments):
+    return json.loads(harness("eval", *arguments, "--json").stdout)
+
+
+@pytest.mark.parametrize(("context", "count"), [(40, 100), (7, 25), (2, 3)])
+def test_perplexity_is_that_of_transformers(tiny_model, text_file, monkeypatch, context, count):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr("harness.generation.feeding.chunk_size", lambda _: 16)
+    monkeypatch.setattr("harness.generation.scoring.BLOCK_VALUES", 5 * TINY.vocab_size)
+    oracle = transformers_model(seeded_checkpoint(TINY))
+    ids, total = ModelFiles(tiny_model).tokenizer.encode(TEXT, bos=False)[:count], 0.0
+    for start in range(0, count, context - 1):
+        window = torch.tensor([[BOS, *ids[start : start + context - 1]]])
+        total += oracle(window, labels=window).loss.item() * (window.shape[1] - 1)
+    result = evaluate(tiny_model, text_file, "--context", context, "--max-tokens", count)
+    assert result["tokens"] == count
+    assert result["perplexity"] == pytest.approx(np.exp(total / count), rel=1e-5)
+
+
+def test_kl_and_agreement_are_taken_from_the_reference(tiny_model, text_file):
+    torch = pytest.importorskip("torch")
+    ids, logs = ModelFiles(tiny_model).tokenizer.encode(TEXT)[:39], []
+    for backend in ("quant_int8", "c_ref"):
+        with load(tiny_model, backend) as model:
+            logs.append(torch.tensor(model.logits(ids)).double().log_softmax(1))
+    kl = torch.nn.functional.kl_div(*logs, reduction="batchmean", log_target=True).item()
+    common = tiny_model, text_file, "--max-tokens", 39, "--backend"
+    against = evaluate(*common, "quant_int8", "--against", "c_ref")["against"]
+    assert kl > 0
+    assert against["mean_kl"] == pytest.approx(kl, rel=1e-7)
+    assert against["top1_agreement"] == (logs[0].argmax(1) == logs[1].argmax(1)).sum().item() / 39
+    assert against["perplexity"] == evaluate(*common, "c_ref")["perplexity"]
+
+
+def test_a_backend_agrees_with_itself_and_a_pipe_gets_no_bar(tiny_model, text_file):
+    result = harness("eval", tiny_model, text_file, "--backend", "c_ref", "--against", "c_ref")
+    assert result.stdout.endswith("mean KL divergence: 0\ntop-1 agreement: 100.00%\n")
+    assert result.stderr == ""
+
+
+def test_without_bos_a_last_window_of_one_token_is_dropped():
+    assert list(windows(range(7), 3, None)) == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_a_byte_order_mark_and_crlf_change_nothing(tiny_model, text_file):
+    expected = evaluate(tiny_model, text_file)
+    text_file.write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    assert evaluate(tiny_model, text_file) == expected
+
+
+@pytest.mark.parametrize("model", ["tiny_model", "smollm2"])
+def test_blocks_give_the_tokens_of_the_whole_text(request, text_file, monkeypatch, model):
+    tokenizer = ModelFiles(request.getfixturevalue(model)).tokenizer
+    for size in range(20, 40):
+        monkeypatch.setattr("harness.generation.file_tokens.BLOCK_CHARACTERS", size)
+        assert list(FileTokens(text_file, tokenizer)) == tokenizer.encode(TEXT, bos=False)
+
+
+def test_a_file_is_read_only_as_far_as_it_is_needed(tiny_model, text_file):
+    text_file.write_bytes(b"a b " * 100_000 + b"\xff")
+    tokens = FileTokens(text_file, ModelFiles(tiny_model).tokenizer)
+    assert len(list(islice(tokens, 1000))) == 1000
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        (b"", [], "no token to predict"),
+        ("café".encode("utf-16"), [], "not UTF-8"),
+        (b"text", ["--context", 41], "the model holds 40"),
+        (b"text", ["--against", "nowhere"], "no backend 'nowhere'"),
+    ],
+)
+def test_bad_input_is_named(tiny_model, text_file, content, arguments, message):
+    text_file.write_bytes(content)
+    assert message in harness("eval", tiny_model, text_file, *arguments, status=1).stderr
