@@ -10,6 +10,7 @@ import math
 import struct
 from pathlib import Path
 
+from harness.atomic import atomic_write
 from harness.errors import TokenizerError
 from harness.text.tokenizer import MARKER, SPACE_MARK
 from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary
@@ -31,6 +32,44 @@ def read_vocabulary(path: Path) -> Vocabulary:
         if "<|" in text and MARKER.fullmatch(text.strip()):
             pieces[token], kinds[token] = text.strip(), Kind.USER_DEFINED
     return Vocabulary(pieces, scores, kinds)
+
+
+def write_vocabulary(path: Path, vocabulary: Vocabulary) -> None:
+    """Write the current dialect, or refuse a vocabulary that would read back as another."""
+    _require_storable(vocabulary)
+    texts = [piece.replace(SPACE_MARK, " ") for piece in vocabulary.pieces]
+    for token in (vocabulary.bos_id, vocabulary.eos_id):
+        texts[token] = f"\n{texts[token]}\n"
+    records = [text.encode() for text in texts]
+    with atomic_write(path) as file:
+        file.write(struct.pack("<i", max(map(len, records))))
+        for record, score in zip(records, vocabulary.scores, strict=True):
+            file.write(_RECORD.pack(score, len(record)) + record)
+
+
+def _require_storable(vocabulary: Vocabulary) -> None:
+    """The file stores no kinds: a reader infers them from each token's id and spelling."""
+
+    def refusal(fault: str) -> TokenizerError:
+        return TokenizerError(
+            f"llama2.c's tokenizer format cannot hold this vocabulary: {fault}. "
+            "Keep the tokenizer in its own format."
+        )
+
+    fixed = len(_FIXED_KINDS)
+    if (
+        (vocabulary.bos_id, vocabulary.eos_id) != (1, 2)
+        or tuple(vocabulary.kinds[:fixed]) != _FIXED_KINDS
+        or tuple(vocabulary.pieces[_FIRST_BYTE:fixed]) != BYTE_PIECES
+    ):
+        raise refusal("it does not start with unknown, BOS, EOS and the 256 bytes")
+    for token in range(fixed, len(vocabulary)):
+        piece = vocabulary.pieces[token]
+        if not 0 < len(piece.encode()) <= _LONGEST_PIECE:
+            raise refusal(f"token {token:,} is empty or over {_LONGEST_PIECE:,} bytes long")
+        is_marker = MARKER.fullmatch(piece.replace(SPACE_MARK, " ").strip())
+        if vocabulary.kinds[token] is not (Kind.USER_DEFINED if is_marker else Kind.NORMAL):
+            raise refusal(f"exactly the pieces shaped <|name|> are special there, unlike {piece!r}")
 
 
 def _read_records(path: Path) -> tuple[list[str], list[float]]:

@@ -1,0 +1,1 @@
+"""Running and checking programs that have llama2.c's command line."""

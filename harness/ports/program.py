@@ -1,0 +1,124 @@
+"""Running a program that has llama2.c's command line, with bounded time and output."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import shlex
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.errors import UsageError
+
+OUTPUT_LIMIT = 1 << 20  # bytes, stdout and stderr together
+POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to generate. A flag whose field is None is left out: not every port has them all."""
+
+    steps: int
+    temperature: float = 0.0
+    top_p: float | None = None
+    seed: int | None = None
+    prompt: str | None = None
+
+    def arguments(self, model: Path, tokenizer: Path) -> list[str]:
+        flags = {"-z": tokenizer, "-n": self.steps, "-t": self.temperature}
+        optional = {"-p": self.top_p, "-s": self.seed, "-i": self.prompt}
+        given = [pair for pair in (flags | optional).items() if pair[1] is not None]
+        return [str(model), *(str(word) for pair in given for word in pair)]
+
+
+@dataclass(frozen=True)
+class Run:
+    stdout: str
+    stderr: str
+    seconds: float
+    trouble: str | None  # how it ended, unless that was with status 0
+    stopped: bool  # we killed it
+
+
+def split_command(command: str) -> list[str]:
+    """The words of a command, split as a shell would but with nothing expanded."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise UsageError(
+            f"Cannot split the command {command!r}: {error}. Fix its quotes."
+        ) from None
+    if not words:
+        raise UsageError("The command is empty. Name a program, such as './run'.")
+    return words
+
+
+def run_program(words: Sequence[str], timeout: float) -> Run:
+    """Run it to its end or its limits, then kill whatever is left of its process group."""
+    started = time.monotonic()
+    try:
+        process = subprocess.Popen(
+            words,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise UsageError(
+            f"Cannot run {words[0]!r}: {error.strerror}. Give the path of an executable, such as "
+            "'./run'. No shell is used, so set variables with 'env NAME=VALUE ./run'."
+        ) from error
+    stdout, stderr = bytearray(), bytearray()
+    with process:
+        try:
+            overrun = _collect(process, stdout, stderr, started + timeout)
+        except subprocess.TimeoutExpired:
+            overrun = f"did not finish within {timeout:g} s"
+        finally:
+            with suppress(ProcessLookupError, PermissionError):  # the group is already gone
+                os.killpg(process.pid, signal.SIGKILL)
+    return Run(
+        stdout.decode(errors="replace"),
+        stderr.decode(errors="replace"),
+        time.monotonic() - started,
+        overrun or _describe_status(process.returncode),
+        stopped=overrun is not None,
+    )
+
+
+def _collect(
+    process: subprocess.Popen[bytes], stdout: bytearray, stderr: bytearray, deadline: float
+) -> str | None:
+    """Fill the two buffers until the program exits, or say that it printed too much."""
+    assert process.stdout and process.stderr
+    with selectors.DefaultSelector() as selector:
+        selector.register(process.stdout, selectors.EVENT_READ, stdout)
+        selector.register(process.stderr, selectors.EVENT_READ, stderr)
+        while selector.get_map():
+            exited = process.poll() is not None
+            ready = selector.select(0 if exited else POLL_SECONDS)
+            if exited and not ready:
+                break  # a child that it left behind holds the pipes open
+            for key, _ in ready:
+                if chunk := os.read(key.fd, 1 << 16):
+                    key.data.extend(chunk)
+                else:
+                    selector.unregister(key.fileobj)
+            if len(stdout) + len(stderr) > OUTPUT_LIMIT:
+                return f"printed more than {OUTPUT_LIMIT:,} bytes"
+            if not exited and time.monotonic() > deadline:
+                break
+    process.wait(max(0, deadline - time.monotonic()))
+    return None
+
+
+def _describe_status(status: int) -> str | None:
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}" if status else None

@@ -1,0 +1,128 @@
+"""Encoding and decoding, judged with models that have no maths to get wrong.
+
+One model answers any prompt by naming its last token, and each prompt is made so that one rule of
+SentencePiece decides that token. The tests confirm the answers with SentencePiece itself.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from harness.checkpoint import Checkpoint
+from harness.ports.labels import BOS, FIRST_PIECE, find_tokens, labelled_vocabulary, spell
+from harness.ports.program import Request
+from harness.ports.trials import Candidate, Trial, Verdict, hollow_checkpoint
+
+# Scores do not follow the ids, so merging by id shows.
+PIECES = {
+    **dict.fromkeys("▁abcdefghijklmné", -20.0),
+    **{"▁a": -1.0, "bc": -5.0, "cd": -2.0, "fg": -6.0, "ef": -3.0, "hh": -4.0},
+    **{"ij": -8.0, "ijk": -7.0, "lmn": -0.5, "▁▁": -9.0},
+}
+NAMED = 288  # token i, below this, is answered by the label NAMED + i
+VOCABULARY = labelled_vocabulary(2 * NAMED, PIECES)
+DIM, SEQ_LEN, STEPS = 64, 32, 12
+
+
+@dataclass(frozen=True)
+class Encoding:
+    name: str
+    prompt: str
+    last_piece: str
+    rule: str
+    habits: dict[str, str] = field(default_factory=dict)  # what another last piece reveals
+
+
+ENCODINGS = (
+    Encoding("letters", "nb", "b", "each character that has a piece starts as that piece"),
+    Encoding(
+        "leading_space",
+        "a",
+        "▁a",
+        "a space goes before the prompt, and merges like any other",
+        {"a": "no leading space: SentencePiece puts one before the prompt"},
+    ),
+    Encoding("inner_space", "b a", "▁a", "a space merges with the word after it"),
+    Encoding("repeated_spaces", "b  ", "▁▁", "spaces are neither trimmed nor collapsed"),
+    Encoding("best_pair_right", "bcd", "cd", "the pair with the highest score merges first"),
+    Encoding("best_pair_left", "efg", "g", "the pair with the highest score merges first"),
+    Encoding("tied_pairs", "hhh", "h", "of pairs with equal scores, the leftmost merges first"),
+    Encoding("repeated_merges", "ijk", "ijk", "merging goes on until no pair is a piece"),
+    Encoding(
+        "pairs_only",
+        "lmn",
+        "n",
+        "a piece is reached only by merging two others",
+        {"lmn": "it takes the longest matching piece, where SentencePiece merges pairs"},
+    ),
+    Encoding("byte_fallback", "bZ", "<0x5A>", "a character with no piece becomes id 3 + its byte"),
+    Encoding("utf8_piece", "bé", "é", "a character of several bytes is looked up whole"),
+    Encoding("utf8_fallback", "b€", "<0xAC>", "a character with no piece becomes its UTF-8 bytes"),
+)
+
+
+def naming_model() -> Checkpoint:
+    """Each token shares a direction with its label alone, and the label's row is longer."""
+    bits = np.random.PCG64(0).random_raw((NAMED, DIM)) & np.uint64(1)
+    directions = bits.astype(np.float32) * 2 - 1
+    return hollow_checkpoint(np.concatenate([directions, 2 * directions]), SEQ_LEN)
+
+
+def repeating_model(piece: str) -> Checkpoint:
+    embedding = np.ones((len(VOCABULARY), DIM), np.float32)
+    embedding[VOCABULARY.pieces.index(piece)] = 2
+    return hollow_checkpoint(embedding, SEQ_LEN)
+
+
+def check_tokenizer(candidate: Candidate) -> Verdict:
+    verdict = Verdict("tokenizer")
+    model = naming_model()
+    for case in ENCODINGS:
+        expected = spell([NAMED + VOCABULARY.pieces.index(case.last_piece)])
+        trial = Trial(case.name, model, VOCABULARY, Request(STEPS, prompt=case.prompt), expected)
+        candidate.attempt(trial, partial(_judge_encoding, case), verdict)
+        if not verdict.passed:
+            verdict.notes.append("The other prompts wait for the simplest one to work.")
+            break
+    for name, piece, text, judge in (
+        ("print_spaces", "▁a", "a" + " a" * (STEPS - 1), _judge_spaces),
+        ("print_bytes", "<0x5A>", "Z" * STEPS, _judge_bytes),
+    ):
+        trial = Trial(name, repeating_model(piece), VOCABULARY, Request(STEPS), text)
+        candidate.attempt(trial, judge, verdict)
+    return verdict
+
+
+def _judge_encoding(case: Encoding, stdout: str) -> tuple[str, str] | None:
+    named = [token - NAMED for token in find_tokens(stdout) if NAMED <= token < 2 * NAMED]
+    piece = VOCABULARY.pieces[named[0]] if named else None
+    if piece == case.last_piece:
+        return None
+    broken_rule = f"it breaks the rule that {case.rule}"
+    if piece is None:
+        return f"it printed no answer to the prompt {case.prompt!r}", broken_rule
+    problem = f"the prompt {case.prompt!r} ends in the token {piece!r}, not {case.last_piece!r}"
+    if named[0] == BOS:
+        return problem, "it ignores the prompt that -i gives"
+    if case.last_piece.startswith("<0x") and named[0] >= FIRST_PIECE:
+        return problem, "no byte fallback: it drops a character that has no piece"
+    return problem, case.habits.get(piece, broken_rule)
+
+
+def _judge_spaces(stdout: str) -> tuple[str, str] | None:
+    if "a a a a" not in stdout:
+        return "it did not print 'a a a a'", "pieces are printed as stored, spaces included"
+    if re.search("^ a a a a", stdout, re.MULTILINE):
+        return "the text starts with a space", "the piece after BOS must lose its leading space"
+    return None
+
+
+def _judge_bytes(stdout: str) -> tuple[str, str] | None:
+    if "ZZZZ" in stdout:
+        return None
+    habit = "prints the names of" if "<0x5A>" in stdout else "drops"
+    return "the token '<0x5A>' was not printed as 'Z'", f"it {habit} byte tokens"
