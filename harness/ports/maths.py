@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,14 +37,14 @@ class Case:
     name: str
     builds_on: str | None
     cause: str
-    shape: Mapping[str, int] = field(default_factory=dict)  # changes to PLAIN
+    shape: Mapping[str, Any] = field(default_factory=dict)  # changes to PLAIN
     gains: Mapping[str, float] = field(default_factory=dict)  # by kind of tensor
     length: int = 48  # tokens compared
     prompt: str | None = None
 
     @property
     def config(self) -> Config:
-        return Config(**dataclasses.asdict(PLAIN) | {"head_dim": 0} | dict(self.shape))
+        return dataclasses.replace(PLAIN, head_dim=0, **self.shape)
 
     def checkpoint(self, seed: int) -> Checkpoint:
         config = self.config

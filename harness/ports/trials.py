@@ -76,8 +76,9 @@ class Candidate:
         if fault is None:
             verdict.passed.append(trial.name)
         else:
+            problem, cause = fault
             command = self._preserve(trial, run, f"{verdict.part}-{trial.name}")
-            verdict.failures.append(Failure(trial.name, *fault, command, run))
+            verdict.failures.append(Failure(trial.name, problem, cause, command, run))
 
     def _prepare(self, trial: Trial, folder: Path) -> list[str]:
         model, tokenizer = folder / "model.bin", folder / "tokenizer.bin"
