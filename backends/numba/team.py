@@ -9,15 +9,17 @@ Here every member runs the whole kernel, without the GIL. The kernel is a series
         task = claimed(member)
         ...
 
-Each task goes to whoever asks first, and nobody leaves the loop until all are done. So nobody
-waits for a helper that is slow to wake: it skips the phases that it missed. For the same reason,
-a kernel must touch shared data only inside a task.
+A member starts on its own part of the tasks, whose weights may still be in its core's cache, and
+then takes what is left of the others'. Nobody leaves the loop until all are done, but nobody waits
+for a helper that is slow to wake: it skips the phases that it missed. So a kernel must touch
+shared data only inside a task.
 """
 
 from __future__ import annotations
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -30,9 +32,11 @@ from harness.errors import BackendError
 from harness_backends.numba.intrinsics import atomic_add, atomic_read, atomic_replace
 from harness_backends.numba.jit import Integers, kernel
 
-# Rows of the board: two shared counts of tasks since the kernel began, then one for each member.
-CLAIMED, DONE, MEMBERS = range(3)
-PHASE_START, BUSY, TASK = range(3)  # columns of a member's row
+# The board has a row for the count of finished tasks, then one for each member. DONE, PHASE_START
+# and NEXT count tasks from the start of the kernel, so nothing is reset between phases.
+DONE, MEMBERS = range(2)
+PHASE_START, BUSY, TASK = range(3)  # columns that only the member itself uses
+NEXT = 8  # the column, a cache line further on, of the first unclaimed task in the member's part
 ROW_LENGTH = 16  # keeps rows out of one another's cache lines
 SPINS = 4000  # looks at a counter before a waiting thread starts offering its core to others
 
@@ -51,14 +55,18 @@ def claim(member: Member, n_tasks: int) -> bool:
     board, own = member.board, member.board[MEMBERS + member.number]
     if own[BUSY]:
         atomic_add(board, (DONE, 0), 1)
-    end = own[PHASE_START] + n_tasks
-    while True:
-        ticket = atomic_read(board, (CLAIMED, 0))
-        if ticket >= end:
-            break
-        if atomic_replace(board, (CLAIMED, 0), ticket, ticket + 1):
-            own[BUSY], own[TASK] = 1, ticket - own[PHASE_START]
-            return True
+    start, end, size = own[PHASE_START], own[PHASE_START] + n_tasks, member.team_size
+    for offset in range(size):
+        owner = (member.number + offset) % size
+        first, stop = -(-n_tasks * owner // size), -(-n_tasks * (owner + 1) // size)
+        while True:
+            seen = atomic_read(board, (MEMBERS + owner, NEXT))
+            task = max(seen - start, first)
+            if task >= stop:
+                break
+            if atomic_replace(board, (MEMBERS + owner, NEXT), seen, start + task + 1):
+                own[BUSY], own[TASK] = 1, task
+                return True
     spins = 0
     while atomic_read(board, (DONE, 0)) < end:
         spins += 1
@@ -112,6 +120,18 @@ class Team:
 
 def _help(jobs: SimpleQueue[Any]) -> None:
     while job := jobs.get():
-        job[0](*job[1:])
+        _join(*job)
         del job  # or it would keep its arrays alive while this thread sleeps
     jobs.put(None)  # pass on the word to stop
+
+
+def _join(function: Callable[..., None], member: Member, *arguments: Any) -> None:
+    """Run the kernel, but only once the caller is in it.
+
+    Ctrl-C can stop the caller just short. A helper that went on alone would then write to memory
+    that the caller has reused or freed.
+    """
+    for _ in range(100):
+        if member.board[MEMBERS, NEXT]:
+            return function(member, *arguments)
+        time.sleep(1e-5)
