@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import pluggy
 
+from harness.bench.contracts import Peer, Probe
 from harness.contracts import Backend
 
 hookspec = pluggy.HookspecMarker("harness")
@@ -19,4 +20,16 @@ def harness_backends() -> Iterable[Backend]:
     Every command that loads a model calls this, so leave JITs and native libraries to
     ``Backend.load``. Include a backend that cannot run here: ``harness backends`` shows why.
     """
+    raise NotImplementedError
+
+
+@hookspec
+def harness_peers() -> Iterable[Peer]:
+    """Other Llama runners for ``harness bench`` to time. Only that command calls this."""
+    raise NotImplementedError
+
+
+@hookspec
+def harness_probes() -> Iterable[Probe]:
+    """Ways to measure this machine's limits. ``harness bench`` keeps the highest reading."""
     raise NotImplementedError

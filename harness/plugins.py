@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from importlib import metadata
+from typing import Any
 
 import pluggy
 
 from harness import hookspecs
+from harness.bench.contracts import Peer, Probe
 from harness.contracts import Backend
 from harness.errors import BackendError
 
@@ -19,6 +21,7 @@ class Registry:
     def __init__(self, entry_points: Iterable[metadata.EntryPoint]) -> None:
         self.backends: dict[str, Backend] = {}  # most preferred first
         self.failures: dict[str, str] = {}
+        self._managers: dict[str, pluggy.PluginManager] = {}
         for entry_point in entry_points:
             try:
                 self._register(entry_point)
@@ -41,6 +44,22 @@ class Registry:
                 backends.append(backend)
         backends.sort(key=lambda backend: (-backend.priority, backend.name))
         self.backends = {backend.name: backend for backend in backends}
+        self._managers[entry_point.name] = manager
+
+    def peers(self) -> list[Peer]:
+        return self._collect("harness_peers")
+
+    def probes(self) -> list[Probe]:
+        return self._collect("harness_probes")
+
+    def _collect(self, hook: str) -> list[Any]:
+        found = []
+        for plugin, manager in self._managers.items():
+            try:
+                found += [each for offered in getattr(manager.hook, hook)() for each in offered]
+            except (Exception, SystemExit) as error:
+                self.failures[plugin] = f"{type(error).__name__}: {error}"
+        return found
 
     def backend(self, name: str | None = None) -> Backend:
         """The named backend, or else the most preferred one that can run here."""

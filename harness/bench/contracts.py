@@ -1,0 +1,142 @@
+"""What ``harness bench`` asks of a peer (another Llama runner) and of a probe of the machine.
+
+A Peer is pickled into a spawned process, one for each setting and thread count. There it is
+prepared, started, checked, warmed up and timed. That process's output is discarded, and it is
+killed at the end together with every program that it started. An exception fails the cell.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.checkpoint import Checkpoint, Config
+from harness.contracts import Precision
+from harness.errors import HarnessError
+
+Kind = Literal["decode", "prefill", "batch"]
+
+
+class Unsupported(HarnessError):
+    """Raised by a peer that cannot do a model or a workload. The cell is skipped, with the text."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What one sample times, after ``depth`` untimed tokens. It always fits the model's context.
+
+    decode    ``length`` forward passes of one token, each followed by the greedy choice of the next
+    batch     the same for ``batch`` sequences at once
+    prefill   one prompt of ``length`` tokens, and the greedy choice from its last logits
+    """
+
+    kind: Kind
+    length: int
+    depth: int = 0
+    batch: int = 1
+
+    @property
+    def tokens(self) -> int:
+        return self.length * self.batch
+
+
+def prompt_tokens(config: Config, count: int, sequence: int = 0) -> list[int]:
+    """The input that every contender gets. Sequence 0 starts with token 1, llama2.c's BOS."""
+    return [(1 + 131 * sequence + 7919 * index) % config.vocab_size for index in range(count)]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model that is being timed."""
+
+    checkpoint: Checkpoint
+    scratch: Path  # shared by all who run this model, and removed afterwards
+
+    def file(self, name: str, write: Callable[[Path], object]) -> Path:
+        """The scratch file of this name, which ``write`` makes unless someone already has."""
+        path, whole = self.scratch / name, self.scratch / f"{name}.whole"
+        if not whole.exists():  # contenders are prepared one at a time
+            write(path)
+            whole.touch()
+        return path
+
+
+class Timing(NamedTuple):
+    """A sample by a program's own clock."""
+
+    tokens: int
+    seconds: float
+
+
+class Session(ABC):
+    """A peer with a model loaded. It must leave the CPU idle between calls."""
+
+    def ready(self, workload: Workload) -> None:  # noqa: B027 - optional
+        """Untimed, before every ``run``: bring the caches to ``workload.depth`` tokens."""
+
+    @abstractmethod
+    def run(self, workload: Workload) -> Timing | None:
+        """Do the workload once. Return None to be timed by the harness, which is preferred."""
+
+    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32] | None:
+        """The best evidence of right answers: (len(tokens), vocab), from an empty context."""
+        return None
+
+    def greedy(self, count: int) -> list[int] | None:
+        """The next best: up to ``count`` greedy tokens that follow token 1.
+
+        A peer that gives neither is marked as unchecked.
+        """
+        return None
+
+
+class Peer(ABC):
+    """Another way to run a Llama. It must be picklable, and import nothing heavy until started."""
+
+    name: str  # its column in the tables
+    precision: Precision = "float32"
+
+    def unavailable(self) -> str | None:
+        """Why the peer cannot run here and what to do about it, or None if it can."""
+        return None
+
+    def version(self) -> str | None:
+        """For the saved results. It holds no path."""
+        return None
+
+    def settings(self) -> Sequence[str]:
+        """Names of the ways to run it. Each is timed, and a cell keeps and names the fastest."""
+        return [""]
+
+    def refuses(self, config: Config, workload: Workload) -> str | None:
+        """Why it cannot do this, if that is known before anything is loaded."""
+        return None
+
+    def memory(self, config: Config) -> int:
+        """Roughly the bytes that its weights take once loaded."""
+        return int(config.n_parameters * (1.125 if self.precision == "int8" else 4))
+
+    def prepare(self, subject: Subject) -> None:  # noqa: B027 - optional
+        """Write the files that ``start`` needs, so that this does not count as load time."""
+
+    @abstractmethod
+    def start(
+        self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
+    ) -> Session:
+        """Load the model. No later workload or check needs more room than one of ``workloads``."""
+
+
+class Probe(Protocol):
+    """Measures ceilings that no backend can pass. Each call takes a second or less."""
+
+    def read_bandwidth(self, n_bytes: int, threads: int) -> float:
+        """Bytes a second, when reading a buffer of this size again and again."""
+
+    def peak_flops(self, threads: int) -> float:
+        """Float32 operations a second. A fused multiply-add counts as two."""
