@@ -4,6 +4,7 @@ from harness.checkpoint import Checkpoint
 from harness.contracts import Backend, Engine, Options
 from harness.hookspecs import hookimpl
 from harness_backends.native import NativeBackend
+from harness_backends.native.probe import NativeProbe
 
 
 class CRef(NativeBackend):
@@ -22,3 +23,8 @@ class CRef(NativeBackend):
 @hookimpl
 def harness_backends() -> list[Backend]:
     return [CRef()]
+
+
+@hookimpl
+def harness_probes() -> list[NativeProbe]:
+    return [] if CRef().unavailable() else [NativeProbe(CRef())]

@@ -1,6 +1,8 @@
 /* The float kernels, for the instruction set whose header was included first. */
 #pragma once
+#include "ceilings.h"
 #include "product.h"
 #include "rowwise.h"
 
-#define FLOAT_KERNELS {product, unpack_row, rmsnorm, rope, softmax, blend, swiglu}
+#define FLOAT_KERNELS                                                                              \
+    {product, unpack_row, rmsnorm, rope, softmax, blend, swiglu, read_floats, multiply_add}

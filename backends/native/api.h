@@ -76,3 +76,7 @@ size_t cache_bytes(const Shape *shape, int positions);
 /* Write the rows' keys and values to their caches, and the wanted logits, (wanted, vocab_size).
  * False if memory or threads ran out. */
 bool forward(Runtime *runtime, const Model *model, const Row *rows, int n_rows, float *logits);
+
+/* On every thread: read its own `each` floats (a multiple of 64), or do `each` multiply-adds. */
+void probe_reads(const Runtime *runtime, const float *floats, size_t each, int repeats, int ahead);
+void probe_arithmetic(const Runtime *runtime, size_t each);

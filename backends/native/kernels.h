@@ -36,6 +36,10 @@ typedef struct {
     void (*blend)(float *y, float a, const float *x, float b, int n);
     /* out (n) = silu(gate) up, from alternating panels of gate and up (2 n). */
     void (*swiglu)(float *out, const float *gate_up, int n);
+    /* For measuring the machine: add up n floats, prefetching if ahead is not 0; do n
+     * multiply-adds. */
+    float (*read_floats)(const float *from, size_t n, int ahead);
+    float (*multiply_add)(size_t n);
 } FloatKernels;
 
 /* Weights and quantised inputs are encoded to suit each set's dot product, so only the set that
