@@ -1,4 +1,5 @@
 """The whole plugin interface: a Backend loads an Engine, which runs tokens through Caches.
+It may also offer a Trainer, whose contract is in ``harness.trainer``.
 
 A backend writes the abstract methods, which are arithmetic alone. The concrete ones check
 arguments, keep lengths, serialise threads and handle closing, the same way for every backend.
@@ -22,6 +23,7 @@ from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Config
 from harness.errors import BackendError, UsageError
+from harness.trainer import Trainer
 
 Precision = Literal["float32", "int8"]
 Wanted = Literal["none", "last", "all"]  # the tokens of a feed whose logits are returned
@@ -54,6 +56,14 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, checkpoint: Checkpoint, options: Options) -> Engine: ...
+
+    def trainer(self, checkpoint: Checkpoint, options: Options) -> Trainer:
+        """Optional: start training from these weights."""
+        raise BackendError(f"The backend {self.name} cannot train.")
+
+    @property
+    def trains(self) -> bool:
+        return type(self).trainer is not Backend.trainer
 
 
 class Step(NamedTuple):

@@ -80,6 +80,17 @@ class Registry:
             raise BackendError(f"The backend {name} cannot run here: {reason}")
         return self.backends[name]
 
+    def training_backend(self, name: str | None = None) -> Backend:
+        """The same, among the backends that can train."""
+        able = [each for each in self.backends.values() if each.trains and not each.unavailable()]
+        backend = able[0] if name is None and able else self.backend(name)
+        if not backend.trains:
+            raise BackendError(
+                f"The backend {backend.name} cannot train. "
+                f"These can: {', '.join(each.name for each in able) or 'none here'}."
+            )
+        return backend
+
 
 @functools.cache
 def installed() -> Registry:

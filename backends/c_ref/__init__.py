@@ -3,6 +3,7 @@
 from harness.checkpoint import Checkpoint
 from harness.contracts import Backend, Engine, Options
 from harness.hookspecs import hookimpl
+from harness.trainer import Trainer
 from harness_backends.native import NativeBackend
 from harness_backends.native.probe import NativeProbe
 
@@ -18,6 +19,12 @@ class CRef(NativeBackend):
 
         runtime = start_runtime(self.kernels(), options.threads)
         return NativeEngine(checkpoint, runtime, FloatPacker())
+
+    def trainer(self, checkpoint: Checkpoint, options: Options) -> Trainer:
+        from harness_backends.c_ref.trainer import NativeTrainer
+        from harness_backends.native.engine import start_runtime
+
+        return NativeTrainer(checkpoint, start_runtime(self.kernels(), options.threads))
 
 
 @hookimpl

@@ -3,6 +3,8 @@
 #include "ceilings.h"
 #include "product.h"
 #include "rowwise.h"
+#include "training/kernels.h"
 
 #define FLOAT_KERNELS                                                                              \
-    {product, unpack_row, rmsnorm, rope, softmax, blend, swiglu, read_floats, multiply_add}
+    {product, unpack_row, rmsnorm,     rope,         softmax,                                      \
+     blend,   swiglu,     read_floats, multiply_add, TRAINING_KERNELS}

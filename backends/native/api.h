@@ -80,3 +80,32 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n_rows, 
 /* On every thread: read its own `each` floats (a multiple of 64), or do `each` multiply-adds. */
 void probe_reads(const Runtime *runtime, const float *floats, size_t each, int repeats, int ahead);
 void probe_arithmetic(const Runtime *runtime, size_t each);
+
+/* Where each tensor starts in a Learner's buffers: a multiple of PANEL, after zero padding. */
+typedef struct {
+    size_t attention_norm, wq, wk, wv, wo, ffn_norm, gate, up, down;
+} LayerOffsets;
+
+/* A model in training. Its four buffers hold row-major tensors, laid out alike. */
+typedef struct {
+    Shape shape;
+    float *parameters, *gradients, *first_moments, *second_moments;
+    size_t embedding, final_norm, classifier;
+    const LayerOffsets *layers;
+    const float *rope_cos, *rope_sin, *rope_negated_sin;
+} Learner;
+
+/* As harness.trainer.AdamStep. */
+typedef struct {
+    float rate, beta1, beta2, second_scale, epsilon, keep, gradient_scale;
+} AdamStep;
+
+/* These three return false if memory or threads ran out. `count` is a multiple of PANEL.
+ * `loss` is the sum over (sequences, time) of the cross-entropy where the target is not negative.
+ * Going backward adds `weight` times its gradient. */
+bool learn(Runtime *runtime, const Learner *learner, const int32_t *tokens, const int32_t *targets,
+           int sequences, int time, bool backward, float weight, double *loss);
+bool gradient_squares(Runtime *runtime, const Learner *learner, size_t offset, size_t count,
+                      double *sum);
+bool adam_update(Runtime *runtime, const Learner *learner, size_t offset, size_t count,
+                 AdamStep step);

@@ -23,6 +23,23 @@ typedef struct {
     float max, sum;
 } Softmax;
 
+/* Vectors are padded to whole panels, except in `add`. */
+typedef struct {
+    void (*add)(float *y, const float *x, int n);
+    float (*sum_of_squares)(const float *x, int n);
+    /* Adds to dx and to d_gains. */
+    void (*rmsnorm_backward)(float *dx, float *d_gains, const float *dy, const float *x,
+                             const float *gains, int n, float epsilon);
+    /* Turn the gradient of softmax weights into that of their scores. */
+    void (*softmax_backward)(float *gradient, const float *weights, int n);
+    /* hidden = silu(gate) up. Backward, gate and up are replaced by their gradients. */
+    void (*gate_forward)(float *hidden, const float *gate, const float *up, int n);
+    void (*gate_backward)(float *gate, float *up, const float *d_hidden, int n);
+    /* Also clears the gradient. */
+    void (*adam)(float *weights, float *gradient, float *first, float *second, int n,
+                 AdamStep step);
+} TrainingKernels;
+
 /* Vectors are padded to whole panels. */
 typedef struct {
     void (*product)(const Product *product);
@@ -40,6 +57,7 @@ typedef struct {
      * multiply-adds. */
     float (*read_floats)(const float *from, size_t n, int ahead);
     float (*multiply_add)(size_t n);
+    TrainingKernels training;
 } FloatKernels;
 
 /* Weights and quantised inputs are encoded to suit each set's dot product, so only the set that

@@ -11,6 +11,7 @@ Runtime *runtime_create(int kernel_set, int threads) {
     if (!runtime) return NULL;
     *runtime = (Runtime){
         .floats = kernel_sets[kernel_set].floats,
+        .training = &kernel_sets[kernel_set].floats->training,
         .int8 = kernel_sets[kernel_set].int8,
         .threads = threads,
         .pool = pool_create(threads),

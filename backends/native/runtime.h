@@ -11,6 +11,7 @@ typedef struct {
 
 struct Runtime {
     const FloatKernels *floats;
+    const TrainingKernels *training;
     const Int8Kernels *int8;
     int threads;
     Pool *pool;

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from harness.checkpoint import Checkpoint, Tensor
+from harness.checkpoint import Checkpoint, Config, Tensor
 from harness_backends.native._native import ffi, lib
 from harness_backends.native.memory import Pointer, zeroed_pages
 
@@ -34,6 +34,10 @@ def panels_for(rows: int) -> int:
     return int(-(-rows // lib.PANEL))
 
 
+def shape_of(config: Config) -> dict[str, float]:
+    return {field: getattr(config, field) for field, _ in ffi.typeof("Shape").fields}
+
+
 class Weights:
     """Owns ``model`` and all the memory that it points to."""
 
@@ -41,8 +45,7 @@ class Weights:
         config = checkpoint.config
         self._owned: list[Pointer] = []
         self.model = model = ffi.new("Model *")
-        for field, _ in ffi.typeof("Shape").fields:
-            setattr(model.shape, field, getattr(config, field))
+        model.shape = shape_of(config)
         cos, sin = checkpoint.rope_tables()
         model.rope_cos = self._own(ffi.from_buffer("float[]", cos))
         model.rope_sin = self._own(ffi.from_buffer("float[]", sin))

@@ -1,0 +1,58 @@
+"""The Trainer of ``c_ref``. Its results are bit-identical whatever the thread count."""
+
+from __future__ import annotations
+
+from harness.checkpoint import Checkpoint
+from harness.errors import BackendError
+from harness.trainer import AdamStep, Tokens, Trainer
+from harness_backends.native._native import ffi, lib
+from harness_backends.native.memory import Pointer
+from harness_backends.native.weights import shape_of
+
+# Larger batches go through in parts, so activations do not grow with the batch.
+TOKENS_PER_PASS = 512
+
+
+class NativeTrainer(Trainer):
+    def __init__(self, checkpoint: Checkpoint, runtime: Pointer) -> None:
+        super().__init__(checkpoint)
+        config, starts = self.config, {name: span.start for name, span in self.spans.items()}
+        cos, sin = checkpoint.rope_tables()
+        arrays = {"rope_cos": cos, "rope_sin": sin, "rope_negated_sin": -sin}
+        for name in ("parameters", "gradients", "first_moments", "second_moments"):
+            arrays[name] = getattr(self, name)
+        names = [name for name, _ in ffi.typeof("LayerOffsets").fields]
+        layers = [[starts[f"layers.{i}.{name}"] for name in names] for i in range(config.n_layers)]
+
+        self._runtime = runtime
+        self._memory = {name: ffi.from_buffer("float[]", array) for name, array in arrays.items()}
+        self._memory["layers"] = ffi.new("LayerOffsets[]", layers)
+        self._learner = learner = ffi.new("Learner *", self._memory)
+        learner.shape = shape_of(config)
+        learner.embedding, learner.final_norm = starts["embedding"], starts["final_norm"]
+        learner.classifier = starts.get("classifier", learner.embedding)
+
+    def compute(self, tokens: Tokens, targets: Tokens, weight: float | None) -> float:
+        batch, time = tokens.shape
+        size, loss, total = max(1, TOKENS_PER_PASS // time), ffi.new("double *"), 0.0
+        for first in range(0, batch, size):
+            part = [ffi.from_buffer("int32_t[]", ids[first:]) for ids in (tokens, targets)]
+            sequences = min(size, batch - first)
+            self._call(lib.learn, *part, sequences, time, weight is not None, weight or 0, loss)
+            total += loss[0]
+        return total
+
+    def sum_squares(self, span: slice) -> float:
+        total = ffi.new("double *")
+        self._call(lib.gradient_squares, span.start, span.stop - span.start, total)
+        return float(total[0])
+
+    def apply(self, span: slice, step: AdamStep) -> None:
+        self._call(lib.adam_update, span.start, span.stop - span.start, step._asdict())
+
+    def release(self) -> None:
+        del self._runtime, self._learner, self._memory
+
+    def _call(self, function: Pointer, *arguments: object) -> None:
+        if not function(self._runtime, self._learner, *arguments):
+            raise BackendError("Memory or threads ran out. Train with a shorter context.")

@@ -1,0 +1,29 @@
+/* The memory of one training pass. Each buffer is (tokens, padded width) unless it says otherwise.
+ */
+#pragma once
+#include "attention.h"
+
+enum { SCORED_TOKENS = 264 }; /* the classifier's logits exist for this many tokens at a time */
+
+/* What a layer's backward pass needs from its forward pass. */
+typedef struct {
+    float *input, *attention_input; /* the residual stream, and its norm */
+    Heads heads;
+    float *middle, *ffn_input; /* the stream after attention, and its norm */
+    float *gate, *up, *hidden;
+    float *output; /* the next layer's input */
+} LayerTape;
+
+typedef struct {
+    float *layers;
+    float *normed, *d_normed, *d_stream, *d_hidden;
+    float *d_heads;
+    float *scored, *logits, *losses; /* (SCORED_TOKENS, ...) */
+    float *shared;                   /* for project_backward and normalize_backward */
+    size_t tokens;
+} Tape;
+
+/* False if memory ran out. */
+bool tape_reserve(Tape *tape, Runtime *runtime, const Shape *shape, int sequences, int time);
+LayerTape layer_tape(const Tape *tape, const Shape *shape, int layer);
+Heads heads_at(float *memory, const Shape *shape, size_t tokens);

@@ -1,0 +1,58 @@
+/* The optimizer's passes over one tensor, shared among the threads in fixed chunks. */
+#include "../../native/runtime.h"
+#include "../../native/sizes.h"
+
+enum { CHUNK = 8192 };
+
+typedef struct {
+    const Runtime *runtime;
+    const Learner *learner;
+    size_t offset, count;
+    AdamStep step;
+    float *partials;
+} Job;
+
+static int chunks_in(size_t count) { return (count + CHUNK - 1) / CHUNK; }
+
+static int chunk_length(const Job *job, int chunk) {
+    size_t left = job->count - (size_t)chunk * CHUNK;
+    return left < CHUNK ? (int)left : CHUNK;
+}
+
+static void square_chunk(const void *argument, int chunk, int thread) {
+    (void)thread;
+    const Job *job = argument;
+    const float *gradient = job->learner->gradients + job->offset + (size_t)chunk * CHUNK;
+    job->partials[chunk] =
+        job->runtime->training->sum_of_squares(gradient, chunk_length(job, chunk));
+}
+
+bool gradient_squares(Runtime *runtime, const Learner *learner, size_t offset, size_t count,
+                      double *sum) {
+    size_t size = chunks_in(count) * sizeof(float);
+    void *partials;
+    if (!pool_revive(runtime->pool) || !scratch_divide(&runtime->shared, &size, &partials, 1))
+        return false;
+    Job job = {runtime, learner, offset, count, .partials = partials};
+    parallel(runtime, square_chunk, &job, chunks_in(count), count);
+    *sum = 0;
+    for (int chunk = 0; chunk < chunks_in(count); chunk++) *sum += job.partials[chunk];
+    return true;
+}
+
+static void update_chunk(const void *argument, int chunk, int thread) {
+    (void)thread;
+    const Job *job = argument;
+    const Learner *l = job->learner;
+    size_t at = job->offset + (size_t)chunk * CHUNK;
+    job->runtime->training->adam(l->parameters + at, l->gradients + at, l->first_moments + at,
+                                 l->second_moments + at, chunk_length(job, chunk), job->step);
+}
+
+bool adam_update(Runtime *runtime, const Learner *learner, size_t offset, size_t count,
+                 AdamStep step) {
+    if (!pool_revive(runtime->pool)) return false;
+    parallel(runtime, update_chunk, &(Job){runtime, learner, offset, count, step, NULL},
+             chunks_in(count), 16.0 * count);
+    return true;
+}

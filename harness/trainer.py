@@ -1,0 +1,157 @@
+"""The training contract. The core owns the weights and the policy; a backend does the sums."""
+
+from __future__ import annotations
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from harness.checkpoint import Checkpoint, Tensor
+from harness.errors import UsageError
+
+Buffer = NDArray[np.float32]
+Tokens = NDArray[np.int32]  # (batch, time), C-contiguous
+
+IGNORED = -1  # a target that adds nothing to the loss
+ALIGNMENT = 16  # floats: a cache line, and the widest vector
+
+
+class AdamStep(NamedTuple):
+    """One tensor's update. With g = gradient_scale * gradient, element by element:
+
+    first  = beta1 * first + (1 - beta1) * g
+    second = beta2 * second + (1 - beta2) * g * g
+    weight = keep * weight - rate * first / (sqrt(second_scale * second) + epsilon)
+    gradient = 0
+    """
+
+    rate: float  # the learning rate, over the first moment's bias correction
+    beta1: float
+    beta2: float
+    second_scale: float  # 1 over the second moment's bias correction
+    epsilon: float
+    keep: float = 1.0  # what weight decay leaves
+    gradient_scale: float = 1.0  # clipping
+
+
+class Trainer(ABC):
+    """A model in training. Calls from several threads take turns.
+
+    Its four flat buffers are laid out alike: each tensor is row-major at ``spans[name]``, which
+    starts and ends at a multiple of ALIGNMENT and is padded with zeros. They never move. Callers
+    may write to them between calls, so a backend must not keep a copy of the weights.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.config = checkpoint.config
+        self._shapes = self.config.tensor_shapes()
+        self._closed = False
+        self._lock = threading.RLock()
+        self.spans: dict[str, slice] = {}
+        size = 0
+        for name, shape in self._shapes.items():
+            start, size = size, size + -(-math.prod(shape) // ALIGNMENT) * ALIGNMENT
+            self.spans[name] = slice(start, size)
+        self.parameters, self.gradients = _aligned_zeros(size), _aligned_zeros(size)
+        self.first_moments, self.second_moments = _aligned_zeros(size), _aligned_zeros(size)
+        for name, view in self.named(self.parameters).items():
+            for start, stop in checkpoint.tensors[name].blocks():
+                view[start:stop] = checkpoint.tensors[name].float32(start, stop)
+
+    @abstractmethod
+    def compute(self, tokens: Tokens, targets: Tokens, weight: float | None) -> float:
+        """The sum of the cross-entropies at the targets that are not IGNORED.
+
+        Unless ``weight`` is None, also add that multiple of its gradient to ``gradients``.
+        """
+
+    @abstractmethod
+    def sum_squares(self, span: slice) -> float:
+        """The sum of the squares of ``gradients[span]``."""
+
+    @abstractmethod
+    def apply(self, span: slice, step: AdamStep) -> None:
+        """Update that span of all four buffers."""
+
+    def release(self) -> None:  # noqa: B027 - optional
+        """Drop scratch memory and any threads. Called once, on closing."""
+
+    def loss(self, tokens: ArrayLike, targets: ArrayLike) -> float:
+        """The mean cross-entropy in nats. Both arguments are (batch, time)."""
+        return self._mean_loss(tokens, targets, None)
+
+    def backward(self, tokens: ArrayLike, targets: ArrayLike, scale: float = 1.0) -> float:
+        """The same loss, with ``scale`` times its gradient added to ``gradients``."""
+        return self._mean_loss(tokens, targets, scale)
+
+    def gradient_norm(self, name: str) -> float:
+        with self._lock:
+            self._require_open()
+            return math.sqrt(self.sum_squares(self.spans[name]))
+
+    def update(self, name: str, step: AdamStep) -> None:
+        """Move one tensor, and clear its gradient."""
+        with self._lock:
+            self._require_open()
+            self.apply(self.spans[name], step)
+
+    def named(self, buffer: Buffer) -> dict[str, Buffer]:
+        """A view of each tensor in one of the flat buffers."""
+        return {
+            name: buffer[self.spans[name]][: math.prod(shape)].reshape(shape)
+            for name, shape in self._shapes.items()
+        }
+
+    def checkpoint(self) -> Checkpoint:
+        """The weights as a model. It is a view, which changes as training goes on."""
+        views = self.named(self.parameters).items()
+        return Checkpoint(self.config, {name: Tensor.from_array(name, v) for name, v in views})
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise UsageError("The trainer is closed. Start a new one.")
+
+    def _mean_loss(self, tokens: ArrayLike, targets: ArrayLike, scale: float | None) -> float:
+        inputs, wanted = self._ids("Tokens", tokens, 0), self._ids("Targets", targets, IGNORED)
+        if inputs.shape != wanted.shape:
+            raise UsageError(f"Tokens are {inputs.shape}, but targets are {wanted.shape}.")
+        count = int(np.count_nonzero(wanted != IGNORED))
+        if not count:
+            raise UsageError("Every target is ignored, so there is no loss to compute.")
+        with self._lock:
+            self._require_open()
+            return self.compute(inputs, wanted, None if scale is None else scale / count) / count
+
+    def _ids(self, what: str, values: ArrayLike, lowest: int) -> Tokens:
+        ids, config = np.asarray(values), self.config
+        if ids.ndim != 2 or ids.dtype.kind not in "iu" or not ids.size:
+            raise UsageError(f"{what} must be whole numbers, shaped (batch, time).")
+        if ids.shape[1] > config.seq_len:
+            raise UsageError(
+                f"{what} are {ids.shape[1]} long, but the context is {config.seq_len}."
+            )
+        if ids.min() < lowest or ids.max() >= config.vocab_size:
+            raise UsageError(f"{what} must be from {lowest} to {config.vocab_size - 1:,}.")
+        return np.array(ids, np.int32, order="C")
+
+
+def _aligned_zeros(size: int) -> Buffer:
+    memory = np.zeros(size + ALIGNMENT, np.float32)
+    start = -memory.ctypes.data // memory.itemsize % ALIGNMENT
+    return memory[start : start + size]
