@@ -1,0 +1,131 @@
+"""Writing GGUF files for llama.cpp, a block of rows at a time."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from harness import rope
+from harness.atomic import atomic_write
+from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.errors import CheckpointError, TokenizerError, UsageError
+from harness.formats import gguf_names
+
+if TYPE_CHECKING:
+    from harness.text.vocabulary import Vocabulary
+
+Precision = Literal["stored", "float32", "q8_0"]
+
+_SIXTEEN_BITS = {"float16": Type.F16, "bfloat16": Type.BF16}
+_FILE_TYPES = {
+    Type.F32: gguf.LlamaFileType.ALL_F32,
+    Type.F16: gguf.LlamaFileType.MOSTLY_F16,
+    Type.BF16: gguf.LlamaFileType.MOSTLY_BF16,
+    Type.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
+}
+
+
+def write_gguf(
+    path: Path,
+    checkpoint: Checkpoint,
+    precision: Precision = "stored",
+    vocabulary: Vocabulary | None = None,
+) -> None:
+    """Write a model. Without a vocabulary, llama.cpp runs it on token ids alone.
+
+    ``stored`` changes no value: 16-bit matrices stay so, and the rest are float32. ``q8_0`` keeps
+    a matrix as float16 if its rows are no multiple of 32. Norm weights are always float32.
+    """
+    config = checkpoint.config
+    tensors = {
+        gguf_names.tensor_name(name): (tensor, _type_for(tensor, precision))
+        for name, tensor in checkpoint.tensors.items()
+    }
+    writer = gguf.GGUFWriter(None, gguf_names.ARCHITECTURE)
+    writer.add_file_type(_FILE_TYPES[_type_for(checkpoint.classifier, precision)])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_settings(writer, config)
+    _add_vocabulary(writer, config, vocabulary)
+    if isinstance(config.rope_scaling, rope.LinearScaling):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(config.rope_scaling.factor)
+    elif config.rope_scaling is not None:
+        divisors = config.rope_scaling.divisors(rope.frequencies(config.head_dim, config.rope_base))
+        tensors[gguf_names.ROPE_DIVISORS] = (Tensor.from_array("RoPE scaling", divisors), Type.F32)
+    for name, (tensor, kind) in tensors.items():
+        size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind))
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, raw_dtype=kind)
+
+    with atomic_write(path) as file:
+        # The library writes the header. It takes only whole tensors, so the data is ours to write.
+        writer.fout, writer.state = [file], gguf.WriterState.EMPTY  # type: ignore[list-item]
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.write_padding(file, file.tell())
+        for tensor, kind in tensors.values():
+            file.writelines(_encode(tensor, kind, *rows).data for rows in tensor.blocks())
+            writer.write_padding(file, file.tell())
+
+
+def _type_for(tensor: Tensor, precision: Precision) -> Type:
+    if precision not in ("stored", "float32", "q8_0"):
+        raise UsageError(f"GGUF files are written as stored, float32 or q8_0, not {precision!r}.")
+    if len(tensor.shape) == 1 or precision == "float32":
+        return Type.F32
+    if precision == "stored":
+        return _SIXTEEN_BITS.get(tensor.dtype, Type.F32)
+    group_size, _ = gguf.GGML_QUANT_SIZES[Type.Q8_0]
+    return Type.F16 if tensor.shape[1] % group_size else Type.Q8_0
+
+
+def _encode(tensor: Tensor, kind: Type, start: int, stop: int) -> NDArray[Any]:
+    if kind == _SIXTEEN_BITS.get(tensor.dtype):
+        return tensor.stored(start, stop)
+    try:
+        with np.errstate(over="raise"):
+            return gguf.quantize(_flush_tiny(tensor.float32(start, stop), kind), kind)
+    except FloatingPointError:
+        raise CheckpointError(
+            f"The tensor {tensor.name} has values too large for {kind.name}. "
+            "Write this model as float32."
+        ) from None
+
+
+def _flush_tiny(rows: NDArray[np.float32], kind: Type) -> NDArray[np.float32]:
+    """The library divides by each group's scale, which overflows if all its values are tiny."""
+    return np.where(np.abs(rows) < 1e-30, np.float32(0), rows) if kind == Type.Q8_0 else rows
+
+
+def _add_settings(writer: gguf.GGUFWriter, config: Config) -> None:
+    for key, field in gguf_names.WHOLE_SETTINGS.items():
+        writer.add_uint32(key, getattr(config, field))
+    for key, field in gguf_names.REAL_SETTINGS.items():
+        writer.add_float32(key, getattr(config, field))
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, config: Config, vocabulary: Vocabulary | None) -> None:
+    if vocabulary is None:
+        writer.add_tokenizer_model("no_vocab")
+        return
+    spare = range(len(vocabulary), config.vocab_size)  # llama.cpp needs a token for every row
+    if len(vocabulary) > config.vocab_size:
+        raise TokenizerError(
+            f"The tokenizer has {len(vocabulary):,} tokens, but the model only "
+            f"{config.vocab_size:,}. Use the tokenizer that the model was trained with."
+        )
+    kinds = [*map(int, vocabulary.kinds), *[int(gguf.TokenType.UNUSED)] * len(spare)]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*vocabulary.pieces, *(f"[PAD{token}]" for token in spare)])
+    writer.add_token_scores([*map(float, vocabulary.scores), *[0.0] * len(spare)])
+    writer.add_token_types(kinds)
+    writer.add_bos_token_id(vocabulary.bos_id)
+    writer.add_eos_token_id(vocabulary.eos_id)
+    if gguf.TokenType.UNKNOWN in kinds:
+        writer.add_unk_token_id(kinds.index(gguf.TokenType.UNKNOWN))
