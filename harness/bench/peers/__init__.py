@@ -1,0 +1,52 @@
+"""Other Llama runners, timed beside our backends: installed libraries, and programs by command."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from harness.errors import UsageError
+from harness.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from harness.bench.contracts import Peer
+
+INT8_SUFFIX = "-int8"
+
+
+@hookimpl
+def harness_peers() -> list[Peer]:
+    from harness.bench.peers.libraries import LlamaCpp, Transformers
+
+    return [
+        LlamaCpp("llama.cpp", "float32"),
+        LlamaCpp("llama.cpp" + INT8_SUFFIX, "int8"),
+        Transformers(),
+    ]
+
+
+def parse_peer(spec: str) -> list[Peer]:
+    """The peers that a ``--peer`` value names: ``NAME`` if installed, or ``NAME=COMMAND``."""
+    from harness import plugins
+    from harness.bench.peers.command import Command
+    from harness.bench.peers.llama2c import Llama2cProgram
+    from harness.bench.peers.llama_bench import LlamaBench
+
+    name, equals, text = spec.partition("=")
+    name = name.strip()
+    if not equals:
+        installed = plugins.installed().peers()
+        if named := [peer for peer in installed if peer.name in (name, name + INT8_SUFFIX)]:
+            return named
+        raise UsageError(
+            f"There is no peer {name!r}. Choose from {', '.join(peer.name for peer in installed)}, "
+            "or name a program as NAME=COMMAND, such as llama2.c=./run."
+        )
+    if not name or not name.isprintable():
+        raise UsageError(f"The peer {spec!r} needs a printable name, as in llama2.c=./run.")
+    command = Command.parse(text)
+    if command.mentions("llama-bench"):
+        return [
+            LlamaBench(name, "float32", command),
+            LlamaBench(name + INT8_SUFFIX, "int8", command),
+        ]
+    return [Llama2cProgram(name, command)]

@@ -1,0 +1,49 @@
+"""The timed model in the peers' formats. Each file is written once and shared."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+
+from harness.bench.contracts import Subject, Unsupported
+from harness.contracts import Precision
+from harness.errors import CheckpointError
+from harness.formats.llama2c_writer import write_checkpoint
+from harness.ports.labels import FIRST_PIECE, labelled_vocabulary, spell
+
+
+def gguf_file(subject: Subject, precision: Precision) -> Path:
+    def write(path: Path) -> None:
+        from harness.formats.gguf_writer import write_gguf
+
+        size = subject.checkpoint.config.vocab_size
+        vocabulary = labelled_vocabulary(size, {}) if size >= FIRST_PIECE else None
+        write_gguf(
+            path, subject.checkpoint, "q8_0" if precision == "int8" else "float32", vocabulary
+        )
+
+    return subject.file(f"{precision}.gguf", write)
+
+
+def llama2c_file(subject: Subject, precision: Precision) -> Path:
+    version = 2 if precision == "int8" else 0
+    try:
+        return subject.file(
+            f"{precision}.bin", lambda path: write_checkpoint(path, subject.checkpoint, version)
+        )
+    except CheckpointError as error:
+        raise Unsupported(str(error)) from error
+
+
+def labels_file(subject: Subject) -> Path:
+    """A llama2.c tokenizer in which every token prints its id.
+
+    That includes the byte tokens, most of which a program would not print. It can encode nothing.
+    """
+
+    def write(path: Path) -> None:
+        labels = [spell([token]).encode() for token in range(subject.checkpoint.config.vocab_size)]
+        records = (struct.pack("<fi", 0, len(label)) + label for label in labels)
+        path.write_bytes(struct.pack("<i", len(labels[-1])) + b"".join(records))
+
+    return subject.file("labels.bin", write)

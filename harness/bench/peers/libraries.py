@@ -1,0 +1,65 @@
+"""The peers that are Python packages. Each is imported only when it is started."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import metadata
+
+from harness.bench.contracts import Peer, Session, Subject, Workload
+from harness.bench.peers.files import gguf_file
+from harness.contracts import Precision
+
+
+class _Library(Peer):
+    distributions: tuple[str, ...]
+
+    def unavailable(self) -> str | None:
+        return None if self.version() else f"pip install {' '.join(self.distributions)}"
+
+    def version(self) -> str | None:
+        try:
+            return ", ".join(f"{name} {metadata.version(name)}" for name in self.distributions)
+        except metadata.PackageNotFoundError:
+            return None
+
+
+class LlamaCpp(_Library):
+    distributions = ("llama-cpp-python",)
+    SETTINGS = {  # noqa: RUF012 - flash attention, and the cache's type
+        "flash attention, f16 cache": (True, "F16"),
+        "flash attention, f32 cache": (True, "F32"),
+        "plain attention, f16 cache": (False, "F16"),
+        "plain attention, f32 cache": (False, "F32"),
+    }
+
+    def __init__(self, name: str, precision: Precision) -> None:
+        self.name, self.precision = name, precision
+
+    def settings(self) -> Sequence[str]:
+        return list(self.SETTINGS)
+
+    def prepare(self, subject: Subject) -> None:
+        gguf_file(subject, self.precision)
+
+    def start(
+        self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
+    ) -> Session:
+        from harness.bench.peers.llama_cpp_session import LlamaCppSession
+
+        path, config = gguf_file(subject, self.precision), subject.checkpoint.config
+        return LlamaCppSession(path, config, threads, *self.SETTINGS[setting])
+
+
+class Transformers(_Library):
+    name = "transformers"
+    distributions = ("transformers", "torch")
+
+    def settings(self) -> Sequence[str]:
+        return ["sdpa", "eager"]  # its attention implementations
+
+    def start(
+        self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
+    ) -> Session:
+        from harness.bench.peers.transformers_session import TransformersSession
+
+        return TransformersSession(subject.checkpoint, threads, setting)
