@@ -26,7 +26,8 @@ def last_logits(workload, sequence):
     """What a sequence's final pass must give, if the workload is really done."""
     if workload.kind == "prefill":
         return our_logits(prompt_tokens(CONFIG, workload.depth + workload.length))[-1]
-    tokens = prompt_tokens(CONFIG, workload.depth + 1, sequence)
+    tokens = prompt_tokens(CONFIG, workload.depth)
+    tokens.append(prompt_tokens(CONFIG, workload.depth + 1, sequence)[-1])
     for _ in range(workload.length - 1):
         tokens.append(int(our_logits(tokens)[-1].argmax()))
     return our_logits(tokens)[-1]
@@ -57,7 +58,7 @@ def test_llama_cpp_does_the_whole_workload_each_time(tmp_path, workload):
     for _ in range(2):
         session.ready(workload)
         session.run(workload)
-        theirs = session._contexts[workload].logits(workload.batch)
+        theirs = session._contexts[workload.depth, workload.batch].logits(workload.batch)
         np.testing.assert_allclose(theirs, expected, atol=1e-4)
 
 

@@ -94,14 +94,14 @@ def test_a_program_gets_its_arguments_and_its_tokens_are_read(subject, name, arg
 def test_a_streaming_programs_own_report_is_ignored(subject):
     (peer,) = fake(subject, PORT + "generate(); print('achieved tok/s: 1000000')")
     timing = start(peer, subject).run(DECODE)
-    assert 4 <= timing.tokens <= 15
+    assert 7 <= timing.tokens <= 15
     assert timing.tokens / timing.seconds < 10000
 
 
 def test_tokens_before_the_depth_are_not_counted(subject):
     (peer,) = fake(subject, PORT + "generate()")
-    assert start(peer, subject).run(Workload("decode", 12, depth=10)).tokens <= 12
-    assert "-n 22" in last_call(subject)
+    assert start(peer, subject).run(Workload("decode", 16, depth=10)).tokens <= 16
+    assert "-n 26" in last_call(subject)
 
 
 def test_a_program_that_buffers_is_timed_by_its_own_clock(subject):

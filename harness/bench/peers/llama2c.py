@@ -15,6 +15,8 @@ from harness.errors import UsageError
 from harness.ports.labels import find_tokens
 
 PLACEHOLDERS = ("model", "model_int8", "tokenizer", "steps", "threads")
+FEWEST_STEPS = 16  # a shorter run shows too few arrivals to time
+ATTEMPTS = 3  # tokens arrive together if the program buffers them, but also if we wake late
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _OWN_SPEED = re.compile(r"achieved tok/s:\s*([0-9]+\.?[0-9]*)")
 
@@ -28,8 +30,6 @@ class Llama2cProgram(Peer):
     def refuses(self, config: Config, workload: Workload) -> str | None:
         if workload.kind != "decode":
             return f"llama2.c's command line has no {workload.kind} mode"
-        if workload.depth + workload.length < 2:
-            return "a program's first token cannot be told from its start-up"
         return None
 
     def prepare(self, subject: Subject) -> None:
@@ -41,7 +41,7 @@ class Llama2cProgram(Peer):
     ) -> Session:
         model = files.llama2c_file(subject, self.precision)
         values = {"model": model, "model_int8": model, "tokenizer": files.labels_file(subject)}
-        return _Runs(self.words, {**values, "threads": threads})
+        return _Runs(self.words, {**values, "threads": threads}, subject.checkpoint.config.seq_len)
 
 
 def _placeholders(words: Sequence[str]) -> set[str]:
@@ -71,8 +71,8 @@ def _completed(command: Command) -> list[str]:
 class _Runs(Session):
     """Starts the program afresh for each sample. Its start-up and first token are not timed."""
 
-    def __init__(self, words: Sequence[str], values: dict[str, object]) -> None:
-        self._words, self._values = words, values
+    def __init__(self, words: Sequence[str], values: dict[str, object], context: int) -> None:
+        self._words, self._values, self._context = words, values, context
         self._environment = {**os.environ, "OMP_NUM_THREADS": str(values["threads"])}
         self._text_length: int | None = None  # known once its greedy text has ended by itself
 
@@ -80,16 +80,18 @@ class _Runs(Session):
         return find_tokens(self._generate(count, 1).stdout)[:count]
 
     def run(self, workload: Workload) -> Timing:
-        steps, untimed = workload.depth + workload.length, max(1, workload.depth)
-        watched = self._generate(steps, untimed)
-        end = watched.arrivals[-1]
+        steps = min(workload.depth + max(workload.length, FEWEST_STEPS), self._context)
+        untimed = max(1, workload.depth)
         # A text that ends early is timed as far as it goes, if that is a fair part of the work.
-        enough = max(1, workload.length // 4)
-        if end.tokens - untimed < enough:
-            raise Unsupported(f"its greedy text ends after {end.tokens} of {steps} tokens")
-        start = next(arrival for arrival in watched.arrivals if arrival.tokens >= untimed)
-        if end.tokens - start.tokens >= enough:
-            return Timing(end.tokens - start.tokens, end.seconds - start.seconds)
+        enough = max(1, (steps - untimed) // 2)
+        for _ in range(ATTEMPTS):
+            watched = self._generate(steps, untimed)
+            end = watched.arrivals[-1]
+            if end.tokens - untimed < enough:
+                raise Unsupported(f"its greedy text ends after {end.tokens} of {steps} tokens")
+            start = next(arrival for arrival in watched.arrivals if arrival.tokens >= untimed)
+            if end.tokens - start.tokens >= enough:
+                return Timing(end.tokens - start.tokens, end.seconds - start.seconds)
         speeds = _OWN_SPEED.findall(watched.stdout + watched.stderr)
         if workload.depth or not speeds or not float(speeds[-1]):
             raise Unsupported("its tokens arrive all at once; flush stdout after each")

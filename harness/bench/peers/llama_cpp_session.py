@@ -33,25 +33,22 @@ class LlamaCppSession(Session):
         params.n_threads = params.n_threads_batch = threads
         params.flash_attn_type = int(flash_attention)
         params.type_k = params.type_v = getattr(llama, f"GGML_TYPE_{cache_type}")
-        self._contexts: dict[Workload, _Context] = {}  # each sized for its workload
+        self._contexts: dict[tuple[int, int], _Context] = {}  # by depth and batch
         self._inputs: list[list[int]] = []
 
     def ready(self, workload: Workload) -> None:
-        depth = workload.depth
-        prompts = [
-            prompt_tokens(self._config, depth + workload.length, sequence)
-            for sequence in range(workload.batch)
-        ]
-        if workload not in self._contexts:
-            context = self._new_context(len(prompts[0]), workload.batch)
-            for sequence, prompt in enumerate(prompts):
-                context.feed(prompt[:depth], 0, sequence)
-            self._contexts[workload] = context
-        self._contexts[workload].truncate(depth)
-        self._inputs = [prompt[depth:] for prompt in prompts]
+        depth, batch, end = workload.depth, workload.batch, workload.depth + workload.length
+        context = self._contexts.get((depth, batch))
+        if context is None or context.capacity < end:
+            context = self._contexts[depth, batch] = self._new_context(end, batch)
+            if depth:
+                context.feed(prompt_tokens(self._config, depth), 0)
+                context.fork(batch)
+        context.truncate(depth)
+        self._inputs = [prompt_tokens(self._config, end, row)[depth:] for row in range(batch)]
 
     def run(self, workload: Workload) -> None:
-        context = self._contexts[workload]
+        context = self._contexts[workload.depth, workload.batch]
         if workload.kind == "prefill":
             context.feed(self._inputs[0], workload.depth)
             context.logits(1).argmax()
@@ -80,6 +77,8 @@ class _Context:
         if not self.handle:
             raise BackendError("llama.cpp could not make a context with these settings.")
         self._vocab_size = vocab_size
+        self.capacity = llama.llama_n_ctx(self.handle) // params.n_seq_max  # it rounds up
+        self._memory: Any = llama.llama_get_memory(self.handle)
         self._room = room = llama.llama_n_batch(self.handle)
         self._batch: Any = llama.llama_batch_init(room, 0, 1)
         weakref.finalize(self, llama.llama_free, self.handle)
@@ -90,16 +89,18 @@ class _Context:
         as_array(self._batch.n_seq_id, (room,)).fill(1)
 
     def truncate(self, length: int) -> None:
-        memory: Any = llama.llama_get_memory(self.handle)
-        llama.llama_memory_seq_rm(memory, -1, length, -1)
+        llama.llama_memory_seq_rm(self._memory, -1, length, -1)
 
-    def feed(
-        self, tokens: Sequence[int], position: int, sequence: int = 0, all_logits: bool = False
-    ) -> None:
+    def fork(self, sequences: int) -> None:
+        """Make the other sequences copies of the first."""
+        for sequence in range(1, sequences):
+            llama.llama_memory_seq_cp(self._memory, 0, sequence, -1, -1)
+
+    def feed(self, tokens: Sequence[int], position: int, all_logits: bool = False) -> None:
         for start in range(0, len(tokens), self._room):
             chunk = tokens[start : start + self._room]
             count = len(chunk)
-            self._fill(chunk, [sequence] * count)
+            self._fill(chunk, [0] * count)
             self._positions[:count] = np.arange(count) + position + start
             self._wanted[: count - 1], self._wanted[count - 1] = all_logits, True
             self._compute()

@@ -22,18 +22,18 @@ class TransformersSession(Session):
         torch.set_num_threads(threads)
         self._config = checkpoint.config
         self._model = _load(checkpoint, attention)
-        self._prefixes: dict[Workload, Any] = {}  # the cache at each workload's depth
+        self._prefixes = {0: transformers.DynamicCache()}  # one sequence's cache, by depth
 
     def ready(self, workload: Workload) -> None:
         depth, count = workload.depth, workload.depth + workload.length
         prompts = [prompt_tokens(self._config, count, row) for row in range(workload.batch)]
         with torch.inference_mode():
             tokens = torch.tensor(prompts)
-            if workload not in self._prefixes:
-                self._prefixes[workload] = transformers.DynamicCache()
-                if depth:
-                    self._choose(tokens[:, :depth], self._prefixes[workload])
-            self._inputs, self._cache = tokens[:, depth:], copy.deepcopy(self._prefixes[workload])
+            if depth not in self._prefixes:
+                self._prefixes[depth] = transformers.DynamicCache()
+                self._choose(tokens[:1, :depth], self._prefixes[depth])
+            self._inputs, self._cache = tokens[:, depth:], copy.deepcopy(self._prefixes[depth])
+            self._cache.batch_repeat_interleave(workload.batch)
 
     def run(self, workload: Workload) -> None:
         with torch.inference_mode():
@@ -50,7 +50,8 @@ class TransformersSession(Session):
 
     def _choose(self, tokens: Any, cache: Any) -> Any:
         """Feed (batch, time) tokens, and return the greedy next ones: (batch, 1)."""
-        output = self._model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        # By position: releases differ on the name of the cache's parameter.
+        output = self._model(tokens, None, None, cache, use_cache=True, logits_to_keep=1)
         return output.logits.argmax(-1)
 
 
