@@ -27,7 +27,6 @@ class LlamaCpp(_Library):
     distributions = ("llama-cpp-python",)
     SETTINGS = {  # noqa: RUF012 - flash attention, and the cache's type
         "flash attention, f16 cache": (True, "F16"),
-        "flash attention, f32 cache": (True, "F32"),
         "plain attention, f16 cache": (False, "F16"),
         "plain attention, f32 cache": (False, "F32"),
     }
