@@ -13,7 +13,7 @@ import click
 from harness.errors import HarnessError
 from harness.text.escapes import for_terminal
 
-COMMANDS = ["run", "check", "eval", "tokenize", "backends", "models"]
+COMMANDS = ["run", "train", "bench", "check", "eval", "tokenize", "backends", "models"]
 
 
 class Commands(click.Group):

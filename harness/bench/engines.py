@@ -1,0 +1,71 @@
+"""The workloads as a backend does them, behind the same interface as any peer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.bench.contracts import Peer, Session, Subject, Workload, prompt_tokens
+from harness.contracts import Backend, Cache, Engine, Options
+from harness.generation.feeding import feed_in_chunks
+
+
+class EngineSession(Session):
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._workload: Workload | None = None
+        self._caches: list[Cache] = []
+        self._inputs: list[list[int]] = []
+
+    def ready(self, workload: Workload) -> None:
+        engine, depth, old = self.engine, workload.depth, self._workload
+        if old is None or (old.depth, old.batch) != (depth, workload.batch):
+            self._caches = []
+        if not self._caches or self._caches[0].capacity < depth + workload.length:
+            self._caches = self._filled_caches(workload)
+        self._workload = workload
+        fed = workload.length if workload.kind == "prefill" else 1
+        self._inputs = [
+            prompt_tokens(engine.config, depth + fed, sequence)[depth:]
+            for sequence in range(workload.batch)
+        ]
+        for cache in self._caches:
+            cache.truncate(depth)
+
+    def _filled_caches(self, workload: Workload) -> list[Cache]:
+        engine, depth = self.engine, workload.depth
+        # Room to grow, so that a longer trial does not pay for the depth again.
+        cache = engine.new_cache(min(engine.config.seq_len, depth + max(workload.length, 256)))
+        list(feed_in_chunks(engine, cache, prompt_tokens(engine.config, depth), "none"))
+        return [cache, *(cache.copy() for _ in range(workload.batch - 1))]
+
+    def run(self, workload: Workload) -> None:
+        engine, caches, inputs = self.engine, self._caches, self._inputs
+        if workload.kind == "prefill":
+            *_, logits = feed_in_chunks(engine, caches[0], inputs[0], "last")
+            logits.argmax()
+            return
+        for _ in range(workload.length):
+            logits = engine.forward([(c, t, "last") for c, t in zip(caches, inputs, strict=True)])
+            inputs = logits.argmax(axis=1, keepdims=True).tolist()
+
+    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """As a prompt and then one decoding step, since each may have kernels of its own."""
+        with self.engine.new_cache(len(tokens)) as cache:
+            parts = filter(None, [tokens[:-1], tokens[-1:]])
+            return np.concatenate([self.engine.forward([(cache, part, "all")]) for part in parts])
+
+
+class BackendPeer(Peer):
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.name, self.precision = backend, backend.name, backend.precision
+
+    def unavailable(self) -> str | None:
+        return self.backend.unavailable()
+
+    def start(
+        self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
+    ) -> EngineSession:
+        return EngineSession(self.backend.load(subject.checkpoint, Options(threads=threads)))

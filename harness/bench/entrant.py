@@ -1,0 +1,201 @@
+"""One contender on one model, at one setting and thread count, and the cells that it fills."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from harness.bench import tasks
+from harness.bench.contracts import Kind, Peer, Unsupported, Workload
+from harness.bench.models import BenchModel
+from harness.bench.plan import FEWEST_REPEATS, Plan, default_length
+from harness.bench.referee import CHECKED_TOKENS, Evidence
+from harness.bench.results import Cell, Status
+from harness.bench.worker import Failure, Worker
+
+SHORTEST_SAMPLE = 0.1  # seconds; a quicker workload is done several times in each sample
+SHORTEST_PROMPT = 8  # fewer tokens than this would time decoding under another name
+DEPTH_BUDGETS = 5  # filling the context happens once, and may take this many times the budget
+LOADED_PER_SECOND = 1e7  # parameters, at the very least
+PROCESS_BYTES = 200 << 20
+
+
+class Entrant:
+    def __init__(
+        self,
+        peer: Peer,
+        setting: str,
+        threads: int,
+        model: BenchModel,
+        plan: Plan,
+        scratch: Path,
+        pace: tasks.Pace | None,  # known for backends only
+    ) -> None:
+        self.peer, self.setting, self.threads = peer, setting, threads
+        self._model, self._plan, self._scratch, self._pace = model, plan, scratch, pace
+        self._worker: Worker | None = None
+        self._taken: dict[Kind, list[tasks.Sample]] = {kind: [] for kind in plan.kinds}
+        self.workloads = {kind: plan.workload(kind, model.config) for kind in plan.kinds}
+        self.repeats = dict.fromkeys(plan.kinds, plan.repeats)
+        self.cells = {kind: self._new_cell(each) for kind, each in self.workloads.items()}
+
+    def _new_cell(self, workload: Workload) -> Cell:
+        asked = self._plan.length
+        return Cell(
+            model=self._model.name,
+            backend=self.peer.name,
+            workload=workload.kind,
+            threads=self.threads,
+            weights="real" if self._model.path else "random",
+            precision=self.peer.precision,
+            length=workload.length,
+            depth=workload.depth,
+            batch=workload.batch,
+            shortened_from=asked if asked and asked > workload.length else None,
+            setting=self.setting,
+        )
+
+    def __str__(self) -> str:
+        return f"{self.peer.name} ({self.setting})" if self.setting else self.peer.name
+
+    @property
+    def running(self) -> list[Kind]:
+        return [kind for kind, cell in self.cells.items() if cell.status == "ok"]
+
+    def end(self, status: Status, reason: str) -> None:
+        for kind in self.running:
+            self.cells[kind].end(status, reason)
+        self.close()
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+    def memory(self) -> int:
+        config = self._model.config
+        workloads = [self.workloads[kind] for kind in self.running]
+        positions = max(each.batch * (each.depth + each.length) for each in workloads)
+        caches = positions * config.n_layers * config.kv_dim * 2 * 4
+        return self.peer.memory(config) + caches + PROCESS_BYTES
+
+    def rule_out(self) -> None:
+        """Skip what is known to be impossible or too slow, before anything is loaded."""
+        config = self._model.config
+        for kind in self.running:
+            workload = self.workloads[kind]
+            with self._guard(kind):
+                if not workload.length:
+                    raise Unsupported(f"the model's context is only {config.seq_len:,} tokens")
+                if reason := self.peer.refuses(config, workload):
+                    raise Unsupported(reason)
+                if self._pace:
+                    least = self._pace.seconds(config, shortest(workload))
+                    if least > self._plan.longest_sample:
+                        raise _too_slow(least)
+                    filling = self._pace.seconds(config, Workload("prefill", workload.depth))
+                    if filling > DEPTH_BUDGETS * self._plan.budget:
+                        raise _too_slow(filling)
+
+    def load(self, tokens: list[int]) -> Evidence | None:
+        """Start the process, and return its output for the referee."""
+        with self._guard(*self.running):
+            worker, began = self._started(), time.perf_counter()
+            if self._pace and self._pace.in_prompt:  # about a second's worth
+                cost = self._pace.in_prompt * self._model.config.n_parameters
+                tokens = tokens[: max(2, int(1 / cost))]
+            evidence = worker.call(self._load_timeout, tasks.evidence, tokens)
+            for kind in self.running:
+                self.cells[kind].warmup_s = time.perf_counter() - began
+            if not isinstance(evidence, list | None) and len(evidence) != len(tokens):
+                raise Failure(f"wrong logits: {len(evidence)} rows for {len(tokens)} tokens")
+            return evidence
+        return None
+
+    def warm_up(self, kind: Kind) -> None:
+        """Work up to the full length, or to the longest that fits the budget. Nothing is kept."""
+        with self._guard(kind):
+            full, cell, longest = self.workloads[kind], self.cells[kind], self._plan.longest_sample
+            self._started()
+            began, fewest = time.perf_counter(), shortest(full).length
+            # Peers are compiled programs, and some have clocks too coarse for a few tokens.
+            usual = min(full.length, default_length(kind, self._model.config))
+            length = fewest if self._pace else usual
+            seconds = self._trial(full, length)
+            if seconds * full.length / length > self._plan.budget / self._plan.repeats:
+                seconds = self._trial(full, length)  # the first may have compiled something
+            while length < full.length:
+                if seconds * full.length / length <= longest:
+                    length = full.length
+                elif (growth := min(4, int(longest / 2 / seconds))) > 1:
+                    length = min(full.length, length * growth)
+                else:
+                    break
+                seconds = self._trial(full, length)
+            while seconds > longest and length // 2 >= fewest:
+                length, seconds = length // 2, seconds / 2
+            if seconds > self._plan.budget:
+                raise _too_slow(seconds)
+            if length < full.length:
+                cell.length, cell.shortened_from = length, cell.shortened_from or full.length
+                self.workloads[kind] = replace(full, length=length)
+            affordable = 0 if length < full.length else int(self._plan.budget / seconds)
+            self.repeats[kind] = min(self._plan.repeats, max(FEWEST_REPEATS, affordable))
+            cell.warmup_s = (cell.warmup_s or 0) + time.perf_counter() - began
+
+    def take_sample(self, kind: Kind) -> None:
+        with self._guard(kind):
+            seconds = min(SHORTEST_SAMPLE, self._plan.budget / self._plan.repeats)
+            cell, taken = self.cells[kind], self._taken[kind]
+            sample = self._started().call(
+                self._plan.timeout, tasks.sample, self.workloads[kind], seconds
+            )
+            taken.append(sample)
+            cell.samples.append(sample.tokens_per_s)
+            cell.own_clock, cell.peak_memory_bytes = sample.own_clock, sample.peak_memory
+            others = sum(each.others_cpu for each in taken) / sum(each.elapsed for each in taken)
+            cell.other_cores = max(0.0, others)
+
+    def _trial(self, workload: Workload, length: int) -> float:
+        trial = replace(workload, length=length)
+        return self._started().call(self._plan.timeout, tasks.sample, trial).seconds
+
+    @property
+    def _load_timeout(self) -> float:
+        return self._plan.load_timeout + self._model.config.n_parameters / LOADED_PER_SECOND
+
+    def _started(self) -> Worker:
+        """The process, or a new one if an earlier cell was the end of it."""
+        if self._worker is None or not self._worker.alive:
+            self._worker = Worker(self._scratch)
+            check = Workload("decode", min(CHECKED_TOKENS, self._model.config.seq_len))
+            room = [*(self.workloads[kind] for kind in self.running), check]
+            job = self.peer, self._model, self._scratch, self.threads, self.setting, room
+            try:
+                seconds = self._worker.call(self._load_timeout, tasks.start, *job)
+            except (Failure, Unsupported):
+                self.close()
+                raise
+            for cell in self.cells.values():
+                cell.load_s = cell.load_s or seconds
+        return self._worker
+
+    @contextmanager
+    def _guard(self, *kinds: Kind) -> Iterator[None]:
+        try:
+            yield
+        except (Failure, Unsupported) as error:
+            status: Status = "failed" if isinstance(error, Failure) else "skipped"
+            for kind in kinds:
+                self.cells[kind].end(status, str(error))
+
+
+def shortest(workload: Workload) -> Workload:
+    fewest = SHORTEST_PROMPT if workload.kind == "prefill" else 1
+    return replace(workload, length=min(workload.length, fewest))
+
+
+def _too_slow(seconds: float) -> Unsupported:
+    return Unsupported(f"too slow for --budget: one sample would take about {seconds:,.1f} s")

@@ -1,0 +1,66 @@
+"""The speed that this machine's memory and arithmetic allow, from measurements of both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from harness.bench import usage
+from harness.bench.contracts import Probe, Workload
+from harness.checkpoint import Checkpoint, Config
+from harness.contracts import Precision
+from harness.errors import HarnessError
+
+LARGEST_BUFFER = 1 << 31  # far beyond any cache, so a larger one would read no differently
+
+
+class Limit(NamedTuple):
+    weight_bytes: int
+    bytes_per_s: float
+    flops: float | None  # the float32 peak says nothing about int8 arithmetic
+
+    def ceiling(self, config: Config, workload: Workload) -> float:
+        """Tokens a second, if nothing but the matrix products took time."""
+        prefill = workload.kind == "prefill"
+        by_memory = self.bytes_per_s / self.weight_bytes
+        by_memory *= workload.length if prefill else workload.batch
+        if self.flops is None:
+            return by_memory
+        classifier = config.vocab_size * config.dim  # a prompt needs it for the last token only
+        weights = _weights_read(config) - (classifier * (1 - 1 / workload.length) if prefill else 0)
+        return min(by_memory, self.flops / (2 * weights))
+
+
+def _weights_read(config: Config) -> int:
+    return config.n_parameters - (0 if config.tied else config.vocab_size * config.dim)
+
+
+class Limits:
+    """Measures each limit once."""
+
+    def __init__(self, probes: Sequence[Probe]) -> None:
+        self._probes = probes
+        self._bandwidth: dict[tuple[int, int], float] = {}
+        self._flops: dict[int, float] = {}
+
+    def measure(self, checkpoint: Checkpoint, precision: Precision, threads: int) -> Limit | None:
+        # The fewest bytes that a contender could keep, so that the limit is a true ceiling.
+        halved = checkpoint.layer(0, "up").dtype in ("float16", "bfloat16")
+        size = _weights_read(checkpoint.config) * (1 if precision == "int8" else 2 if halved else 4)
+        buffer = min(size, LARGEST_BUFFER, usage.free_memory() // 2)
+        if (size, threads) not in self._bandwidth:
+            self._bandwidth[size, threads] = self._best(lambda p: p.read_bandwidth(buffer, threads))
+        if threads not in self._flops:
+            self._flops[threads] = self._best(lambda probe: probe.peak_flops(threads))
+        bandwidth, flops = self._bandwidth[size, threads], self._flops[threads]
+        if not (bandwidth and flops):
+            return None
+        return Limit(size, bandwidth, flops if precision == "float32" else None)
+
+    def _best(self, read: Callable[[Probe], float]) -> float:
+        readings = [0.0]
+        for probe in self._probes:
+            with suppress(HarnessError, MemoryError):  # the cells are then shown without shares
+                readings.append(read(probe))
+        return max(readings)

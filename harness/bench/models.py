@@ -1,0 +1,44 @@
+"""The models to time: real weights where they are at hand, else random ones of the same shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness.checkpoint import Checkpoint, Config
+from harness.formats import read_checkpoint
+from harness.formats.seeded import seeded_checkpoint
+from harness.sources import find_on_disk, load_catalogue, locate_model
+
+STANDARD_MODELS = ("stories260K", "stories15M", "stories42M", "stories110M", "tinyllama")
+
+
+@dataclass(frozen=True)
+class BenchModel:
+    """Enough for another process to open the same weights."""
+
+    name: str
+    config: Config
+    path: Path | None = None  # None means seeded random weights
+
+    def open(self) -> Checkpoint:
+        return read_checkpoint(self.path) if self.path else seeded_checkpoint(self.config)
+
+
+def find_model(name: str, download: bool = False) -> BenchModel:
+    known = None if Path(name).is_file() else load_catalogue().find(name)
+    if known and not download and not find_on_disk(known):
+        return BenchModel(known.name, known.config)
+    source = locate_model(name)
+    config = read_checkpoint(source.weights).config
+    return BenchModel(known.name if known else source.name, config, source.weights)
+
+
+def find_models(names: Iterable[str], download: bool = False) -> list[BenchModel]:
+    """Each model once, under a name of its own."""
+    models: dict[str, BenchModel] = {}
+    for model in dict.fromkeys(find_model(name, download) for name in names):
+        name = f"{model.name} ({len(models) + 1})" if model.name in models else model.name
+        models[name] = replace(model, name=name)
+    return list(models.values())

@@ -1,0 +1,46 @@
+"""What a run is asked to time, and how that becomes a workload for each model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import get_args
+
+from harness.bench.contracts import Kind, Workload
+from harness.checkpoint import Config
+
+KINDS: tuple[Kind, ...] = get_args(Kind)
+FEWEST_REPEATS = 3  # what a slow cell is cut down to, before its length is
+
+# A default length depends on the model alone, never on the machine, so that runs can be compared.
+# (fewest tokens, most tokens, tokens times parameters: up to a second on two cores)
+DEFAULT_LENGTHS = {"decode": (8, 128, 1e10), "prefill": (32, 256, 8e10), "batch": (4, 32, 2.5e9)}
+
+
+def default_length(kind: Kind, config: Config) -> int:
+    fewest, length, work = DEFAULT_LENGTHS[kind]
+    while length > fewest and length * config.n_parameters > work:
+        length //= 2
+    return length
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    kinds: tuple[Kind, ...] = KINDS
+    threads: tuple[int, ...] = (1,)
+    length: int | None = None
+    depth: int = 0
+    batch: int = 8
+    repeats: int = 5
+    budget: float = 6.0  # seconds for all the samples of one cell
+    timeout: float = 60.0  # seconds until a sample counts as hung
+    load_timeout: float = 120.0  # the same for compiling and loading; large models get longer
+
+    @property
+    def longest_sample(self) -> float:
+        return self.budget / min(self.repeats, FEWEST_REPEATS)
+
+    def workload(self, kind: Kind, config: Config) -> Workload:
+        """Cut to the model's context. Its length is 0 if the depth leaves no room."""
+        room = max(0, config.seq_len - self.depth)
+        length = min(self.length or default_length(kind, config), room)
+        return Workload(kind, length, self.depth, self.batch if kind == "batch" else 1)

@@ -1,0 +1,155 @@
+"""The results of a run, and their JSON file."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import statistics
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from harness.atomic import atomic_write
+from harness.errors import UsageError
+
+VERSION = 1
+NOISY_SPREAD = 0.05
+CONTENDED_CORES = 0.25
+
+Status = Literal["ok", "skipped", "failed"]
+FOLDERS = re.compile(r"(?<![\w.~/])/(?:[^/\n:'\"]*[^/\s:'\"]/)+")
+
+
+@dataclass(kw_only=True)
+class Cell:
+    """One contender on one workload. docs/benchmarking.md describes the fields."""
+
+    model: str
+    backend: str
+    workload: str
+    threads: int
+    status: Status = "ok"
+    reason: str | None = None
+    samples: list[float] = field(default_factory=list)
+    weights: Literal["real", "random"] = "real"
+    precision: str = "float32"
+    length: int = 0
+    depth: int = 0
+    batch: int = 1
+    shortened_from: int | None = None
+    setting: str = ""
+    settings_tried: dict[str, float | str | None] = field(default_factory=dict)
+    checked: Literal["logits", "tokens"] | None = None
+    own_clock: bool = False
+    other_cores: float = 0.0
+    group: int = 0
+    load_s: float | None = None
+    warmup_s: float | None = None
+    peak_memory_bytes: int | None = None
+    ceiling_tokens_per_s: float | None = None
+
+    @property
+    def key(self) -> tuple[str, str, str, int]:
+        return self.model, self.backend, self.workload, self.threads
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        return statistics.median(self.samples) if self.samples else None
+
+    @property
+    def spread(self) -> float | None:
+        """Half the interquartile range, over the median."""
+        if len(self.samples) < 2:
+            return None
+        low, median, high = statistics.quantiles(self.samples, method="inclusive")
+        return (high - low) / 2 / median
+
+    @property
+    def noisy(self) -> bool:
+        return (self.spread or 0) > NOISY_SPREAD
+
+    @property
+    def contended(self) -> bool:
+        return self.other_cores > CONTENDED_CORES
+
+    @property
+    def share(self) -> float | None:
+        speed, ceiling = self.tokens_per_s, self.ceiling_tokens_per_s
+        return speed / ceiling if speed and ceiling else None
+
+    @property
+    def first_token_s(self) -> float | None:
+        speed = self.tokens_per_s
+        return self.length / speed if speed and self.workload == "prefill" else None
+
+    def end(self, status: Status, reason: str) -> None:
+        """Leave the cell with a reason and no speed."""
+        self.status, self.samples = status, []
+        self.reason = " ".join(without_folders(reason).split())
+
+    def as_dict(self) -> dict[str, Any]:
+        derived = "tokens_per_s", "spread", "noisy", "contended", "share", "first_token_s"
+        return asdict(self) | {name: getattr(self, name) for name in derived}
+
+
+def without_folders(text: str) -> str:
+    """Results are published, and an error message may quote an absolute path."""
+    return FOLDERS.sub("", text)
+
+
+@dataclass
+class Results:
+    machine: dict[str, Any]
+    contenders: dict[str, dict[str, Any]] = field(default_factory=dict)  # in column order
+    limits: list[dict[str, Any]] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)
+    complete: bool = False
+
+    def add(self, cell: Cell) -> None:
+        """Of a peer's settings the best is kept, with the outcomes of the others."""
+        if cell.setting:
+            cell.settings_tried = {cell.setting: cell.tokens_per_s or cell.reason}
+        for index, rival in enumerate(self.cells):
+            if rival.key == cell.key:
+                self.cells[index] = best = max(rival, cell, key=_merit)
+                best.settings_tried = rival.settings_tried | cell.settings_tried
+                return
+        self.cells.append(cell)
+
+    def as_json(self) -> str:
+        cells = [cell.as_dict() for cell in self.cells]
+        return json.dumps({"version": VERSION, **vars(self), "cells": cells}, indent=1)
+
+    def save(self, path: Path) -> None:
+        with atomic_write(path) as file:
+            file.write(self.as_json().encode() + b"\n")
+
+    @classmethod
+    def load(cls, path: Path) -> Results:
+        try:
+            saved = json.loads(path.read_text(encoding="utf-8-sig"))
+            if (version := saved["version"]) == VERSION:
+                cells = [_cell(each) for each in saved["cells"]]
+                machine, contenders = dict(saved["machine"]), dict(saved["contenders"])
+                return cls(machine, contenders, list(saved["limits"]), cells, saved["complete"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(
+                f"{path} does not hold benchmark results ({type(error).__name__}: {error}). "
+                "Give a file that `harness bench --json` wrote."
+            ) from error
+        raise UsageError(
+            f"{path} is in version {version} of the results format, but this program reads "
+            f"version {VERSION}. Upgrade llama-harness, or run the benchmark again."
+        )
+
+
+def _merit(cell: Cell) -> tuple[bool, bool, int, float]:
+    return cell.status == "ok", cell.status == "failed", cell.length, cell.tokens_per_s or 0
+
+
+def _cell(saved: dict[str, Any]) -> Cell:
+    cell = Cell(**{each.name: saved[each.name] for each in fields(Cell) if each.name in saved})
+    if not all(0 < sample < math.inf for sample in cell.samples):
+        raise ValueError("a sample is not a positive number")
+    return cell

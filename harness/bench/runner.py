@@ -1,0 +1,174 @@
+"""The order of a run: admit the contenders, then for each model load, check, warm up and time."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from harness.bench import machine, tasks, usage
+from harness.bench.contracts import Kind, Peer, Probe
+from harness.bench.engines import BackendPeer
+from harness.bench.entrant import Entrant
+from harness.bench.limits import Limit, Limits
+from harness.bench.models import BenchModel
+from harness.bench.plan import Plan
+from harness.bench.referee import Referee
+from harness.bench.results import Results, Status, without_folders
+from harness.bench.worker import Failure, Worker
+from harness.errors import UsageError
+
+MEMORY_SHARE = 0.8  # of what is free: the contenders' needs are estimates
+
+
+class Benchmark:
+    """``results`` holds finished cells only, so it is fit to show after an interruption too."""
+
+    def __init__(
+        self,
+        models: Sequence[BenchModel],
+        peers: Sequence[Peer],
+        plan: Plan,
+        probes: Sequence[Probe] = (),
+    ) -> None:
+        names = [peer.name for peer in peers]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise UsageError(f"Two contenders are named {repeated[0]}. Give each its own name.")
+        self._models, self._peers, self._plan = models, peers, plan
+        self._limits = Limits(probes)
+        self._paces: dict[str, tasks.Pace] = {}
+        self._barred: dict[str, tuple[Status, str]] = {}
+        self._announce: Callable[[str], None] = lambda activity: None
+        self.total = len(models) * len(peers) * len(plan.kinds) * len(plan.threads)
+        self.results = Results(machine.describe())
+
+    def run(
+        self,
+        announce: Callable[[str], None] = lambda activity: None,
+        on_cells: Callable[[], None] = lambda: None,
+    ) -> Results:
+        self._announce = announce
+        for peer in self._peers:
+            self._admit(peer)
+        for model in self._models:
+            with _scratch() as scratch, ExitStack() as stack:
+                entrants = list(self._entrants(model, Path(scratch)))
+                for entrant in entrants:
+                    stack.callback(entrant.close)
+                for finished, kinds in self._run_model(model, entrants):
+                    for entrant in finished:
+                        for kind in kinds:
+                            self.results.add(entrant.cells[kind])
+                    on_cells()
+        self.results.complete = True
+        return self.results
+
+    def _admit(self, peer: Peer) -> None:
+        about = self.results.contenders[peer.name] = dict[str, object](precision=peer.precision)
+        if reason := peer.unavailable():
+            self._barred[peer.name] = "skipped", reason
+        elif reason := tasks.unsendable(peer):
+            self._barred[peer.name] = "failed", reason
+        elif isinstance(peer, BackendPeer):
+            self._announce(f"checking {peer.name}")
+            about["kernels"], began = peer.backend.kernels(), time.perf_counter()
+            try:
+                with _scratch() as scratch, Worker(Path(scratch)) as worker:
+                    pace = worker.call(self._plan.load_timeout, tasks.admit, peer.backend)
+                self._paces[peer.name] = pace
+            except Failure as failure:
+                self._barred[peer.name] = "failed", str(failure)
+            about["compile_and_check_s"] = time.perf_counter() - began
+        else:
+            about["version"] = without_folders(peer.version() or "") or None
+
+    def _entrants(self, model: BenchModel, scratch: Path) -> Iterator[Entrant]:
+        for threads in self._plan.threads:
+            for peer in self._peers:
+                barred, pace = self._barred.get(peer.name), self._paces.get(peer.name)
+                for setting in [""] if barred else peer.settings():
+                    entrant = Entrant(peer, setting, threads, model, self._plan, scratch, pace)
+                    if barred:
+                        entrant.end(*barred)
+                    entrant.rule_out()
+                    yield entrant
+
+    def _run_model(
+        self, model: BenchModel, entrants: list[Entrant]
+    ) -> Iterator[tuple[list[Entrant], Sequence[Kind]]]:
+        """Yield entrants, and which of their cells have just become final."""
+        groups = _groups(entrants, int(usage.free_memory() * MEMORY_SHARE))
+        yield [entrant for entrant in entrants if not entrant.running], self._plan.kinds
+        referee = Referee(model.open())
+        for number, group in enumerate(groups):
+            limits = {entrant: self._limit(model, entrant) for entrant in group}
+            self._load_and_check(model, group, referee)
+            for kind in self._plan.kinds:
+                self._time(model, group, kind)
+                for entrant, limit in limits.items():
+                    cell, workload = entrant.cells[kind], entrant.workloads[kind]
+                    cell.group = number
+                    # An int8 prompt is bound by arithmetic whose peak is not measured.
+                    if limit and cell.samples and (limit.flops or kind != "prefill"):
+                        cell.ceiling_tokens_per_s = limit.ceiling(model.config, workload)
+                yield group, [kind]
+            for entrant in group:
+                entrant.close()
+
+    def _limit(self, model: BenchModel, entrant: Entrant) -> Limit | None:
+        self._announce(f"{model.name}: measuring the machine's limits")
+        precision, threads = entrant.peer.precision, entrant.threads
+        if limit := self._limits.measure(model.open(), precision, threads):
+            row = {"model": model.name, "precision": precision, "threads": threads}
+            if (row := row | limit._asdict()) not in self.results.limits:
+                self.results.limits.append(row)
+        return limit
+
+    def _load_and_check(self, model: BenchModel, group: list[Entrant], referee: Referee) -> None:
+        outputs = {}
+        for entrant in group:
+            self._announce(f"{model.name}: loading {entrant}")
+            if (evidence := entrant.load(referee.tokens)) is not None:
+                outputs[entrant] = evidence
+        self._announce(f"{model.name}: checking the outputs")
+        referee.study(outputs.values())
+        for entrant, evidence in outputs.items():
+            for cell in entrant.cells.values():
+                cell.checked = "tokens" if isinstance(evidence, list) else "logits"
+            if objection := referee.objection(evidence, entrant.peer.precision):
+                entrant.end("failed", objection)
+
+    def _time(self, model: BenchModel, group: list[Entrant], kind: Kind) -> None:
+        self._announce(f"{model.name}: timing {kind}")
+        for entrant in group:
+            if kind in entrant.running:
+                entrant.warm_up(kind)
+        for repeat in range(self._plan.repeats):
+            first = repeat % len(group)  # so that nobody always goes first
+            for entrant in group[first:] + group[:first]:
+                if kind in entrant.running and repeat < entrant.repeats[kind]:
+                    entrant.take_sample(kind)
+
+
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="harness-bench-")
+
+
+def _groups(entrants: list[Entrant], room: int) -> list[list[Entrant]]:
+    """Those that fit in memory together. Only they can take turns."""
+    groups: list[list[Entrant]] = []
+    for entrant in entrants:
+        if not entrant.running:
+            continue
+        if (need := entrant.memory()) > room:
+            sizes = f"needs about {need / 1e9:,.1f} GB, and {room / 1e9:,.1f} GB can be spared"
+            entrant.end("skipped", f"too large for memory: {sizes}")
+            continue
+        fitting = (each for each in groups if need + sum(map(Entrant.memory, each)) <= room)
+        if group := next(fitting, None):
+            group.append(entrant)
+        else:
+            groups.append([entrant])
+    return groups

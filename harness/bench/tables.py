@@ -1,0 +1,188 @@
+"""Results as text: models down the side, contenders across the top."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from tabulate import tabulate
+
+from harness.bench.results import Cell, Results
+from harness.text.escapes import for_terminal
+
+MARKS = {
+    "~": "noisy: the spread is over 5%",
+    "!": "contended: other processes were using the CPU",
+    "^": "timed by the program's own clock",
+    "?": "its output could not be checked",
+}
+
+
+def render(results: Results, style: str) -> str:
+    if style == "json":
+        return results.as_json()
+    if style == "csv":
+        return _csv(results.cells)
+    return "\n\n".join(_Report(results, markdown=style == "markdown").blocks())
+
+
+def plain(text: object, markdown: bool = False) -> str:
+    """One line that means nothing to a terminal, or to Markdown."""
+    line = for_terminal(" ".join(str(text).split()))
+    # An underscore inside a word is already literal.
+    return (
+        re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line) if markdown else line
+    )
+
+
+def table(rows: Iterable[Sequence[object]], headers: Sequence[str], markdown: bool) -> str:
+    head, *body = ([plain(text, markdown) for text in row] for row in [headers, *rows])
+    return tabulate(body, head, "github" if markdown else "simple", disable_numparse=True)
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def marks(cell: Cell) -> str:
+    applies = cell.noisy, cell.contended, cell.own_clock, cell.checked is None
+    return "".join(mark for mark, on in zip(MARKS, applies, strict=True) if on and cell.samples)
+
+
+def model_label(cell: Cell) -> str:
+    return f"{cell.model} (random weights)" if cell.weights == "random" else cell.model
+
+
+def sections(results: Results) -> dict[str, list[Cell]]:
+    """The cells of each workload and thread count, under a title."""
+    titled: dict[str, list[Cell]] = {}
+    for cell in results.cells:
+        what = f"Batch of {cell.batch}" if cell.workload == "batch" else cell.workload.capitalize()
+        depth = f" at depth {cell.depth:,}" if cell.depth else ""
+        threads = f"{cell.threads} thread{'s' * (cell.threads != 1)}"
+        titled.setdefault(f"{what}{depth}, {threads}", []).append(cell)
+    return titled
+
+
+def contenders(results: Results) -> list[str]:
+    return list(dict.fromkeys([*results.contenders, *(cell.backend for cell in results.cells)]))
+
+
+def machine_line(results: Results) -> str:
+    about = results.machine
+    parts = [about.get("cpu"), f"{about.get('cores')} cores", about.get("system")]
+    kernels = {each.get("kernels") for each in results.contenders.values()}
+    parts += [f"{name} kernels" for name in sorted(filter(None, kernels))]
+    parts += [str(about.get("date", ""))[:10], about.get("commit") and f"commit {about['commit']}"]
+    return ", ".join(filter(None, parts))
+
+
+class _Report:
+    def __init__(self, results: Results, markdown: bool) -> None:
+        self._results, self._markdown = results, markdown
+        self._notes: dict[str, int] = {}
+
+    def blocks(self) -> Iterator[str]:
+        results = self._results
+        yield plain(machine_line(results), self._markdown)
+        if not results.complete:
+            yield "This run was interrupted. These are the cells that it finished."
+        for title, cells in sections(results).items():
+            yield self._titled(f"{title}: tokens a second", *self._speeds(cells))
+        if costs := list(self._costs()):
+            headers = ["model", "contender", "threads", "load", "warm-up", "first token", "memory"]
+            yield self._titled("Costs left out of the speeds", costs, headers)
+        if results.limits:
+            headers = ["model", "precision", "threads", "weights MB", "read GB/s", "peak GFLOPS"]
+            yield self._titled("Measured limits", list(self._limits()), headers)
+        bullet = "- " * self._markdown
+        yield "\n".join(bullet + plain(line, self._markdown) for line in self._legend())
+
+    def _titled(self, title: str, rows: list[list[str]], headers: list[str]) -> str:
+        title = f"**{plain(title, True)}**" if self._markdown else plain(title)
+        return f"{title}\n\n{table(rows, headers, self._markdown)}"
+
+    def _speeds(self, cells: list[Cell]) -> tuple[list[list[str]], list[str]]:
+        names, rows = contenders(self._results), []
+        for model in dict.fromkeys(cell.model for cell in cells):
+            row = {cell.backend: cell for cell in cells if cell.model == model}
+            length = max(cell.length for cell in row.values())
+            texts = [self._speed(row[name]) if name in row else "" for name in names]
+            rows.append([model_label(next(iter(row.values()))), str(length), *texts])
+        return rows, ["model", "tokens", *names]
+
+    def _speed(self, cell: Cell) -> str:
+        if cell.tokens_per_s is None:
+            return f"{cell.status} {self._note(f'{cell.backend}: {cell.reason}')}"
+        parts = [figure(cell.tokens_per_s)]
+        if cell.spread is not None:
+            parts.append(f"±{cell.spread:.0%}")
+        if cell.share is not None:
+            parts.append(f"({cell.share:.0%})")
+        notes = []
+        if cell.shortened_from:
+            cut = f"shortened from {cell.shortened_from:,} tokens to {cell.length:,}"
+            notes.append(f"{cut}, to fit --budget or the model's context")
+        if cell.setting:
+            notes.append(f"{cell.backend} at its best setting: {cell.setting}")
+        if cell.group:
+            notes.append(f"timed in group {cell.group + 1}: not all fit in memory together")
+        return " ".join(filter(None, [*parts, marks(cell), "".join(map(self._note, notes))]))
+
+    def _note(self, text: str) -> str:
+        return f"[{self._notes.setdefault(text, len(self._notes) + 1)}]"
+
+    def _costs(self) -> Iterator[list[str]]:
+        timed: dict[tuple[str, str, int], list[Cell]] = {}
+        for cell in self._results.cells:
+            if cell.samples:
+                timed.setdefault((cell.model, cell.backend, cell.threads), []).append(cell)
+        for (model, name, threads), cells in timed.items():
+            prompts = (
+                f"{figure(cell.first_token_s * 1e3)} ms after {cell.length}"
+                for cell in cells
+                if cell.first_token_s
+            )
+            memory = max(cell.peak_memory_bytes or 0 for cell in cells)
+            times = [f"{seconds or 0:.2f} s" for seconds in (cells[0].load_s, cells[0].warmup_s)]
+            yield [model, name, str(threads), *times, next(prompts, ""), f"{memory / 1e6:,.0f} MB"]
+
+    def _limits(self) -> Iterator[list[str]]:
+        for limit in self._results.limits:
+            sizes = limit["weight_bytes"] / 1e6, limit["bytes_per_s"] / 1e9
+            flops = figure(limit["flops"] / 1e9) if limit["flops"] else ""
+            yield [limit["model"], limit["precision"], limit["threads"], *map(figure, sizes), flops]
+
+    def _legend(self) -> Iterator[str]:
+        results = self._results
+        share = " (share of the measured limit)" if results.limits else ""
+        yield f"Each cell: median ± half the interquartile range{share}."
+        used = "".join(map(marks, results.cells))
+        yield from (f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in used)
+        yield from (f"[{number}] {text}" for text, number in self._notes.items())
+        about = results.contenders.items()
+        if int8 := [name for name, each in about if each.get("precision") == "int8"]:
+            yield f"With int8 weights: {', '.join(int8)}."
+        key = "compile_and_check_s"
+        if checks := [f"{name} {each[key]:.1f} s" for name, each in about if key in each]:
+            yield f"Compiling and the conformance check, once a run: {', '.join(checks)}."
+
+
+def _csv(cells: list[Cell]) -> str:
+    out = io.StringIO()
+    writer = csv.writer(out, lineterminator="\n")
+    rows = [cell.as_dict() for cell in cells]
+    columns = [name for name in next(iter(rows), ()) if name != "settings_tried"]
+    writer.writerow(columns)
+    writer.writerows([_csv_value(row[name]) for name in columns] for row in rows)
+    return out.getvalue().removesuffix("\n")
+
+
+def _csv_value(value: object) -> object:
+    if isinstance(value, list):
+        return " ".join(f"{sample:.6g}" for sample in value)
+    if isinstance(value, str):  # a spreadsheet would run these as formulas
+        return re.sub(r"^(?=[=+\-@])", "'", plain(value))
+    return value

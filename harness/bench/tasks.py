@@ -1,0 +1,142 @@
+"""What runs inside a contender's process. The clock is read here, next to the work."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.bench import usage
+from harness.bench.contracts import Peer, Session, Subject, Workload
+from harness.bench.engines import EngineSession
+from harness.bench.models import BenchModel
+from harness.bench.worker import Failure
+from harness.checkpoint import Checkpoint, Config, RowReader
+from harness.conformance import check_backend
+from harness.contracts import Backend, Options
+from harness.formats.seeded import seeded_checkpoint
+
+_session: Session  # this process serves one
+
+
+class Pace(NamedTuple):
+    """Roughly what one token costs a backend, in seconds for each parameter."""
+
+    alone: float
+    in_prompt: float
+
+    def seconds(self, config: Config, workload: Workload) -> float:
+        together = workload.tokens * self.in_prompt
+        passes = 1 if workload.kind == "prefill" else workload.length
+        return max(together, passes * self.alone) * config.n_parameters
+
+
+class Sample(NamedTuple):
+    tokens_per_s: float
+    seconds: float  # for the workload, once
+    own_clock: bool
+    elapsed: float  # wall time, with the untimed parts
+    others_cpu: float  # CPU seconds that other processes took meanwhile
+    peak_memory: int
+
+
+def admit(backend: Backend) -> Pace:
+    """Run the quick conformance cases. The pace then tells which models are not worth loading."""
+    if failures := check_backend(backend, quick=True).failures:
+        case, why = next(iter(failures.items()))
+        raise Failure(f"fails the conformance case {case}: {why}")
+    # The difference between two sizes leaves out the fixed cost of a call.
+    small, large = (Config(dim, 3 * dim, 1, 2, 2, 64, 16) for dim in (32, 256))
+    extra = large.n_parameters - small.n_parameters
+    costs = zip(_token_seconds(backend, small), _token_seconds(backend, large), strict=True)
+    return Pace(*(max(0.0, high - low) / extra for low, high in costs))
+
+
+def _token_seconds(backend: Backend, config: Config) -> list[float]:
+    costs = []
+    with backend.load(seeded_checkpoint(config), Options()) as engine:
+        session = EngineSession(engine)
+        for workload in Workload("decode", 1), Workload("prefill", 8):
+            times: list[float] = []
+            while len(times) < 2 or (len(times) < 10 and sum(times) < 0.3):
+                times.append(_once(session, workload)[1])
+            costs.append(min(times) / workload.length)
+    return costs
+
+
+def start(
+    peer: Peer,
+    model: BenchModel,
+    scratch: Path,
+    threads: int,
+    setting: str,
+    workloads: Sequence[Workload],
+) -> float:
+    """Load the model, and return the seconds that took, less those spent inventing weights."""
+    global _session
+    checkpoint, inventing = model.open(), list[float]()
+    if model.path is None:
+        checkpoint = _with_timed_reads(checkpoint, inventing)
+    subject = Subject(checkpoint, scratch)
+    peer.prepare(subject)
+    inventing.clear()
+    began = time.perf_counter()
+    _session = peer.start(subject, threads, setting, workloads)
+    return max(0.0, time.perf_counter() - began - sum(inventing))
+
+
+def _with_timed_reads(checkpoint: Checkpoint, seconds: list[float]) -> Checkpoint:
+    def timed(read: RowReader) -> RowReader:
+        def read_rows(start: int, stop: int) -> NDArray[Any]:
+            began = time.perf_counter()
+            rows = read(start, stop)
+            seconds.append(time.perf_counter() - began)
+            return rows
+
+        return read_rows
+
+    tensors = {n: replace(t, read_rows=timed(t.read_rows)) for n, t in checkpoint.tensors.items()}
+    return Checkpoint(checkpoint.config, tensors)
+
+
+def evidence(tokens: list[int]) -> NDArray[np.float32] | list[int] | None:
+    logits = _session.logits(tokens)
+    return np.asarray(logits) if logits is not None else _session.greedy(len(tokens) - 1) or None
+
+
+def sample(workload: Workload, shortest: float = 0.0) -> Sample:
+    """Do the workload, and again until ``shortest`` seconds have passed."""
+    rounds: list[tuple[int, float, bool]] = []
+    others, began = usage.others_cpu(), time.perf_counter()
+    while not rounds or time.perf_counter() - began < shortest:
+        rounds.append(_once(_session, workload))
+    elapsed, others = time.perf_counter() - began, usage.others_cpu() - others
+    tokens, seconds, own_clock = map(sum, zip(*rounds, strict=True))
+    if not (tokens > 0 and 0 < seconds < float("inf")):
+        raise Failure(f"it reported {tokens} tokens in {seconds} s; try a greater --length")
+    rate = tokens / seconds
+    return Sample(
+        rate, workload.tokens / rate, bool(own_clock), elapsed, others, usage.peak_memory()
+    )
+
+
+def _once(session: Session, workload: Workload) -> tuple[int, float, bool]:
+    session.ready(workload)
+    began = time.perf_counter()
+    timing = session.run(workload)
+    seconds = time.perf_counter() - began
+    return (workload.tokens, seconds, False) if timing is None else (*timing, True)
+
+
+def unsendable(peer: Peer) -> str | None:
+    try:
+        pickle.dumps(peer)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        return f"it cannot be pickled into another process: {error}"
+    return None

@@ -1,0 +1,48 @@
+"""How much of the machine is in use, by this process and by others."""
+
+from __future__ import annotations
+
+import os
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+BUSY = ("user", "nice", "system", "irq", "softirq", "steal")  # steal: taken by other guests
+
+
+def others_cpu() -> float:
+    """A counter of the CPU seconds that other processes spend on the cores that we may use."""
+    cores = psutil.cpu_times(percpu=True)
+    if hasattr(os, "sched_getaffinity"):
+        allowed = os.sched_getaffinity(0)
+        cores = [core for number, core in enumerate(cores) if number in allowed] or cores
+    busy = sum(getattr(core, state, 0.0) for core in cores for state in BUSY)
+    own = sum(os.times()[:4])  # with the programs that have ended
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            own += sum(child.cpu_times()[:4])
+    return busy - own
+
+
+def peak_memory() -> int:
+    """The most bytes that this process, or a program that it ran, has had resident."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    own, programs = (
+        resource.getrusage(who).ru_maxrss * unit
+        for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    )
+    with suppress(OSError, IndexError):  # Linux's ru_maxrss starts from the parent's
+        own = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return max(own, programs)
+
+
+def free_memory() -> int:
+    """Available bytes, or a container's limit if that is less."""
+    limits = [int(psutil.virtual_memory().available)]
+    for name in "memory.max", "memory/memory.limit_in_bytes":
+        with suppress(OSError, ValueError):  # no such file, or a limit of "max"
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)

@@ -1,0 +1,236 @@
+"""``harness bench``."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from harness import plugins
+from harness.bench.contracts import Kind, Peer
+from harness.bench.plan import KINDS, Plan
+from harness.cli.output import remark
+from harness.cli.progress import progress_bar
+from harness.cores import thread_count
+from harness.errors import UsageError
+
+if TYPE_CHECKING:
+    from harness.bench.results import Results
+    from harness.bench.runner import Benchmark
+
+SAVED = click.Path(exists=True, dir_okay=False, path_type=Path)
+OUTPUT = click.Path(dir_okay=False, path_type=Path)
+COUNT = click.IntRange(min=1)
+DAY = 86_400
+
+
+def _thread_counts(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[int]:
+    return [COUNT(part) for text in texts for part in text.split(",")]
+
+
+def _seconds(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value <= DAY:
+        raise click.BadParameter(f"it must be above 0, and at most {DAY:,}.")
+    return value
+
+
+def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
+    more = {"type": COUNT, "metavar": "N", "show_default": True} | more
+    return click.option(*names, help=help, **more)
+
+
+@click.command("bench")
+@click.argument("names", metavar="[MODEL]...", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="The standard models and installed peers.")
+@click.option("--download", is_flag=True, help="Fetch missing models, not time random weights.")
+@click.option("--backend", "backends", metavar="NAME", multiple=True, help="[default: all]")
+@click.option(
+    "--peer", "peers", metavar="NAME[=COMMAND]", multiple=True, help="Another program to time."
+)
+@click.option("--no-peers", is_flag=True, help="With --all: leave out the installed peers.")
+@click.option("--workload", "kinds", type=click.Choice(KINDS), multiple=True, help="[default: all]")
+@_count("--length", help="Tokens in each sequence of a sample. [default: by the model's size]")
+@_count("--depth", type=click.IntRange(min=0), default=0, help="Tokens already in the context.")
+@_count("--batch", type=click.IntRange(1, 1024), default=Plan.batch, help="Sequences in a batch.")
+@click.option(
+    "-j",
+    "--threads",
+    metavar="N[,N...]",
+    multiple=True,
+    callback=_thread_counts,
+    help="Thread counts to sweep. [default: one for each usable core]",
+)
+@_count("--repeats", type=click.IntRange(1, 1000), default=Plan.repeats, help="Samples in a cell.")
+@click.option(
+    "--budget",
+    type=float,
+    callback=_seconds,
+    default=Plan.budget,
+    metavar="SECONDS",
+    show_default=True,
+    help="Time for one cell's samples. A slower cell is shortened or skipped.",
+)
+@click.option(
+    "--timeout",
+    type=float,
+    callback=_seconds,
+    metavar="SECONDS",
+    help="When a contender counts as hung. [default: 60, or ten budgets]",
+)
+@click.option(
+    "--format",
+    "style",
+    type=click.Choice(["terminal", "markdown", "csv", "json"]),
+    default="terminal",
+    help="How to print the results.",
+)
+@click.option("--json", "json_file", type=OUTPUT, help="Save the results here as cells finish.")
+@click.option("--chart", type=OUTPUT, help="Draw the results in a .png, .svg or .pdf file.")
+@click.option("--show", type=SAVED, help="Time nothing: print or draw these saved results.")
+@click.option("--compare", type=SAVED, nargs=2, metavar="OLD NEW", help="Compare saved results.")
+def command(
+    names: tuple[str, ...],
+    everything: bool,
+    style: str,
+    json_file: Path | None,
+    chart: Path | None,
+    show: Path | None,
+    compare: tuple[Path, Path] | None,
+    **choices: Any,
+) -> None:
+    """Time backends and other programs side by side, after checking their answers.
+
+    --backend, --peer and --workload may be repeated.
+
+    \b
+    Examples:
+      harness bench --all --json results.json
+      harness bench stories15M --workload decode -j 1,2
+      harness bench --show results.json --format markdown --chart results.png
+    """
+    from harness.bench.chart import require_drawable
+    from harness.bench.compare import comparison
+    from harness.bench.results import Results
+
+    if [bool(names or everything), bool(show), bool(compare)].count(True) != 1:
+        raise click.UsageError("Give models or --all, or else one of --show and --compare.")
+    if compare:
+        if json_file or chart or style in ("csv", "json"):
+            raise click.UsageError("--compare only prints a table, for a terminal or as Markdown.")
+        old, new = map(Results.load, compare)
+        click.echo(comparison(old, new, markdown=style == "markdown"))
+        return
+    if chart:
+        require_drawable(chart)
+    for path in filter(None, [json_file, chart]):
+        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise UsageError(f"Cannot write {path}. Check that its folder exists and is writable.")
+    if show:
+        _report(Results.load(show), style, json_file, chart)
+        return
+    benchmark = _benchmark(names, everything, **choices)
+    try:
+        _run(benchmark, json_file)
+    finally:
+        if benchmark.results.cells:
+            _report(benchmark.results, style, json_file, chart)
+    statuses = {cell.status for cell in benchmark.results.cells}
+    if "failed" in statuses and "ok" not in statuses:
+        raise click.exceptions.Exit(1)
+
+
+def _benchmark(
+    names: tuple[str, ...],
+    everything: bool,
+    download: bool,
+    backends: tuple[str, ...],
+    peers: tuple[str, ...],
+    no_peers: bool,
+    kinds: tuple[Kind, ...],
+    threads: list[int],
+    timeout: float | None,
+    **sizes: Any,
+) -> Benchmark:
+    from harness.bench.models import STANDARD_MODELS, find_models
+    from harness.bench.runner import Benchmark
+
+    cores = thread_count(None)
+    if any(count > cores for count in threads):
+        remark(f"Only {cores} cores are usable, so no more threads than that are timed.")
+    timeout = timeout or max(Plan.timeout, 10 * sizes["budget"])
+    plan = Plan(
+        kinds=tuple(dict.fromkeys(kinds)) or KINDS,
+        threads=tuple(dict.fromkeys(map(thread_count, threads))) or (cores,),
+        timeout=timeout,
+        load_timeout=2 * timeout,
+        **sizes,
+    )
+    registry = plugins.installed()
+    contenders = _contenders(backends, peers, everything and not (backends or no_peers))
+    probes = registry.probes()
+    for plugin, error in registry.failures.items():
+        remark(f"The plugin {plugin} failed to load, so it is not timed. {error}")
+    models = find_models([*(STANDARD_MODELS if everything else ()), *names], download)
+    return Benchmark(models, contenders, plan, probes)
+
+
+def _contenders(backends: tuple[str, ...], specs: tuple[str, ...], installed: bool) -> list[Peer]:
+    from harness.bench.engines import BackendPeer
+    from harness.bench.peers import parse_peer
+
+    registry = plugins.installed()
+    chosen = map(registry.backend, dict.fromkeys(backends))
+    peers = [peer for spec in dict.fromkeys(specs) for peer in parse_peer(spec)]
+    named = {peer.name for peer in peers}
+    if installed:
+        peers += [p for p in registry.peers() if p.name not in named and not p.unavailable()]
+    return [*map(BackendPeer, chosen if backends else registry.backends.values()), *peers]
+
+
+def _run(benchmark: Benchmark, json_file: Path | None) -> None:
+    results, said = benchmark.results, [""]
+    with _ending_like_ctrl_c(), progress_bar("Timing", "cells") as update:
+
+        def announce(activity: str) -> None:
+            update(len(results.cells), benchmark.total)
+            if activity != said[0] and not sys.stderr.isatty():
+                remark(f"[{len(results.cells)}/{benchmark.total} cells] {activity}")
+            said[0] = activity
+
+        def save() -> None:
+            if json_file and results.cells:
+                results.save(json_file)
+
+        benchmark.run(announce, save)
+
+
+@contextmanager
+def _ending_like_ctrl_c() -> Iterator[None]:
+    """So that `kill` and a closed terminal leave no process or scratch file either."""
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _report(results: Results, style: str, json_file: Path | None, chart: Path | None) -> None:
+    from harness.bench.chart import draw
+    from harness.bench.tables import render
+
+    try:
+        click.echo(render(results, style))
+    finally:  # whatever became of stdout
+        if json_file:
+            results.save(json_file)
+    if chart:
+        draw(results, chart)
