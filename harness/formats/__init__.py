@@ -6,18 +6,20 @@ from pathlib import Path
 
 from harness.checkpoint import Checkpoint
 from harness.errors import CheckpointError
-from harness.formats import huggingface, llama2c, signatures
+from harness.formats import huggingface, llama2c, notorch, signatures
 from harness.formats.weights_file import WeightsFile
 
 __all__ = ["read_checkpoint"]
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Open a llama2.c file or a Hugging Face folder. Weights are read only when asked for."""
+    """Open a model of any format. Weights are read only when asked for."""
     try:
         if folder := huggingface.folder_of(path):
             return huggingface.read(folder, path if path.suffix == ".safetensors" else None)
         file = WeightsFile(path)
+        if notorch.is_notorch(path):
+            return notorch.read(file)
         signatures.refuse_foreign(file)
         return llama2c.read(file)
     except OSError as error:

@@ -31,6 +31,7 @@ DEFAULTS: dict[str, Any] = {
     "rope_theta": 10000.0,
     "hidden_act": "silu",
 }
+VERSION_KEY, VERSION = "llama_harness_format", 1  # in the folders that we write
 OTHER_RUNNER = "Choose a plain Llama model, or run this one with transformers or llama.cpp."
 
 
@@ -47,6 +48,11 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_config(path: Path) -> Config:
     settings = DEFAULTS | _without_nulls(read_json(path))
     try:
+        if settings.get(VERSION_KEY, VERSION) != VERSION:
+            raise CheckpointError(
+                f"its format is version {settings[VERSION_KEY]}, and only {VERSION} can be read. "
+                "Upgrade llama-harness."
+            )
         _refuse_other_models(settings)
         settings.setdefault("num_key_value_heads", settings["num_attention_heads"])
         if not isinstance(settings["tie_word_embeddings"], bool):
@@ -59,6 +65,39 @@ def read_config(path: Path) -> Config:
         raise CheckpointError(f"{path} lacks {error}. Add it, or download it again.") from error
     except CheckpointError as error:
         raise CheckpointError(f"{path}: {error}") from error
+
+
+def config_settings(config: Config, dtype: str) -> dict[str, Any]:
+    """The contents of config.json, in transformers 4's spelling, which 5 also reads."""
+    scaling: dict[str, Any] | None
+    match config.rope_scaling:
+        case None:
+            scaling = None
+        case LinearScaling(factor):
+            scaling = {"rope_type": "linear", "factor": factor}
+        case Llama3Scaling(factor, low, high, context):
+            scaling = {
+                "rope_type": "llama3",
+                "factor": factor,
+                "low_freq_factor": low,
+                "high_freq_factor": high,
+                "original_max_position_embeddings": context,
+            }
+        case _:
+            raise CheckpointError(
+                "config.json holds only linear and llama3 RoPE scaling. "
+                "Keep this model in its own format."
+            )
+    return {
+        VERSION_KEY: VERSION,
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_act": "silu",
+        "torch_dtype": dtype,
+        **{key: getattr(config, field) for field, key in KEYS.items()},
+        "rope_theta": config.rope_base,
+        "rope_scaling": scaling,
+    }
 
 
 def _refuse_other_models(settings: dict[str, Any]) -> None:

@@ -7,9 +7,12 @@ mapped pages resident or read the whole tensor each time.
 from __future__ import annotations
 
 import json
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from harness.atomic import atomic_write
 from harness.checkpoint import DType, Tensor
 from harness.errors import CheckpointError
 from harness.formats.signatures import refuse_placeholder
@@ -52,6 +55,23 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         read_rows = file.rows(body + entry["data_offsets"][0], shape, bits)
         tensors[name] = Tensor(name, shape, dtype, read_rows)
     return tensors
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write a block of rows at a time; the library would need every tensor in memory at once."""
+    stored_as = {ours: (theirs, int(bits[-1])) for theirs, (ours, bits) in DTYPES.items()}
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        dtype, width = stored_as[tensor.dtype]
+        start, end = end, end + width * math.prod(tensor.shape)
+        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % LENGTH_BYTES)  # aligns the data
+    with atomic_write(path) as file:
+        file.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
+        for tensor in tensors.values():
+            file.writelines(tensor.stored(*rows).data for rows in tensor.blocks())
 
 
 def _read_header(file: WeightsFile) -> tuple[int, dict[str, Any]]:

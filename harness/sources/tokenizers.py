@@ -6,6 +6,7 @@ from pathlib import Path
 
 from harness.errors import DownloadError, TokenizerError
 from harness.formats.huggingface import folder_of
+from harness.formats.notorch import is_notorch
 from harness.sources import places
 from harness.sources.catalogue import RemoteFile, load_catalogue
 from harness.sources.models import ModelSource
@@ -17,6 +18,11 @@ PASS_ONE = "Pass the model's tokenizer with -z (tokenizer= in Python)."
 
 def locate_tokenizer(source: ModelSource, vocab_size: int) -> Path:
     """Look beside the model, then in the search folders, then in the catalogue."""
+    if is_notorch(source.weights):
+        raise TokenizerError(
+            f"{source.weights} is a llama2-notorch checkpoint, which does not store its "
+            "vocabulary. Pass the text that it was trained on with -z (tokenizer= in Python)."
+        )
     own_folder = folder_of(source.weights)
     if own_folder and any((own_folder / name).exists() for name in FOLDER_TOKENIZERS):
         return own_folder

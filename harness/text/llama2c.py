@@ -18,7 +18,7 @@ from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary
 _RECORD = struct.Struct("<fI")
 _LONGEST_PIECE = 4096  # far above any real piece; it bounds what a wrong file makes us read
 _FIRST_BYTE = 3
-_FIXED_KINDS = (Kind.UNKNOWN, Kind.CONTROL, Kind.CONTROL, *[Kind.BYTE] * 256)
+FIXED_KINDS = (Kind.UNKNOWN, Kind.CONTROL, Kind.CONTROL, *[Kind.BYTE] * 256)
 
 
 def read_vocabulary(path: Path) -> Vocabulary:
@@ -26,7 +26,7 @@ def read_vocabulary(path: Path) -> Vocabulary:
     texts, scores = _read_records(path)
     pieces = [text.strip() for text in texts[:_FIRST_BYTE]] + list(BYTE_PIECES)
     pieces += [text.replace(" ", SPACE_MARK) for text in texts[len(pieces) :]]
-    kinds = [*_FIXED_KINDS] + [Kind.NORMAL] * (len(texts) - len(_FIXED_KINDS))
+    kinds = [*FIXED_KINDS] + [Kind.NORMAL] * (len(texts) - len(FIXED_KINDS))
     for token, text in enumerate(texts):
         # An exporter may put newlines around special tokens, as it does around BOS and EOS.
         if "<|" in text and MARKER.fullmatch(text.strip()):
@@ -35,16 +35,28 @@ def read_vocabulary(path: Path) -> Vocabulary:
 
 
 def write_vocabulary(path: Path, vocabulary: Vocabulary) -> None:
-    """Write the current dialect, or refuse a vocabulary that would read back as another."""
+    contents = vocabulary_bytes(vocabulary)
+    with atomic_write(path) as file:
+        file.write(contents)
+
+
+def vocabulary_bytes(vocabulary: Vocabulary) -> bytes:
+    """A file in the current dialect. A vocabulary that would read back as another is refused."""
     _require_storable(vocabulary)
     texts = [piece.replace(SPACE_MARK, " ") for piece in vocabulary.pieces]
     for token in (vocabulary.bos_id, vocabulary.eos_id):
         texts[token] = f"\n{texts[token]}\n"
     records = [text.encode() for text in texts]
-    with atomic_write(path) as file:
-        file.write(struct.pack("<i", max(map(len, records))))
-        for record, score in zip(records, vocabulary.scores, strict=True):
-            file.write(_RECORD.pack(score, len(record)) + record)
+    return struct.pack("<i", max(map(len, records))) + b"".join(
+        _RECORD.pack(score, len(record)) + record
+        for record, score in zip(records, vocabulary.scores, strict=True)
+    )
+
+
+def kind_of(piece: str) -> Kind:
+    """What a reader takes a piece after the first 259 to be."""
+    is_marker = MARKER.fullmatch(piece.replace(SPACE_MARK, " ").strip())
+    return Kind.USER_DEFINED if is_marker else Kind.NORMAL
 
 
 def _require_storable(vocabulary: Vocabulary) -> None:
@@ -56,10 +68,10 @@ def _require_storable(vocabulary: Vocabulary) -> None:
             "Keep the tokenizer in its own format."
         )
 
-    fixed = len(_FIXED_KINDS)
+    fixed = len(FIXED_KINDS)
     if (
         (vocabulary.bos_id, vocabulary.eos_id) != (1, 2)
-        or tuple(vocabulary.kinds[:fixed]) != _FIXED_KINDS
+        or tuple(vocabulary.kinds[:fixed]) != FIXED_KINDS
         or tuple(vocabulary.pieces[_FIRST_BYTE:fixed]) != BYTE_PIECES
     ):
         raise refusal("it does not start with unknown, BOS, EOS and the 256 bytes")
@@ -67,8 +79,7 @@ def _require_storable(vocabulary: Vocabulary) -> None:
         piece = vocabulary.pieces[token]
         if not 0 < len(piece.encode()) <= _LONGEST_PIECE:
             raise refusal(f"token {token:,} is empty or over {_LONGEST_PIECE:,} bytes long")
-        is_marker = MARKER.fullmatch(piece.replace(SPACE_MARK, " ").strip())
-        if vocabulary.kinds[token] is not (Kind.USER_DEFINED if is_marker else Kind.NORMAL):
+        if vocabulary.kinds[token] is not kind_of(piece):
             raise refusal(f"exactly the pieces shaped <|name|> are special there, unlike {piece!r}")
 
 
@@ -105,6 +116,6 @@ def _read_records(path: Path) -> tuple[list[str], list[float]]:
                 raise refusal("is empty")
             texts.append(text)
             scores.append(score)
-    if len(texts) < len(_FIXED_KINDS):
+    if len(texts) < len(FIXED_KINDS):
         raise refusal("is missing, so the file is cut short")
     return texts, scores

@@ -5,8 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from harness.errors import TokenizerError
+from harness.text.byte_vocabulary import ByteTokenizer, read_alphabet
 from harness.text.llama2c import read_vocabulary
 from harness.text.merging import MergingTokenizer
+from harness.text.saving import PIPELINE, load_own
 from harness.text.tokenizer import Tokenizer
 
 _FOLDER_FILES = ("tokenizer.json", "tokenizer.model")  # the first one present wins
@@ -14,10 +16,15 @@ _LARGEST_FILE = 256 << 20  # bytes; the largest published tokenizers are about a
 
 
 def load_tokenizer(path: Path, model_vocab_size: int | None = None) -> Tokenizer:
-    """Open a llama2.c ``.bin``, a ``.model``, a ``tokenizer.json`` or a Hugging Face folder."""
+    """Open a llama2.c ``.bin``, a ``.model``, a ``tokenizer.json`` or a Hugging Face folder.
+
+    Any other text file stands for its distinct bytes, which are llama2-notorch's vocabulary.
+    """
     try:
         if path.is_dir():
             path = _file_in(path)
+        if _is_training_text(path):
+            return ByteTokenizer(read_alphabet(path, model_vocab_size))
         _refuse_impostor(path)
         if path.suffix.lower() in (".json", ".model"):
             tokenizer = _load_with_settings(path)
@@ -54,6 +61,14 @@ def _file_in(folder: Path) -> Path:
     )
 
 
+def _is_training_text(path: Path) -> bool:
+    if path.suffix.lower() in (".bin", ".json", ".model"):
+        return False
+    with path.open("rb") as file:
+        head = file.read(256)
+    return bool(head) and 0 not in head  # a llama2.c tokenizer starts with a small int32
+
+
 def _refuse_impostor(path: Path) -> None:
     """Name the things that a failed download, or a slip, leaves in a tokenizer's place."""
     with path.open("rb") as file:
@@ -75,6 +90,8 @@ def _load_with_settings(path: Path) -> Tokenizer:
     from harness.text.settings import Settings
 
     try:
+        if path.name == PIPELINE and (own := load_own(path.parent)):
+            return own
         settings = Settings.read(path.parent)
         if path.suffix.lower() == ".json":
             from harness.text.tokenizer_json import JsonTokenizer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from heapq import heappop, heappush
 
 from harness.text.tokenizer import END_OF_TURN, SPACE_MARK, Tokenizer
@@ -17,7 +18,7 @@ class MergingTokenizer(Tokenizer):
     """Encodes with a scored vocabulary that has all 256 bytes, under llama2.c's BOS rules."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
+        self._vocabulary = vocabulary
         self.vocab_size = len(vocabulary)
         self.bos_id = vocabulary.bos_id
         self.adds_bos = True
@@ -29,7 +30,17 @@ class MergingTokenizer(Tokenizer):
         byte_ids = vocabulary.ids_of(Kind.BYTE)
         self._byte_ids = [byte_ids[piece] for piece in BYTE_PIECES]
         # Unless some piece spans two words, each word can be merged alone, and just once.
-        self._splits_words = not _INNER_SPACE.search(" ".join(self._ids))
+        self.splits_words = not _INNER_SPACE.search(" ".join(self._ids))
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._vocabulary
+
+    @cached_property
+    def files(self) -> Mapping[str, bytes]:
+        from harness.text.saving import scored_files
+
+        return scored_files(self._vocabulary)
 
     def has_prefix_space(self, token: int) -> bool:
         return self.piece(token).startswith(SPACE_MARK)
@@ -37,7 +48,7 @@ class MergingTokenizer(Tokenizer):
     def _encode_plain(self, text: str, after: int | None) -> list[int]:
         # As in transformers, text that follows a special token gets no space before it.
         text = (" " + text if after is None else text).replace(" ", SPACE_MARK)
-        words = _WORD.findall(text) if self._splits_words else [text]
+        words = _WORD.findall(text) if self.splits_words else [text]
         ids_of = {word: self._encode_word(word) for word in set(words)}
         return [token for word in words for token in ids_of[word]]
 

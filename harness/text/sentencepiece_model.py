@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
 
 from harness.errors import TokenizerError
+from harness.text.llama2c import FIXED_KINDS
+from harness.text.merging import MergingTokenizer
 from harness.text.settings import Settings
 from harness.text.tokenizer import MARKER, SPACE_MARK, Tokenizer
-from harness.text.vocabulary import Kind, piece_bytes
+from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary, piece_bytes
 
 # The protobuf `normalizer_spec { add_dummy_prefix: false }`. Appended fields override earlier ones.
 _NO_PREFIX_SPACE = b"\x1a\x02\x18\x00"
+# Text that every normaliser changes.
+_PROBE = " Two  spaces,\ta ﬁne naïve\nline: 東京 12345 "
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -27,7 +33,7 @@ class SentencePieceTokenizer(Tokenizer):
             raise TokenizerError(
                 f"{path} is not a whole SentencePiece model. Download or export it again."
             ) from None
-        self._model = model
+        self._model, self._contents, self._settings = model, contents, settings
         self._prefix_space = settings.prefix_space
         self._adds_space = self._prefix_space != "never" and model.normalize("a")[0] == SPACE_MARK
 
@@ -45,6 +51,28 @@ class SentencePieceTokenizer(Tokenizer):
         self.stop_ids = settings.stop_ids(ids.get, eos)
         if bos is not None and not (settings.tokenizer or settings.model):
             self.stop_ids |= {bos}  # outside a Hugging Face folder, llama2.c's rules hold
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary | None:
+        own = range(self._own_size)
+        pieces = [self._pieces.get(token, "") for token in range(self.vocab_size)]
+        if tuple(pieces[3 : len(FIXED_KINDS)]) != BYTE_PIECES or self.bos_id != 1 or "" in pieces:
+            return None
+        scores = [self._model.get_score(t) if t in own else 0.0 for t in range(self.vocab_size)]
+        rest = pieces[len(FIXED_KINDS) :]
+        kinds = [Kind.USER_DEFINED if piece in self.markers else Kind.NORMAL for piece in rest]
+        vocabulary = Vocabulary(pieces, scores, [*FIXED_KINDS, *kinds])
+        # The library does not tell a model's type or normaliser, but its ids do.
+        probe = _PROBE + "".join(rest[:: max(1, len(rest) // 300)])
+        merged = MergingTokenizer(vocabulary).encode_parts([probe])
+        return vocabulary if merged == self.encode_parts([probe]) else None
+
+    @cached_property
+    def files(self) -> Mapping[str, bytes]:
+        # transformers would convert the model its own way, and drop a leading space.
+        if not self._settings.companions and self.vocabulary:
+            return MergingTokenizer(self.vocabulary).files
+        return self._settings.files("LlamaTokenizer") | {"tokenizer.model": self._contents}
 
     def has_prefix_space(self, token: int) -> bool:
         return self._adds_space and self.piece(token).startswith(SPACE_MARK)

@@ -14,6 +14,15 @@ from harness.text.tokenizer import END_OF_TURN
 # Finds a piece's id, if the vocabulary has that piece.
 Lookup = Callable[[str], int | None]
 
+# What belongs to a tokenizer besides its main file.
+_COMPANIONS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -23,6 +32,7 @@ class Settings:
     generation: dict[str, Any]
     model: dict[str, Any]
     added: dict[str, int]  # tokens appended to a SentencePiece model
+    companions: dict[str, bytes]  # read now, since the folder may be gone when they are saved
 
     @classmethod
     def read(cls, folder: Path) -> Settings:
@@ -31,7 +41,13 @@ class Settings:
         tokenizer, generation, model, added = (read_json(p) if p.exists() else {} for p in paths)
         for token, entry in tokenizer.get("added_tokens_decoder", {}).items():
             added[entry["content"]] = int(token)
-        return cls(tokenizer, generation, model, added)
+        present = (folder / name for name in _COMPANIONS if (folder / name).exists())
+        return cls(tokenizer, generation, model, added, {p.name: p.read_bytes() for p in present})
+
+    def files(self, tokenizer_class: str) -> dict[str, bytes]:
+        """The companions, with a tokenizer_config.json that names this class if there is none."""
+        config = json.dumps({"tokenizer_class": tokenizer_class}).encode()
+        return {"tokenizer_config.json": config} | self.companions
 
     @property
     def prefix_space(self) -> str:

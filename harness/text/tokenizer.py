@@ -6,9 +6,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from harness.errors import UsageError
 from harness.text.stream import StreamDecoder
+
+if TYPE_CHECKING:
+    from harness.text.vocabulary import Vocabulary
 
 SPACE_MARK = "▁"  # how SentencePiece spells a space
 MARKER = re.compile(r"<\|[^\s|]+\|>")  # a special token that a raw prompt may hold
@@ -23,6 +27,16 @@ class Tokenizer(ABC):
     adds_bos: bool  # whether the model expects BOS before every prompt
     stop_ids: frozenset[int]  # generating any of these ends the text
     markers: Mapping[str, int]  # the special tokens that are matched whole in a raw prompt
+
+    @property
+    def vocabulary(self) -> Vocabulary | None:
+        """The scored pieces that llama2.c and llama.cpp need, if merging them gives these ids."""
+        return None
+
+    @property
+    @abstractmethod
+    def files(self) -> Mapping[str, bytes]:
+        """What a Hugging Face folder holds of this tokenizer, by file name."""
 
     def encode(self, text: str, bos: bool | None = None) -> list[int]:
         """The ids of a raw prompt. ``bos`` defaults to the model's own rule."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,13 @@ from typing import Any
 import tokenizers
 
 from harness.errors import TokenizerError
+from harness.text.byte_level import TO_LATIN_1
+from harness.text.saving import PIPELINE, PLAIN_CLASS
 from harness.text.settings import Settings, read_json
 from harness.text.tokenizer import MARKER, SPACE_MARK, Tokenizer
 from harness.text.vocabulary import BYTE_PIECES, Kind, piece_bytes
 
 _TEXT_IN_A_PROMPT = {"<s>", "</s>", "<unk>"}
-
-# Byte-level BPE spells a visible Latin-1 byte as itself, and the others from U+0100 upwards.
-_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_TO_LATIN_1 = dict(enumerate(sorted(set(range(256)) - _VISIBLE), start=0x100))
 
 
 class JsonTokenizer(Tokenizer):
@@ -27,6 +25,7 @@ class JsonTokenizer(Tokenizer):
 
     def __init__(self, path: Path, settings: Settings) -> None:
         self._spec = spec = read_json(path)
+        self._files = settings.files(PLAIN_CLASS) | {PIPELINE: path.read_bytes()}
         _adapt(spec, settings)
         try:
             self._library = library = _build(spec)
@@ -60,6 +59,10 @@ class JsonTokenizer(Tokenizer):
         self.bos_id = settings.bos_id(lookup, lookup("<s>") if own_bos is None else own_bos)
         self.adds_bos = self.bos_id is not None and settings.adds_bos(default=own_bos is not None)
         self.stop_ids = settings.stop_ids(lookup, lookup("</s>"))
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        return self._files
 
     def has_prefix_space(self, token: int) -> bool:
         return self._adds_space and self.piece(token).startswith(SPACE_MARK)
@@ -98,7 +101,7 @@ class JsonTokenizer(Tokenizer):
             return piece_bytes(piece, Kind.NORMAL)
         if token in self._added:
             return piece.encode()
-        return piece.translate(_TO_LATIN_1).encode("latin-1", errors="replace")
+        return piece.translate(TO_LATIN_1).encode("latin-1", errors="replace")
 
 
 def _adapt(spec: dict[str, Any], settings: Settings) -> None:

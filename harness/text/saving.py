@@ -1,0 +1,162 @@
+"""A tokenizer as the files of a Hugging Face folder.
+
+A scored vocabulary or a byte alphabet is written twice: as a tokenizer.json for other programs,
+and in its own form, which loads with no library and keeps the scores. The OWN entry of
+tokenizer_config.json ties the two together, so that an edited tokenizer.json wins.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.atomic import atomic_write
+from harness.text.byte_level import BYTE_SPELLINGS
+from harness.text.byte_vocabulary import ByteTokenizer
+from harness.text.llama2c import read_vocabulary, vocabulary_bytes
+from harness.text.merging import MergingTokenizer
+from harness.text.settings import read_json
+from harness.text.tokenizer import SPACE_MARK, Tokenizer
+from harness.text.vocabulary import Kind, Vocabulary
+
+CONFIG, PIPELINE, SCORED = "tokenizer_config.json", "tokenizer.json", "tokenizer.bin"
+OWN, VERSION = "llama_harness", 1
+# transformers takes this class's pipeline from the file. It would rebuild a LlamaTokenizer's.
+PLAIN_CLASS = "PreTrainedTokenizerFast"
+
+
+def save_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    """Write into an existing folder. CONFIG comes last, so it vouches for the rest."""
+    files = {"generation_config.json": as_json(special_ids(tokenizer)), **tokenizer.files}
+    for name in sorted(files, key=lambda name: name == CONFIG):
+        with atomic_write(folder / name) as file:
+            file.write(files[name])
+
+
+def load_own(folder: Path) -> Tokenizer | None:
+    """The tokenizer that was saved here in its own form, unless the folder has changed since."""
+    own = read_json(folder / CONFIG).get(OWN) if (folder / CONFIG).exists() else None
+    if not isinstance(own, dict) or own.get("version") != VERSION:
+        return None
+    names = [PIPELINE] if "bytes" in own else [PIPELINE, SCORED]
+    files = {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+    if own.get("crc32") != _checksums(files):
+        return None
+    if "bytes" in own:
+        return ByteTokenizer(bytes.fromhex(own["bytes"]))
+    return MergingTokenizer(read_vocabulary(folder / SCORED))
+
+
+def special_ids(tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """For config.json and generation_config.json."""
+    if tokenizer is None:
+        return {}
+    ends = sorted(tokenizer.stop_ids, key=lambda token: (token == tokenizer.bos_id, token))
+    return {
+        "bos_token_id": tokenizer.bos_id,
+        "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
+    }
+
+
+def as_json(contents: Mapping[str, Any]) -> bytes:
+    return (json.dumps(contents, indent=2) + "\n").encode()
+
+
+def merging_model(vocabulary: Vocabulary) -> dict[str, Any]:
+    """The arguments of the tokenizers library's BPE, which ranks pairs where we score pieces."""
+    normal = vocabulary.ids_of(Kind.NORMAL)
+    ranked = sorted(
+        (-vocabulary.scores[token], -cut, -len(piece), piece[:cut], piece[cut:])
+        for piece, token in normal.items()
+        for cut in range(1, len(piece))
+        if piece[:cut] in normal and piece[cut:] in normal
+    )
+    return {
+        "vocab": {piece: token for token, piece in enumerate(vocabulary.pieces)},
+        "merges": [(left, right) for *_, left, right in ranked],
+        "byte_fallback": True,
+    }
+
+
+def scored_files(vocabulary: Vocabulary) -> dict[str, bytes]:
+    unknown, bos, eos = vocabulary.pieces[:3]
+    markers = vocabulary.ids_of(Kind.USER_DEFINED)
+    # A space goes before the text, even one that starts with a space, but not before a marker.
+    prefix: dict[str, Any] = {"type": "Prepend", "prepend": SPACE_MARK}
+    if markers:
+        prefix = _replace({"Regex": rf"\A(?!{'|'.join(map(re.escape, markers))})"}, SPACE_MARK)
+    start = {"SpecialToken": {"id": bos, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    pipeline = {
+        "added_tokens": [
+            _added(token, piece, special=piece not in markers)
+            for piece, token in ({unknown: 0, bos: 1, eos: 2} | markers).items()
+        ],
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [prefix, _replace({"String": " "}, SPACE_MARK)],
+        },
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [start, first],
+            "pair": [start, first, start, second],
+            "special_tokens": {bos: {"id": bos, "ids": [1], "tokens": [bos]}},
+        },
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [
+                _replace({"String": SPACE_MARK}, " "),
+                {"type": "ByteFallback"},
+                {"type": "Fuse"},
+                {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+            ],
+        },
+        "model": {"type": "BPE", **merging_model(vocabulary)},
+    }
+    # split_special_tokens: the name of BOS, typed in a prompt, is plain text.
+    config = {
+        "unk_token": unknown,
+        "bos_token": bos,
+        "eos_token": eos,
+        "split_special_tokens": True,
+    }
+    return _files(pipeline, config, {SCORED: vocabulary_bytes(vocabulary)}, {})
+
+
+def byte_files(alphabet: bytes) -> dict[str, bytes]:
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    pieces = {BYTE_SPELLINGS[byte]: token for token, byte in enumerate(alphabet)}
+    model = {"type": "BPE", "vocab": pieces, "merges": []}
+    pipeline = {"added_tokens": [], "pre_tokenizer": step, "decoder": step, "model": model}
+    return _files(pipeline, {}, {}, {"bytes": alphabet.hex()})
+
+
+def _files(
+    pipeline: dict[str, Any], config: dict[str, Any], files: dict[str, bytes], own: dict[str, Any]
+) -> dict[str, bytes]:
+    files = {PIPELINE: json.dumps({"version": "1.0", **pipeline}).encode(), **files}
+    config = {
+        "tokenizer_class": PLAIN_CLASS,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        **config,
+        OWN: {"version": VERSION, "crc32": _checksums(files), **own},
+    }
+    return {**files, CONFIG: as_json(config)}
+
+
+def _checksums(files: Mapping[str, bytes]) -> dict[str, int]:
+    return {name: zlib.crc32(data) for name, data in files.items()}
+
+
+def _replace(pattern: dict[str, str], content: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": pattern, "content": content}
+
+
+def _added(token: int, piece: str, special: bool) -> dict[str, Any]:
+    matching = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special}
+    return {"id": token, "content": piece, "special": special, **matching}

@@ -1,0 +1,130 @@
+"""Reading the user's files as text, a bounded piece at a time."""
+
+from __future__ import annotations
+
+import json
+import re
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
+from pathlib import Path
+from typing import TextIO
+
+from harness.errors import UsageError
+
+PIECE = 1 << 16  # characters
+LONGEST_RECORD = 16_000_000  # characters: a line of JSON has to be parsed whole
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+Text = Iterable[str]  # one file or record, in pieces, with no NUL in them
+
+
+class Corpus:
+    """A text file, a JSON Lines file, a folder of either, or the Python reference."""
+
+    def __init__(self, dataset: str | None, encoding: str) -> None:
+        self.name = dataset or "The Python reference"
+        self._encoding = encoding
+        try:
+            files = list(_files(Path(dataset).expanduser())) if dataset else []
+            self._sizes = {path: path.stat().st_size for path in files}
+        except OSError as error:
+            raise _unreadable(error.filename, error) from None
+        if dataset and not files:
+            raise UsageError(
+                f"{dataset} holds no files, or only hidden ones. Put text files there."
+            )
+        self._reference = None if dataset else _python_reference()
+        self.n_bytes = len(self._reference or "") + sum(self._sizes.values())
+        self.has_records = any(map(_is_json, files))
+
+    def texts(self, advance: Callable[[int], None] = lambda n_bytes: None) -> Iterator[Text]:
+        """Each file or record, to be read before the next. ``advance`` is told of bytes read."""
+        if self._reference is not None:
+            yield _in_pieces(self._reference)
+            advance(self.n_bytes)
+        for path in self._sizes:
+            if _is_json(path):
+                lines = self._read(path, lambda file: file.readline(LONGEST_RECORD + 1), advance)
+                yield from map(_in_pieces, _records(path, lines))
+            else:
+                yield self._read(path, lambda file: file.read(PIECE), advance)
+
+    def _read(
+        self, path: Path, read: Callable[[TextIO], str], advance: Callable[[int], None]
+    ) -> Iterator[str]:
+        try:
+            with path.open(encoding=self._encoding) as file:
+                done, piece = 0, read(file).removeprefix("\ufeff")
+                while piece:
+                    if "\0" in piece:
+                        raise UnicodeError
+                    if (position := file.buffer.tell()) > done:
+                        advance(position - done)
+                        done = position
+                    yield piece
+                    piece = read(file)
+        except UnicodeError:
+            raise UsageError(
+                f"{path} is not {self._encoding} text. If it is text in another encoding, name "
+                "that, as in --encoding utf-16 or --encoding cp1252. If it is a binary file, "
+                "leave it out of the data."
+            ) from None
+        except OSError as error:
+            raise _unreadable(path, error) from None
+
+
+def _files(path: Path) -> Iterator[Path]:
+    mode = path.stat().st_mode
+    if stat.S_ISDIR(mode):
+        for child in sorted(path.iterdir()):
+            if not child.name.startswith("."):
+                yield from _files(child)
+    elif stat.S_ISREG(mode):
+        yield path
+    else:
+        raise UsageError(f"{path} is not a regular file. Save the text to one first.")
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() in _JSON_SUFFIXES
+
+
+def _records(path: Path, lines: Iterable[str]) -> Iterator[str]:
+    def refusal(fault: str) -> UsageError:
+        return UsageError(
+            f'{path}, line {number}, {fault}. Each line should be like {{"text": "Once upon"}}.'
+        )
+
+    for number, line in zip(count(1), lines):  # noqa: B007 - refusal reads it
+        if len(line) > LONGEST_RECORD:
+            raise refusal(f"is over {LONGEST_RECORD:,} characters long, so needs splitting")
+        if line.isspace():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise refusal(f"is not valid JSON ({getattr(error, 'msg', error)})") from None
+        text = record.get("text") if isinstance(record, dict) else None
+        if not isinstance(text, str):
+            raise refusal('has no "text" field that holds a string')
+        if "\\u" in line and (found := _NOT_TEXT.search(text)):
+            raise refusal(f"holds \\u{ord(found[0]):04x}, which is not text")
+        yield text.replace("\r\n", "\n")
+
+
+def _in_pieces(text: str) -> Text:
+    return (text[start : start + PIECE] for start in range(0, len(text), PIECE))
+
+
+def _python_reference() -> str:
+    from pydoc_data.topics import topics
+
+    # Topics overlap, and a repeated paragraph would be in both training and validation.
+    paragraphs = (part.strip("\n") for topic in topics.values() for part in topic.split("\n\n"))
+    return "\n\n".join(dict.fromkeys(paragraphs))
+
+
+def _unreadable(path: object, error: OSError) -> UsageError:
+    return UsageError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.")

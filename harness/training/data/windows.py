@@ -1,0 +1,80 @@
+"""Which tokens are held out for validation, and which each step trains on."""
+
+from __future__ import annotations
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.trainer import Tokens
+from harness.training.data.cache import Stream
+
+VALIDATION_TOKENS = 8192
+FEWEST_BLOCKS = 16  # a small text gets short validation blocks, to have this many
+SHORTEST_BLOCK = 8
+OPENING_SHARE = 0.25  # of windows, which start at a BOS
+
+Span = tuple[int, int]
+
+
+def draw(below: int, *name: object) -> int:
+    """A number in range(below) that depends only on ``name``, on every machine and version."""
+    digest = hashlib.blake2b(" ".join(map(str, name)).encode(), digest_size=16).digest()
+    return int.from_bytes(digest, "little") % below
+
+
+def scatter(stream: Stream, budget: int, context: int, seed: int) -> tuple[list[Span], int]:
+    """Disjoint spans, one in each equal part of the stream, and how many targets each gives.
+
+    A span starts and ends between documents where that is near, so a list loses whole entries.
+    """
+    budget = min(budget, VALIDATION_TOKENS)
+    width = min(context, budget, max(SHORTEST_BLOCK, budget // FEWEST_BLOCKS))
+    count = min(budget // width, len(stream.tokens) // (width + 1))
+
+    def snap(position: int, limit: int) -> int:
+        index = np.searchsorted(stream.starts, position)
+        near = [int(start) for start in stream.starts[index : index + 1]]
+        return near[0] if near and near[0] <= min(limit, position + width) else position
+
+    spans = []
+    for part in range(count):
+        first, end = (len(stream.tokens) * edge // count for edge in (part, part + 1))
+        latest = end - width - 1
+        start = snap(first + draw(latest - first + 1, "validation", seed, part), latest)
+        spans.append((start, snap(start + width + 1, end)))
+    return spans, width
+
+
+def inputs_and_targets(rows: NDArray[np.integer]) -> tuple[Tokens, Tokens]:
+    return rows[:, :-1].astype(np.int32), rows[:, 1:].astype(np.int32)
+
+
+class Windows:
+    """The stream less the held-out spans, with its ends joined so that all of it is seen alike."""
+
+    def __init__(self, stream: Stream, held_out: list[Span], seed: int) -> None:
+        self._stream, self._seed = stream, seed
+        self._first, self._end = np.array(held_out, np.int64).reshape(-1, 2).T
+        # For each span, and for the end: how many tokens are removed before it.
+        self._removed = np.concatenate([[0], np.cumsum(self._end - self._first)])
+        self._joins = self._first - self._removed[:-1]
+        self.n_tokens = len(stream.tokens) - int(self._removed[-1])
+
+    def rows(self, step: int, count: int, length: int) -> NDArray[np.integer]:
+        offsets = np.array([self._offset(step, row, length) for row in range(count)], np.int64)
+        places = (offsets[:, None] + np.arange(length)) % self.n_tokens
+        places += self._removed[np.searchsorted(self._joins, places, side="right")]
+        return self._stream.tokens[places]
+
+    def _offset(self, step: int, row: int, length: int) -> int:
+        starts, name = self._stream.starts, (self._seed, step, row)
+        # With few documents, the share falls, or their openings would be learnt by heart.
+        openings = OPENING_SHARE * min(self.n_tokens, 8 * len(starts) * length)
+        if draw(self.n_tokens, "opening", *name) < openings:
+            start = starts[draw(len(starts), "document", *name)]
+            before = np.searchsorted(self._first, start, side="right")
+            if not before or start >= self._end[before - 1]:
+                return int(start - self._removed[before])
+        return draw(self.n_tokens, "offset", *name)
