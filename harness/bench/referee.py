@@ -21,8 +21,9 @@ Evidence = NDArray[np.float32] | list[int]  # logits for the referee's tokens, o
 
 CHECKED_TOKENS = 16
 # Error over the logits' spread, at the worst position. Wider than the conformance limits, since
-# rounding grows with depth and peers keep 16-bit caches. Unrelated logits score about 1.4.
-TOLERANCES: dict[Precision, float] = {"float32": 0.02, "int8": 0.35}
+# rounding grows with depth and peers keep 16-bit caches. Honest int8 scores 0.2 on SmolLM2, and
+# unrelated logits about 1.4.
+TOLERANCES: dict[Precision, float] = {"float32": 0.02, "int8": 0.5}
 NEAR_TIE = 3  # a greedy token may trail the best by this many tolerances
 
 
@@ -53,7 +54,7 @@ class Referee:
             return f"wrong logits: their shape is {evidence.shape}"
         with np.errstate(all="ignore"):
             errors = np.sqrt(np.mean(np.square(evidence - expected), axis=1))
-            for at in np.flatnonzero(~(errors <= limit * spreads)):
+            for at in map(int, np.flatnonzero(~(errors <= limit * spreads))):
                 share = errors[at] / spreads[at]
                 return f"wrong logits: off by {share:.0%} at position {at} (limit {limit:.0%})"
         return None

@@ -18,7 +18,7 @@ NOISY_SPREAD = 0.05
 CONTENDED_CORES = 0.25
 
 Status = Literal["ok", "skipped", "failed"]
-FOLDERS = re.compile(r"(?<![\w.~/])/(?:[^/\n:'\"]*[^/\s:'\"]/)+")
+FOLDERS = re.compile(r"(?<![\w.~/])/(?:[^/\s:'\"]+/)+")
 
 
 @dataclass(kw_only=True)

@@ -24,7 +24,7 @@ def others_cpu() -> float:
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             own += sum(child.cpu_times()[:4])
-    return busy - own
+    return float(busy - own)
 
 
 def peak_memory() -> int:

@@ -41,8 +41,8 @@ def _seconds(_: click.Context, __: click.Parameter, value: float | None) -> floa
 
 
 def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
-    more = {"type": COUNT, "metavar": "N", "show_default": True} | more
-    return click.option(*names, help=help, **more)
+    more.setdefault("type", COUNT)
+    return click.option(*names, help=help, metavar="N", show_default=True, **more)
 
 
 @click.command("bench")

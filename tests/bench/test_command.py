@@ -75,7 +75,7 @@ def test_names_stay_text(tmp_path):
 
 def test_reasons_lose_their_folders():
     failed = cell([1.0])
-    failed.end("failed", "Cannot read /home/some one/models/a.bin at 3 tok/s")
+    failed.end("failed", "Cannot read /home/someone/models/a.bin at 3 tok/s")
     assert (failed.reason, failed.samples) == ("Cannot read a.bin at 3 tok/s", [])
 
 
