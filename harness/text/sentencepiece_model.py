@@ -70,9 +70,10 @@ class SentencePieceTokenizer(Tokenizer):
     @cached_property
     def files(self) -> Mapping[str, bytes]:
         # transformers would convert the model its own way, and drop a leading space.
-        if not self._settings.companions and self.vocabulary:
+        settings = self._settings
+        if not (settings.companions or settings.model or settings.generation) and self.vocabulary:
             return MergingTokenizer(self.vocabulary).files
-        return self._settings.files("LlamaTokenizer") | {"tokenizer.model": self._contents}
+        return settings.files("LlamaTokenizer") | {"tokenizer.model": self._contents}
 
     def has_prefix_space(self, token: int) -> bool:
         return self._adds_space and self.piece(token).startswith(SPACE_MARK)
