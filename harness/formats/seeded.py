@@ -22,8 +22,15 @@ def seeded_checkpoint(config: Config, seed: int = 0) -> Checkpoint:
 
 
 def _tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    centre, reach = (1.0, 0.5) if len(shape) == 1 else (0.0, math.sqrt(3 / shape[1]))
+    return uniform_tensor(name, shape, seed, centre, reach)
+
+
+def uniform_tensor(
+    name: str, shape: tuple[int, ...], seed: int, centre: float, reach: float
+) -> Tensor:
+    """Values in ``centre`` +- ``reach``, which depend only on the seed and the name."""
     width = math.prod(shape[1:])
-    centre, reach = (1.0, 0.5) if len(shape) == 1 else (0.0, math.sqrt(3 / width))
 
     def read_rows(start: int, stop: int) -> NDArray[np.float32]:
         # NumPy guarantees a bit generator's raw stream, but not that of its distributions.

@@ -11,7 +11,7 @@ from pathlib import Path
 from harness.errors import CheckpointError
 from harness.formats.huggingface import CONFIG
 from harness.formats.signatures import PICKLE_SUFFIXES
-from harness.sources import places
+from harness.sources import places, runs
 from harness.sources.catalogue import CatalogueModel, RemoteFile, RemoteFolder, load_catalogue
 
 FILE_SUFFIXES = (".bin", ".safetensors", ".json", ".gguf", ".model", *PICKLE_SUFFIXES)
@@ -52,7 +52,7 @@ def _locate(text: str) -> ModelSource:
     hub_id = _could_be_hub_id(text)
     candidates = _in_search_folders([text]) if bare or hub_id else [path.absolute()]
     if found := _first_model(candidates):
-        return ModelSource(found.name, found)
+        return ModelSource(found.name, runs.model_of(found))
 
     if (bare or hub_id) and (model := load_catalogue().find(text)):
         return ModelSource(model.name, find_on_disk(model) or _download(model.weights))
@@ -78,7 +78,8 @@ def _in_search_folders(names: Iterable[str]) -> list[Path]:
 
 def _first_model(paths: Iterable[Path]) -> Path | None:
     """A folder that merely shares a model's name does not hide that model."""
-    return next((path for path in paths if path.is_file() or (path / CONFIG).exists()), None)
+    marks = (CONFIG, runs.RECORD)
+    return next((p for p in paths if p.is_file() or any((p / m).exists() for m in marks)), None)
 
 
 def _download(remote: RemoteFile | RemoteFolder) -> Path:

@@ -1,0 +1,118 @@
+"""When to step, validate, save, sample and stop."""
+
+from __future__ import annotations
+
+import enum
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from harness.training.metrics import Measurement
+from harness.training.optimizer import Diverged
+from harness.training.run import Run
+
+PATIENCE = 8  # validations without a new best, after which a run with no set length ends
+PLOT_SECONDS = 30
+
+
+class Ending(enum.Enum):
+    FINISHED = "Finished"
+    PLATEAU = "Stopped early, as validation loss had stopped improving,"
+    OUT_OF_TIME = "Reached the time limit"
+    PAUSED = "Paused"
+    INTERRUPTED = "Interrupted"
+
+
+class Observer(Protocol):
+    def stepped(self, measurement: Measurement) -> None: ...
+    def sampled(self, text: str) -> None: ...
+
+
+def train(run: Run, observer: Observer, pause_at: int | None = None) -> Ending:
+    """Take steps until there is a reason to end. The run is saved, unless it diverged."""
+    settings, progress = run.settings, run.progress
+    deadline = time.monotonic() + 60 * (settings.minutes or math.inf)
+    next_plot = time.monotonic() + PLOT_SECONDS
+    eval_every = settings.eval_every or _cheap_interval(run)
+
+    with _interruption() as interrupted, _divergence_explained(run):
+        while not (ending := _complete(run)):
+            measurement = run.step()
+            out_of_time = time.monotonic() > deadline
+            if progress.step % eval_every == 0 or progress.step == run.total_steps or out_of_time:
+                measurement.val_loss = run.evaluate()
+            run.log.add(measurement)
+            observer.stepped(measurement)
+
+            milestone = progress.step % settings.save_every == 0
+            if milestone or progress.best_step == progress.step:
+                run.save()
+            if _complete(run):
+                continue
+            if interrupted.is_set():
+                ending = Ending.INTERRUPTED
+                break
+            if out_of_time or progress.step == pause_at:
+                ending = Ending.OUT_OF_TIME if out_of_time else Ending.PAUSED
+                break
+            if milestone:
+                observer.sampled(run.sample())
+            if time.monotonic() > next_plot:
+                run.log.plot()
+                next_plot = time.monotonic() + PLOT_SECONDS
+        run.save()
+    if ending is not Ending.INTERRUPTED:
+        observer.sampled(run.sample())
+    run.log.plot()
+    return ending
+
+
+def _complete(run: Run) -> Ending | None:
+    if run.progress.step >= run.total_steps:
+        return Ending.FINISHED
+    if run.settings.steps is None and run.progress.stale_evaluations >= PATIENCE:
+        return Ending.PLATEAU
+    return None
+
+
+def _cheap_interval(run: Run) -> int:
+    """Validating on an eighth as many tokens as are trained on takes about 4% of the time."""
+    steps = 8 * run.data.validation()[0].size // run.tokens_per_step
+    return max(50, min(250, steps // 50 * 50))
+
+
+@contextmanager
+def _interruption() -> Iterator[threading.Event]:
+    """Ctrl-C or SIGTERM lets the step finish, so that it can be saved. A second one does not."""
+    asked = threading.Event()
+
+    def handle(*_: object) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield asked
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _divergence_explained(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except Diverged as error:
+        saved = run.progress.saved_step
+        kept = (
+            "Nothing had been saved" if saved is None else f"The save of step {saved:,} is intact"
+        )
+        raise Diverged(
+            f"Training diverged after step {run.progress.step:,}: {error}. "
+            f"{kept} in {run.folder.path}. Start again with a lower --lr."
+        ) from None

@@ -1,0 +1,191 @@
+"""A training run on disk.
+
+    run.json                      settings and progress; replacing it is what commits a save
+    checkpoints/step-000100/      the latest model and the best, as Hugging Face folders
+    best, latest                  links to those
+    state/step-000100.safetensors the optimizer's moments at the latest
+    data/                         the tokenizer and cached tokens
+    metrics.jsonl
+
+A save writes new files beside the old, commits, and only then removes what run.json no longer
+names. So a kill or a full disk at any moment leaves the previous save whole.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import itertools
+import json
+import os
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from harness.atomic import atomic_write
+from harness.errors import CheckpointError, UsageError
+from harness.formats.huggingface_writer import write_model
+from harness.sources import runs
+from harness.text.tokenizer import Tokenizer
+from harness.trainer import Buffer, Trainer
+from harness.training.settings import TrainingSettings
+
+
+@dataclass
+class Progress:
+    step: int = 0  # steps completed
+    total_steps: int | None = None  # the length of the schedule
+    saved_step: int | None = None
+    best_step: int | None = None
+    best_val_loss: float | None = None
+    stale_evaluations: int = 0  # since the best
+    data_fingerprint: str | None = None
+    metrics_bytes: int = 0  # how much of metrics.jsonl the save covers
+    optimizer: dict[str, Any] | None = None
+
+
+class RunFolder:
+    """Locked while it is open, so that two trainings cannot share it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.data, self.metrics = path, path / "data", path / "metrics.jsonl"
+        self._descriptor = os.open(path, os.O_RDONLY)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise UsageError(f"Another process is training in {path}. Stop it first.") from None
+
+    @classmethod
+    def create(cls, path: Path | None) -> RunFolder:
+        if path is None:
+            stamp = time.strftime("%Y%m%d-%H%M%S")
+            for number in itertools.count(1):
+                path = Path("runs", stamp if number == 1 else f"{stamp}-{number}")
+                with suppress(FileExistsError):
+                    path.mkdir(parents=True)
+                    break
+        assert path is not None
+        if (path / runs.RECORD).exists():
+            raise UsageError(f"{path} holds a run. Go on with --resume {path}, or change --out.")
+        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+            raise UsageError(f"{path} exists already. Give --out a new or empty folder.")
+        path.mkdir(parents=True, exist_ok=True)
+        return cls(path)
+
+    @classmethod
+    def open(cls, path: Path) -> RunFolder:
+        if not (path / runs.RECORD).is_file():
+            raise UsageError(
+                f"There is no run to resume in {path}. Name the folder that holds {runs.RECORD}."
+            )
+        return cls(path)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def discard(self) -> None:
+        """Undo ``create``, after a start that failed."""
+        for entry in self.path.iterdir():
+            _remove(entry)
+        with suppress(OSError):
+            self.path.rmdir()
+
+    def read(self) -> tuple[TrainingSettings, Progress]:
+        record = runs.read_record(self.path)
+        try:
+            return TrainingSettings(**record["settings"]), Progress(**record["progress"])
+        except (KeyError, TypeError) as error:
+            raise CheckpointError(
+                f"{self.path / runs.RECORD} is damaged ({error}). Restore it, or start a new run."
+            ) from None
+
+    def commit(self, settings: TrainingSettings, progress: Progress) -> None:
+        record = {"format": runs.FORMAT, "version": runs.VERSION}
+        record |= {"settings": asdict(settings), "progress": asdict(progress)}
+        for name in ("checkpoints", "state"):
+            (self.path / name).mkdir(exist_ok=True)
+        with atomic_write(self.path / runs.RECORD) as file:
+            file.write(json.dumps(record, indent=1).encode())
+        os.fsync(self._descriptor)
+        self._tidy(progress)
+
+    def model(self, step: int) -> Path:
+        return runs.checkpoint_folder(self.path, step)
+
+    def write_step(self, step: int, trainer: Trainer, tokenizer: Tokenizer) -> None:
+        """The files of a save, which counts once it is committed."""
+        model, moments = self.model(step), self._moments_file(step)
+        try:
+            model.mkdir()
+            write_model(model, trainer.checkpoint(), tokenizer)
+            safetensors.numpy.save_file(_moments(trainer), moments)
+            for path in (moments, moments.parent, model, model.parent):
+                _sync(path)
+        except BaseException as error:
+            _remove(model)
+            _remove(moments)
+            if isinstance(error, OSError | safetensors.SafetensorError):
+                raise UsageError(
+                    f"Cannot save in {self.path}: {error}. The previous save is intact: "
+                    f"make room, then use --resume {self.path}."
+                ) from error
+            raise
+
+    def read_moments(self, step: int, trainer: Trainer) -> None:
+        path = self._moments_file(step)
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                for name, view in _moments(trainer).items():
+                    view[...] = file.get_tensor(name)
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
+            raise CheckpointError(
+                f"The optimizer's state, {path}, is missing or damaged ({error}). "
+                "Restore it, or start a new run."
+            ) from None
+
+    def _moments_file(self, step: int) -> Path:
+        return self.path / "state" / f"{self.model(step).name}.safetensors"
+
+    def _tidy(self, progress: Progress) -> None:
+        named = {"best": progress.best_step, "latest": progress.saved_step}
+        kept = {name: self.model(step) for name, step in named.items() if step is not None}
+        for name, model in kept.items():
+            with suppress(OSError):  # a convenience, which some file systems lack
+                link = self.path / f".{name}"
+                link.unlink(missing_ok=True)
+                link.symlink_to(model.relative_to(self.path))
+                link.replace(self.path / name)
+        if progress.saved_step is not None:
+            kept["moments"] = self._moments_file(progress.saved_step)
+        for pattern in ("checkpoints/step-*", "state/step-*", "state/.tmp*", ".*.partial"):
+            for path in set(self.path.glob(pattern)) - set(kept.values()):
+                _remove(path)
+
+
+def _moments(trainer: Trainer) -> dict[str, Buffer]:
+    buffers = {"first": trainer.first_moments, "second": trainer.second_moments}
+    return {
+        f"{kind}.{name}": view
+        for kind, buffer in buffers.items()
+        for name, view in trainer.named(buffer).items()
+    }
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,12 @@
+"""The learning rate: a linear warm-up from 0, then a cosine down to a tenth of the peak."""
+
+import math
+
+
+def learning_rate(step: int, steps: int, peak: float, warmup: int | None) -> float:
+    """``step`` counts from 0. By default the warm-up is a tenth of the run."""
+    warmup = steps // 10 if warmup is None else warmup
+    if step < warmup:
+        return peak * step / warmup
+    progress = (step - warmup) / max(1, steps - warmup)
+    return peak * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))

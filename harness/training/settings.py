@@ -1,0 +1,106 @@
+"""Everything that decides what a training run does. It is saved with the run."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoint import Config
+from harness.errors import CheckpointError, UsageError
+from harness.training.data import DataSettings
+
+MOST_STEPS = 12_000
+
+# Without a data set: a model that learns something of the built-in text in two minutes.
+DEMONSTRATION = {"dim": 128, "layers": 4, "heads": 4, "ctx": 128, "batch": 4, "lr": 2e-3}
+DEMONSTRATION_MINUTES = 2.0
+
+# What a resume may change. The data's place may change too, but its tokens are checked.
+ADJUSTABLE = {"steps", "minutes", "backend", "save_every", "log_every"}
+DATA_PLACES = {"dataset", "val_dataset"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(DataSettings):
+    """Field names are the flags of ``harness train``. The default shape is llama2-notorch's."""
+
+    dim: int = 288
+    layers: int = 6
+    heads: int = 6
+    kv_heads: int | None = None
+    multiple_of: int = 32
+    ctx: int = 256
+    tied: bool = False
+
+    steps: int | None = None  # None: up to MOST_STEPS, or as many as fit in `minutes`
+    minutes: float | None = None
+    batch: int = 1
+    accumulate: int = 1
+    seed: int = 0
+
+    optimizer: str = "chuck"
+    lr: float = 3e-4
+    warmup: int | None = None  # None: a tenth of the steps
+    clip: float = 1.0  # 0 is off
+    weight_decay: float = 0.1  # AdamW's
+    chuck_freeze: bool = False
+    chuck_noise: bool = False
+
+    backend: str | None = None
+    eval_every: int | None = None  # None: as often as costs a few percent of the time
+    save_every: int = 1000
+    log_every: int = 100
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "clip", "weight_decay", "minutes"):
+            if not math.isfinite(getattr(self, name) or 0):
+                raise UsageError(f"{flag(name)} must be a finite number.")
+        if self.optimizer != "chuck" and (self.chuck_freeze or self.chuck_noise):
+            raise UsageError("--chuck-freeze and --chuck-noise need --optimizer chuck.")
+
+    @classmethod
+    def for_new_run(cls, given: Mapping[str, Any]) -> TrainingSettings:
+        defaults: dict[str, Any] = {}
+        if "dataset" not in given:
+            defaults |= DEMONSTRATION
+            defaults["minutes"] = None if "steps" in given else DEMONSTRATION_MINUTES
+        settings = cls(**defaults | _with_absolute_paths(given))
+        if "weight_decay" in given and settings.optimizer != "adamw":
+            raise UsageError("Chuck has no weight decay. Add --optimizer adamw.")
+        settings.config(vocab_size=1, context=1)  # refuse a bad shape before reading any data
+        return settings
+
+    def resumed(self, given: Mapping[str, Any]) -> TrainingSettings:
+        given = _with_absolute_paths(given)
+        for name in given.keys() - ADJUSTABLE - DATA_PLACES:
+            if given[name] != getattr(self, name):
+                raise UsageError(
+                    f"The run was started with {flag(name)} {getattr(self, name)}, and cannot go "
+                    f"on with {given[name]}. Leave the flag out, or start a new run."
+                )
+        return dataclasses.replace(self, **given)
+
+    def config(self, vocab_size: int, context: int) -> Config:
+        hidden_dim = -(-(8 * self.dim // 3) // self.multiple_of) * self.multiple_of
+        heads = self.heads, self.kv_heads or self.heads
+        try:
+            return Config(self.dim, hidden_dim, self.layers, *heads, vocab_size, context, self.tied)
+        except CheckpointError as error:
+            raise UsageError(f"{error} Change --dim, --heads, --kv-heads or --layers.") from None
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
+    """So that the run resumes from any working folder."""
+    absolute = dict(given)
+    for name in given.keys() & {*DATA_PLACES, "tokenizer"}:
+        if name in DATA_PLACES or (given[name] != "char" and Path(given[name]).exists()):
+            absolute[name] = str(Path(given[name]).absolute())
+    return absolute

@@ -1,0 +1,151 @@
+"""Getting a Run: a new one, a saved one, or one that carries on a llama2-notorch checkpoint."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from harness import plugins
+from harness.checkpoint import Checkpoint
+from harness.contracts import Options
+from harness.cores import thread_count
+from harness.errors import UsageError
+from harness.formats import notorch, read_checkpoint
+from harness.text.loading import load_tokenizer
+from harness.trainer import Trainer
+from harness.training.chuck import Chuck
+from harness.training.data import prepare
+from harness.training.initial import initial_checkpoint
+from harness.training.metrics import MetricsLog
+from harness.training.optimizer import AdamW, Optimizer
+from harness.training.run import Run
+from harness.training.run_folder import Progress, RunFolder
+from harness.training.settings import MOST_STEPS, TrainingSettings, flag
+
+Reading = Callable[[int, int], None]  # bytes of text tokenised, and in all
+
+# Of a time limit. The rest is for updates, validation and saving, and a margin.
+SHARE_FOR_GRADIENTS = 0.8
+
+
+@contextmanager
+def open_run(
+    given: Mapping[str, Any],
+    out: Path | None,
+    resume: Path | None,
+    threads: int | None,
+    reading: Reading,
+) -> Iterator[Run]:
+    """``given`` holds only the settings that the user named."""
+    options = Options(threads=thread_count(threads))
+    with ExitStack() as stack:
+        if resume and not (resume.is_file() and notorch.is_notorch(resume)):
+            if out and out.resolve() != resume.resolve():
+                raise UsageError("A run goes on in its own folder. Leave out --out, or copy it.")
+            folder = stack.enter_context(closing(RunFolder.open(resume)))
+            settings, progress = folder.read()
+            settings = settings.resumed(given)
+            weights = None if progress.saved_step is None else folder.model(progress.saved_step)
+            run = _assemble(stack, folder, settings, progress, weights, options, reading)
+            folder.commit(settings, progress)  # also clears away a save that was cut short
+        else:
+            settings, progress = _new(given, resume)
+            folder = stack.enter_context(closing(RunFolder.create(out)))
+            try:
+                if not resume:  # from here on, a killed run can be resumed
+                    folder.commit(settings, progress)
+                run = _assemble(stack, folder, settings, progress, resume, options, reading)
+                folder.commit(settings, progress)
+                if resume:
+                    run.save()
+            except BaseException:
+                folder.discard()
+                raise
+        yield run
+
+
+def _new(given: Mapping[str, Any], original: Path | None) -> tuple[TrainingSettings, Progress]:
+    if original is None:
+        return TrainingSettings.for_new_run(given), Progress()
+    if "dataset" not in given:
+        raise UsageError(f"{original} does not hold its vocabulary. Give its text with --dataset.")
+    config = read_checkpoint(original).config
+    fixed = {"dim": config.dim, "layers": config.n_layers, "heads": config.n_heads}
+    fixed |= {"kv_heads": config.n_kv_heads, "ctx": config.seq_len, "tied": config.tied}
+    for name, value in fixed.items():
+        if given.get(name, value) != value:
+            raise UsageError(f"{original} has {flag(name)} {value}. Leave the flag out.")
+    settings = TrainingSettings.for_new_run({"tokenizer": given["dataset"], **given, **fixed})
+    return settings, Progress(step=notorch.steps_completed(original))
+
+
+def _assemble(
+    stack: ExitStack,
+    folder: RunFolder,
+    settings: TrainingSettings,
+    progress: Progress,
+    weights: Path | None,
+    options: Options,
+    reading: Reading,
+) -> Run:
+    backend = plugins.installed().training_backend(settings.backend)
+    checkpoint: Checkpoint | None = None
+    tokenizer = None
+    if weights:
+        checkpoint = read_checkpoint(weights)
+        source = weights if weights.is_dir() else Path(settings.tokenizer)
+        tokenizer = load_tokenizer(source, checkpoint.config.vocab_size)
+
+    data = prepare(settings, folder.data, settings.ctx, settings.seed, reading, tokenizer)
+    if progress.saved_step is not None and progress.data_fingerprint != data.fingerprint:
+        raise UsageError(
+            f"{settings.dataset or 'The built-in text'} or the validation text is not what this "
+            "run was trained on. Give the original with --dataset, or start a new run."
+        )
+    progress.data_fingerprint = data.fingerprint
+
+    if checkpoint is None:
+        config = settings.config(data.tokenizer.vocab_size, data.context)
+        checkpoint = initial_checkpoint(config, settings.seed)
+    try:
+        trainer = stack.enter_context(backend.trainer(checkpoint, options))
+    except MemoryError:
+        raise UsageError(
+            f"There is no room to train {checkpoint.config.n_parameters:,} parameters, at 16 "
+            "bytes each. Lower --dim or --layers."
+        ) from None
+    optimizer = _optimizer(settings, trainer)
+    if progress.saved_step is not None and progress.optimizer is not None:
+        folder.read_moments(progress.saved_step, trainer)
+        optimizer.restore(progress.optimizer)
+
+    log = stack.enter_context(closing(MetricsLog(folder.metrics, progress.metrics_bytes)))
+    run = Run(settings, progress, folder, log, data, backend, options, trainer, optimizer)
+    progress.total_steps = settings.steps or progress.total_steps or _plan_steps(run)
+    if progress.total_steps < progress.step:
+        raise UsageError(f"The run has already taken {progress.step:,} steps. Raise --steps.")
+    return run
+
+
+def _optimizer(settings: TrainingSettings, trainer: Trainer) -> Optimizer:
+    if settings.optimizer == "adamw":
+        return AdamW(trainer, settings.clip, settings.weight_decay)
+    return Chuck(trainer, settings.clip, settings.chuck_freeze, settings.chuck_noise)
+
+
+def _plan_steps(run: Run) -> int:
+    """Fit the schedule to a time limit once, so that the weights never depend on the clock."""
+    if run.settings.minutes is None:
+        return MOST_STEPS
+    seconds = 60 * run.settings.minutes
+    run.backward()  # warms up
+    start, passes = time.perf_counter(), 0
+    while not passes or time.perf_counter() - start < min(2, seconds / 50):
+        run.backward()
+        passes += 1
+    pace = (time.perf_counter() - start) / passes
+    run.trainer.gradients.fill(0)
+    return run.progress.step + max(1, int(SHARE_FOR_GRADIENTS * seconds / pace))
