@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from harness.conformance.lessons import GOLDEN_TRAINING, LESSONS
 from harness.conformance.specimens import GOLDEN, SPECIMENS
-from support.oracle import transformers_logits
+from support.oracle import pytorch_lesson, transformers_logits
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
@@ -28,6 +29,15 @@ def record_specimens():
     np.savez(GOLDEN, **logits)
 
 
+def record_lessons():
+    results = {
+        f"{name}.{quantity}": np.float32(values)
+        for name, lesson in LESSONS.items()
+        for quantity, values in pytorch_lesson(lesson).items()
+    }
+    np.savez(GOLDEN_TRAINING, **results)
+
+
 def record_smollm2():
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
@@ -43,4 +53,5 @@ def record_smollm2():
 
 if __name__ == "__main__":
     record_specimens()
+    record_lessons()
     record_smollm2()

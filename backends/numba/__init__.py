@@ -1,4 +1,4 @@
-"""Float32 arithmetic in @njit kernels. Start reading at ``forward.py``."""
+"""Float32 arithmetic in @njit kernels. Start reading at ``forward.py`` or ``trainer.py``."""
 
 from importlib.util import find_spec
 
@@ -6,6 +6,7 @@ from harness.checkpoint import Checkpoint
 from harness.contracts import Backend, Engine, Options
 from harness.errors import BackendError
 from harness.hookspecs import hookimpl
+from harness.trainer import Trainer
 
 
 class Numba(Backend):
@@ -17,14 +18,25 @@ class Numba(Backend):
         return None if find_spec("numba") else "numba is not installed. Run `pip install numba`."
 
     def load(self, checkpoint: Checkpoint, options: Options) -> Engine:
-        try:
-            from harness_backends.numba.engine import NumbaEngine
-        except ImportError as error:  # numba refuses a NumPy that is newer than it knows
-            raise BackendError(
-                f"numba cannot be imported ({error}). Run `pip install --upgrade numba`."
-            ) from error
+        _import_numba()
+        from harness_backends.numba.engine import NumbaEngine
 
         return NumbaEngine(checkpoint, options)
+
+    def trainer(self, checkpoint: Checkpoint, options: Options) -> Trainer:
+        _import_numba()
+        from harness_backends.numba.trainer import NumbaTrainer
+
+        return NumbaTrainer(checkpoint, options)
+
+
+def _import_numba() -> None:
+    try:
+        import numba  # noqa: F401
+    except ImportError as error:  # numba refuses a NumPy that is newer than it knows
+        raise BackendError(
+            f"numba cannot be imported ({error}). Run `pip install --upgrade numba`."
+        ) from error
 
 
 @hookimpl

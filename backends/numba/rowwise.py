@@ -41,11 +41,21 @@ def total(x: Array) -> Any:
 
 
 @summing_kernel
+def dot(a: Array, b: Array) -> Any:
+    result = ZERO
+    for i in range(len(a)):
+        result += a[i] * b[i]
+    return result
+
+
+@kernel
+def inverse_rms(x: Array, epsilon: float) -> Any:
+    return np.float32(1 / math.sqrt(dot(x, x) / len(x) + epsilon))
+
+
+@kernel
 def rmsnorm(out: Array, x: Array, gains: Array, epsilon: float) -> None:
-    squares = ZERO
-    for i in range(len(gains)):
-        squares += x[i] * x[i]
-    scale = np.float32(1 / math.sqrt(squares / len(gains) + epsilon))
+    scale = inverse_rms(x, epsilon)
     for i in range(len(gains)):
         out[i] = x[i] * scale * gains[i]
 
@@ -64,12 +74,16 @@ def softmax(scores: Array, scale: np.float32) -> None:
 
 
 @kernel
+def sigmoid(x: Any) -> Any:
+    small = exp(-abs(x))
+    return (ONE if x > 0 else small) / (ONE + small)
+
+
+@kernel
 def swiglu(gate: Array, up: Array) -> None:
     """Replace gate with ``gate * sigmoid(gate) * up``."""
     for i in range(len(gate)):
-        small = exp(-abs(gate[i]))
-        sigmoid = (ONE if gate[i] > 0 else small) / (ONE + small)
-        gate[i] *= sigmoid * up[i]
+        gate[i] *= sigmoid(gate[i]) * up[i]
 
 
 @kernel

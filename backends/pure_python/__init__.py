@@ -3,6 +3,7 @@
 from harness.checkpoint import Checkpoint
 from harness.contracts import Backend, Engine, Options
 from harness.hookspecs import hookimpl
+from harness.trainer import Trainer
 
 
 class PurePython(Backend):
@@ -14,6 +15,11 @@ class PurePython(Backend):
         from harness_backends.pure_python.llama import Llama
 
         return Llama(checkpoint)
+
+    def trainer(self, checkpoint: Checkpoint, options: Options) -> Trainer:
+        from harness_backends.pure_python.trainer import PythonTrainer
+
+        return PythonTrainer(checkpoint)
 
 
 @hookimpl

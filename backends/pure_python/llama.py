@@ -2,10 +2,10 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import mul
 
-from harness.checkpoint import Checkpoint
+from harness.checkpoint import Checkpoint, Config
 from harness.contracts import Floats, TokenEngine
 
 Vector = Sequence[float]
@@ -25,9 +25,13 @@ def matvec(matrix: Matrix, x: Vector) -> list[float]:
     return [dot(row, x) for row in matrix]
 
 
+def inverse_rms(x: Vector, epsilon: float) -> float:
+    return 1 / math.sqrt(dot(x, x) / len(x) + epsilon)
+
+
 def rmsnorm(x: Vector, gains: Vector, epsilon: float) -> list[float]:
     """Scale x to a root mean square of 1, then each element by its learnt gain."""
-    scale = 1 / math.sqrt(dot(x, x) / len(x) + epsilon)
+    scale = inverse_rms(x, epsilon)
     return [gain * scale * value for gain, value in zip(gains, x, strict=True)]
 
 
@@ -42,6 +46,10 @@ def sigmoid(x: float) -> float:
     return 0.5 + 0.5 * math.tanh(x / 2)  # 1 / (1 + exp(-x)), without overflow
 
 
+def swiglu(gate: Vector, up: Vector) -> list[float]:
+    return [g * sigmoid(g) * u for g, u in zip(gate, up, strict=True)]
+
+
 def rotate(x: Vector, cos: Vector, sin: Vector) -> list[float]:
     """RoPE: turn each adjacent pair of each head by that pair's angle at this position."""
     turned = []
@@ -52,10 +60,22 @@ def rotate(x: Vector, cos: Vector, sin: Vector) -> list[float]:
     return turned
 
 
+def attention_shares(query: Vector, keys: Matrix) -> list[float]:
+    return softmax([dot(query, key) / math.sqrt(len(query)) for key in keys])
+
+
 def attend(query: Vector, keys: Matrix, values: Matrix) -> list[float]:
     """One head: the average of the values, weighted by how well each key matches the query."""
-    weights = softmax([dot(query, key) / math.sqrt(len(query)) for key in keys])
-    return [dot(weights, column) for column in zip(*values, strict=True)]
+    shares = attention_shares(query, keys)
+    return [dot(shares, column) for column in zip(*values, strict=True)]
+
+
+def head_slices(config: Config) -> Iterator[tuple[slice, slice]]:
+    """Each head's own part of a query, and the part of a key or value that its group shares."""
+    size, group = config.head_dim, config.n_heads // config.n_kv_heads
+    for head in range(config.n_heads):
+        own, shared = head * size, head // group * size
+        yield slice(own, own + size), slice(shared, shared + size)
 
 
 def rows(values: Floats, width: int) -> Matrix:
@@ -96,11 +116,8 @@ class Llama(TokenEngine):
         key = rotate(self.project(layer + "wk", x), cos, sin)  # (n_kv_heads * head_dim)
         history.append((key, self.project(layer + "wv", x)))
 
-        size, group = self.config.head_dim, self.config.n_heads // self.config.n_kv_heads
         gathered = []
-        for head in range(self.config.n_heads):
-            own = slice(head * size, (head + 1) * size)
-            shared = slice(head // group * size, (head // group + 1) * size)
+        for own, shared in head_slices(self.config):
             keys, values = [k[shared] for k, _ in history], [v[shared] for _, v in history]
             gathered += attend(query[own], keys, values)
         return self.project(layer + "wo", gathered)
@@ -108,8 +125,7 @@ class Llama(TokenEngine):
     def feed_forward(self, layer: str, x: Vector) -> Vector:
         """SwiGLU: widen twice, let one half gate the other, and narrow again."""
         gate, up = self.project(layer + "gate", x), self.project(layer + "up", x)  # (hidden_dim)
-        hidden = [g * sigmoid(g) * u for g, u in zip(gate, up, strict=True)]
-        return self.project(layer + "down", hidden)
+        return self.project(layer + "down", swiglu(gate, up))
 
     def project(self, name: str, x: Vector) -> Vector:
         return matvec(self.weights[name], x)

@@ -19,13 +19,15 @@ def command() -> None:
     registry = plugins.installed()
     rows, reasons, status = [], [], "default"
     for name, backend in registry.backends.items():
+        trains = "yes" if backend.trains else "no"
         if reason := backend.unavailable():
-            rows.append([name, backend.precision, "unavailable", "", backend.summary])
+            rows.append([name, backend.precision, "unavailable", trains, "", backend.summary])
             reasons.append(f"{name} is unavailable: {reason}")
         else:
-            rows.append([name, backend.precision, status, backend.kernels() or "", backend.summary])
+            kernels = backend.kernels() or ""
+            rows.append([name, backend.precision, status, trains, kernels, backend.summary])
             status = "available"
-    print_table(rows, ["backend", "precision", "status", "kernels", "summary"])
+    print_table(rows, ["backend", "precision", "status", "trains", "kernels", "summary"])
     for reason in reasons:
         click.echo(f"\n{reason}")
     for plugin, error in registry.failures.items():

@@ -10,9 +10,8 @@ import click
 from harness import plugins
 from harness.cli.output import remark
 from harness.cli.progress import progress_bar
-from harness.conformance.cases import CASES
 from harness.conformance.isolation import isolated_outcomes
-from harness.conformance.suite import Report, resolve
+from harness.conformance.suite import Report, cases_for, resolve
 from harness.contracts import Backend
 from harness.text.escapes import for_terminal
 
@@ -81,15 +80,15 @@ def _available() -> list[str]:
 
 
 def _check(backend: Backend) -> bool:
-    outcomes = []
+    outcomes, cases = [], cases_for(backend)
     with (
         progress_bar(backend.name, "cases") as update,
-        closing(isolated_outcomes(backend.name, CASES)) as running,
+        closing(isolated_outcomes(backend.name, cases)) as running,
     ):
         for outcome in running:
             outcomes.append(outcome)
-            update(len(outcomes), len(CASES))
-    report, kernels = Report(outcomes), backend.kernels()
+            update(len(outcomes), len(cases))
+    report, kernels = Report(outcomes, not backend.trains), backend.kernels()
     details = f"{backend.precision}, {kernels} kernels" if kernels else backend.precision
     body = str(report) if report.passed else f"FAILED\n{report}".replace("\n", "\n  ")
     click.echo(for_terminal(f"{backend.name} ({details}): {body}"))

@@ -11,9 +11,12 @@ from harness import plugins
 from harness.conformance.cases import CASES, QUICK
 from harness.conformance.causes import Cause
 from harness.conformance.tolerances import LIMITS
+from harness.conformance.training_cases import QUICK_TRAINING, TRAINING_CASES
 from harness.conformance.trial import Mismatch, Trial
 from harness.contracts import Backend
 from harness.errors import BackendError
+
+ALL_CASES = CASES | TRAINING_CASES
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Report:
     """As text: a line for each failure, then the likely causes."""
 
     outcomes: Sequence[Outcome]
+    lacks_training: bool = False  # the training cases were left out because it cannot train
 
     @property
     def failures(self) -> dict[str, str]:
@@ -44,30 +48,53 @@ class Report:
             return [Cause.ERROR]
         if "plain" in failed:
             return [Cause.EVERYTHING if "no_rotation" in failed else Cause.ROPE]
-        unexplained = [CASES[name] for name in failed if failed.isdisjoint(CASES[name].builds_on)]
+        cases = [ALL_CASES[name] for name in failed]
+        unexplained = [case for case in cases if failed.isdisjoint(case.builds_on)]
         return list(dict.fromkeys(case.suspect for case in unexplained))
 
     def __str__(self) -> str:
         lines = [f"FAILED {case}: {failure}" for case, failure in self.failures.items()]
         lines.append(f"{len(self.outcomes) - len(lines)} of {len(self.outcomes)} cases passed.")
+        if self.lacks_training:
+            lines[-1] += " Training is not offered."
         return "\n".join(lines + [f"Likely cause: {cause.value}" for cause in self.causes()])
 
 
 def check_backend(backend: Backend | str, *, quick: bool = False) -> Report:
-    """Run every case, or a quick few, in this process. A name stands for an installed backend."""
+    """Run every case, or a quick few of inference, in this process.
+
+    A name stands for an installed backend.
+    """
     chosen = resolve(backend)
-    return Report([run_case(chosen, name) for name in (QUICK if quick else CASES)])
+    names = QUICK if quick else cases_for(chosen)
+    return Report([run_case(chosen, name) for name in names], not (quick or chosen.trains))
+
+
+def check_training(backend: Backend | str, *, quick: bool = False) -> Report:
+    """Run the training cases alone, or a quick few of them."""
+    chosen = resolve(backend)
+    if not chosen.trains:
+        raise BackendError(f"The backend {chosen.name} cannot train. Use check_backend for it.")
+    names = QUICK_TRAINING if quick else TRAINING_CASES
+    return Report([run_case(chosen, name) for name in names])
+
+
+def cases_for(backend: Backend) -> list[str]:
+    return list(ALL_CASES if backend.trains else CASES)
 
 
 def make_test(backend: Backend | str) -> Callable[[str], None]:
     """A pytest function with one parameter for each case: ``test_mine = make_test("mine")``."""
     import pytest
 
-    @pytest.mark.parametrize("case", list(CASES))
+    @pytest.mark.parametrize("case", list(ALL_CASES))
     def test(case: str) -> None:
+        chosen = resolve(backend)
+        if case not in cases_for(chosen):
+            pytest.skip("training is not offered")
         try:  # any other exception is left to pytest, which shows its traceback
-            with Trial(resolve(backend)) as trial:
-                CASES[case].run(trial)
+            with Trial(chosen) as trial:
+                ALL_CASES[case].run(trial)
         except Mismatch as mismatch:
             raise pytest.fail.Exception(f"{case}: {mismatch}", pytrace=False) from None
 
@@ -87,7 +114,7 @@ def resolve(backend: Backend | str) -> Backend:
 def run_case(backend: Backend, name: str) -> Outcome:
     try:
         with Trial(backend) as trial:
-            CASES[name].run(trial)
+            ALL_CASES[name].run(trial)
     except Mismatch as mismatch:
         return Outcome(name, str(mismatch))
     except (Exception, SystemExit) as error:

@@ -1,4 +1,4 @@
-"""How far logits may stray at each precision. A backend has no say in it."""
+"""How far results may stray. A backend has no say in it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from harness.contracts import Precision
 from harness.generation.scoring import kl_divergence, log_softmax
@@ -34,6 +34,7 @@ LIMITS: Mapping[Precision, tuple[tuple[str, Measure, float], ...]] = MappingProx
         "int8": (("relative RMS error", _relative_rms, 0.08), ("KL divergence", _kl, 0.005)),
     }
 )
+TRAINING_LIMIT = 1e-4  # the error's norm over the golden values', at any precision
 
 
 def first_wrong_row(expected: Rows, actual: Rows, precision: Precision) -> tuple[int, str] | None:
@@ -49,3 +50,13 @@ def first_wrong_row(expected: Rows, actual: Rows, precision: Precision) -> tuple
             if not sizes[row] <= limit:
                 return row, f"{name} {sizes[row]:.3g}, over the limit of {limit:g}"
     return None
+
+
+def training_error(expected: ArrayLike, actual: ArrayLike) -> str | None:
+    """By how much a loss or a tensor is out of tolerance, if it is."""
+    if not np.isfinite(actual).all():
+        return "NaN or infinity"
+    error = np.linalg.norm(np.subtract(actual, expected)) / np.linalg.norm(expected)
+    if error <= TRAINING_LIMIT:
+        return None
+    return f"relative error {error:.3g}, over the limit of {TRAINING_LIMIT:g}"

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from harness.checkpoint import Checkpoint
 from harness.conformance.specimens import Specimen
 from harness.conformance.tolerances import Rows, first_wrong_row
 from harness.contracts import Backend, Cache, Engine, Options, Wanted
 from harness.cores import thread_count
 from harness.errors import UsageError
+from harness.trainer import Trainer
 
 # The cache takes this many more of the specimen's tokens.
 Part = tuple[Cache, Specimen, int, Wanted]
@@ -20,7 +22,7 @@ class Mismatch(Exception):
 
 
 class Trial(ExitStack):
-    """One case's dealings with a backend. Leaving it closes the engines that it loaded."""
+    """One case's dealings with a backend. Leaving it closes its engines and trainers."""
 
     def __init__(self, backend: Backend) -> None:
         super().__init__()
@@ -29,6 +31,10 @@ class Trial(ExitStack):
     def load(self, specimen: Specimen, threads: int = 2) -> Engine:
         options = Options(threads=thread_count(threads))
         return self.enter_context(self._backend.load(specimen.checkpoint(), options))
+
+    def trainer(self, checkpoint: Checkpoint) -> Trainer:
+        options = Options(threads=thread_count(2))
+        return self.enter_context(self._backend.trainer(checkpoint, options))
 
     def feed(self, engine: Engine, *parts: Part) -> Rows:
         """Make one forward call, and compare its logits with the golden ones."""

@@ -1,7 +1,10 @@
 """transformers as the judge of what a checkpoint computes."""
 
+import numpy as np
 import pytest
 
+from harness.checkpoint import Checkpoint, Tensor
+from harness.conformance import lessons
 from support.checkpoints import hf_arrays, hf_config
 
 
@@ -20,3 +23,73 @@ def transformers_logits(checkpoint, tokens):
     torch = pytest.importorskip("torch")
     with torch.no_grad():
         return transformers_model(checkpoint)(torch.tensor([tokens])).logits[0].numpy()
+
+
+class Autograd:
+    """A transformers model in training, with its tensors under our names and in our row order."""
+
+    def __init__(self, checkpoint):
+        self.torch = pytest.importorskip("torch")
+        self.config, self.model = checkpoint.config, transformers_model(checkpoint)
+
+    def backward(self, tokens, targets, scale=1.0):
+        tokens, targets = (self.torch.tensor(ids).long() for ids in (tokens, targets))
+        logits = self.model(tokens).logits.flatten(0, 1)
+        loss = self.torch.nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=-1)
+        (scale * loss).backward()
+        return loss.item()
+
+    def set_gradients(self, arrays):
+        theirs = self._theirs(arrays)
+        for name, parameter in self.model.named_parameters():
+            parameter.grad = self.torch.tensor(theirs[name])
+
+    def named(self, pick):
+        """``pick(parameter)`` for each tensor. Numbered elements show where hf_arrays put them."""
+        shapes = self.config.tensor_shapes()
+        flat = np.arange(self.config.n_parameters, dtype=np.float32)
+        assert len(flat) < 2**24
+        parts = np.split(flat, np.cumsum([np.prod(shape) for shape in shapes.values()])[:-1])
+        ours = {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+        places = {name: numbers.astype(int) for name, numbers in self._theirs(ours).items()}
+        for name, parameter in self.model.named_parameters():
+            flat[places[name]] = pick(parameter).detach().numpy()
+        return ours
+
+    def _theirs(self, arrays):
+        tensors = {name: Tensor.from_array(name, values) for name, values in arrays.items()}
+        return hf_arrays(Checkpoint(self.config, tensors))
+
+
+def pytorch_lesson(lesson):
+    """What autograd and torch.optim.AdamW give for a lesson, by quantity, as it is stored."""
+    oracle = Autograd(lesson.checkpoint())
+    torch, parameters = oracle.torch, list(oracle.model.parameters())
+
+    def sketches(pick):
+        return np.concatenate([lessons.sketch(values) for values in oracle.named(pick).values()])
+
+    if not lesson.steps:
+        losses = [oracle.backward(*lesson.batch(i), s) for i, s in enumerate(lesson.scales)]
+        return {"loss": losses, "gradient": sketches(lambda p: p.grad)}
+
+    before, losses = {p: p.detach().clone() for p in parameters}, []
+    adamw = torch.optim.AdamW(
+        parameters, lessons.RATE, lessons.BETAS, lessons.EPSILON, lessons.DECAY
+    )
+    for step in range(lesson.steps):
+        if lesson.name == "adamw":
+            oracle.set_gradients(lesson.given_gradients(step))
+        else:
+            losses.append(oracle.backward(*lesson.batch(step)))
+        torch.nn.utils.clip_grad_norm_(parameters, lessons.MAX_NORM)
+        adamw.step()
+        adamw.zero_grad()
+    movement = sketches(lambda p: p - before[p])
+    if losses:
+        return {"loss": losses, "movement": movement}
+    return {
+        "movement": movement,
+        "first moment": sketches(lambda p: adamw.state[p]["exp_avg"]),
+        "second moment": sketches(lambda p: adamw.state[p]["exp_avg_sq"]),
+    }

@@ -1,0 +1,204 @@
+"""The steps of training, each run by a team. Matrices are row-major, with a row for each token.
+
+How work is cut into tasks never changes the order of a sum, so the thread count changes no bit.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from harness_backends.numba.intrinsics import LANES
+from harness_backends.numba.jit import Array, Integers, kernel
+from harness_backends.numba.product import TILE_PANELS, TILE_ROWS, multiply
+from harness_backends.numba.rowwise import (
+    ONE,
+    ZERO,
+    dot,
+    exp,
+    inverse_rms,
+    rmsnorm,
+    rotate,
+    sigmoid,
+    softmax,
+    total,
+)
+from harness_backends.numba.team import Member, claim, claimed
+
+# A product goes in blocks of these sizes, which stay in cache.
+ROWS, DEPTH, COLUMNS = 16 * TILE_ROWS, 256, TILE_PANELS * LANES
+PRODUCT_ROWS, TOKENS, ELEMENTS = 4 * ROWS, 8, 1 << 14  # in one task
+
+
+class Desks(NamedTuple):
+    """Working memory. The first index is the member's number."""
+
+    panels: Array  # (TILE_PANELS, DEPTH, LANES)
+    tile: Array  # (ROWS, COLUMNS)
+    shares: Array  # (ROWS, seq_len): attention's weights
+    d_shares: Array
+
+
+@kernel
+def claimed_range(member: Member, size: int, length: int) -> range:
+    return range(claimed(member) * size, min((claimed(member) + 1) * size, length))
+
+
+@kernel
+def block_product(member: Member, desks: Desks, out: Array, a: Array, b: Array, add: bool) -> None:
+    """``out = a @ b``, or ``+=``, with any strides. Weights change, so b is packed afresh."""
+    panels, tile = desks.panels[member.number], desks.tile[member.number]
+    for left in range(0, b.shape[1], COLUMNS):
+        width = min(COLUMNS, b.shape[1] - left)
+        n_panels = -(-width // LANES)
+        for near in range(0, len(b), DEPTH):
+            for panel in range(n_panels):
+                source = b[near : near + DEPTH, left + panel * LANES : left + (panel + 1) * LANES]
+                for i in range(len(source)):
+                    for lane in range(source.shape[1]):
+                        panels[panel, i, lane] = source[i, lane]
+            for top in range(0, len(a), ROWS):
+                x = a[top : top + ROWS, near : near + DEPTH]
+                multiply(tile[: len(x), : n_panels * LANES], x, panels[:n_panels])
+                target, adding = out[top:, left:], add or near > 0
+                for row in range(len(x)):
+                    for i in range(width):
+                        target[row, i] = tile[row, i] + (target[row, i] if adding else ZERO)
+
+
+def product(member: Member, desks: Desks, out: Array, a: Array, b: Array, add: bool) -> None:
+    across = -(-b.shape[1] // COLUMNS)
+    while claim(member, across * -(-len(a) // PRODUCT_ROWS)):
+        top, left = claimed(member) // across * PRODUCT_ROWS, claimed(member) % across * COLUMNS
+        rows, columns = slice(top, top + PRODUCT_ROWS), slice(left, left + COLUMNS)
+        block_product(member, desks, out[rows, columns], a[rows], b[:, columns], add)
+
+
+def norm(member: Member, out: Array, x: Array, gains: Array, epsilon: float) -> None:
+    while claim(member, -(-len(x) // TOKENS)):
+        for row in claimed_range(member, TOKENS, len(x)):
+            rmsnorm(out[row], x[row], gains, epsilon)
+
+
+def norm_backward(
+    member: Member, d_x: Array, d_gains: Array, d_out: Array, x: Array, gains: Array, epsilon: float
+) -> None:
+    """Add to d_x and d_gains. d_out is spoilt: it holds each token's part of d_gains."""
+    while claim(member, -(-len(x) // TOKENS)):
+        for row in claimed_range(member, TOKENS, len(x)):
+            scale = inverse_rms(x[row], epsilon)
+            for i in range(len(gains)):
+                d_x[row, i] += d_out[row, i] * gains[i] * scale
+                d_out[row, i] *= x[row, i] * scale
+            shrink = dot(d_out[row], gains) * scale * scale / np.float32(len(gains))
+            for i in range(len(gains)):
+                d_x[row, i] -= shrink * x[row, i]
+    while claim(member, 1):
+        for row in range(len(x)):
+            for i in range(len(gains)):
+                d_gains[i] += d_out[row, i]
+
+
+def gating(member: Member, out: Array, gate: Array, up: Array) -> None:
+    while claim(member, -(-len(out) // TOKENS)):
+        for row in claimed_range(member, TOKENS, len(out)):
+            for i in range(out.shape[1]):
+                out[row, i] = gate[row, i] * sigmoid(gate[row, i]) * up[row, i]
+
+
+def gating_backward(member: Member, d_out: Array, gate: Array, up: Array) -> None:
+    """Replace gate and up with their gradients."""
+    while claim(member, -(-len(gate) // TOKENS)):
+        for row in claimed_range(member, TOKENS, len(gate)):
+            for i in range(gate.shape[1]):
+                g, u = gate[row, i], up[row, i]
+                s = sigmoid(g)
+                passed = d_out[row, i] * s
+                gate[row, i], up[row, i] = passed * u * (ONE + g * (ONE - s)), passed * g
+
+
+def turn(member: Member, x: Array, cos: Array, sin: Array) -> None:
+    """RoPE on every head. The tables have a row for each position of a sequence."""
+    while claim(member, -(-len(x) // TOKENS)):
+        for row in claimed_range(member, TOKENS, len(x)):
+            for start in range(0, x.shape[1], 2 * cos.shape[1]):
+                rotate(x[row][start:], cos[row % len(cos)], sin[row % len(cos)])
+
+
+def attention(
+    member: Member,
+    desks: Desks,
+    heads: tuple[Array, ...],  # q, k, v and the result, each (batch, time, heads, head_dim)
+    d_heads: tuple[Array, ...],  # backward: the last is given, and d_k and d_v start as zeros
+    backward: bool,  # the shares are computed again, so memory stays linear in the context
+) -> None:
+    (q, k, v, out), (d_q, d_k, d_v, d_out) = heads, d_heads
+    batch, time, n_kv_heads, size = k.shape
+    group, scale = q.shape[2] // n_kv_heads, np.float32(1 / math.sqrt(size))
+    shares, d_shares = desks.shares[member.number], desks.d_shares[member.number]
+    replace, add = bool(0), bool(1)  # for a literal, numba would compile the product again
+    while claim(member, batch * n_kv_heads):
+        sequence, kv_head = divmod(claimed(member), n_kv_heads)
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            for top in range(0, time, ROWS):
+                end = min(top + ROWS, time)
+                own, seen = (sequence, slice(top, end), head), (sequence, slice(0, end), kv_head)
+                p, d_p = shares[: end - top, :end], d_shares[: end - top, :end]
+                block_product(member, desks, p, q[own], k[seen].T, replace)
+                for row in range(end - top):
+                    softmax(shares[row][: top + row + 1], scale)
+                    for later in range(top + row + 1, end):
+                        shares[row, later] = 0
+                if not backward:
+                    block_product(member, desks, out[own], p, v[seen], replace)
+                    continue
+                block_product(member, desks, d_v[seen], p.T, d_out[own], add)
+                block_product(member, desks, d_p, d_out[own], v[seen].T, replace)
+                for row in range(end - top):
+                    mean = dot(shares[row][:end], d_shares[row])
+                    for i in range(end):
+                        d_shares[row, i] = shares[row, i] * (d_shares[row, i] - mean) * scale
+                block_product(member, desks, d_q[own], d_p, k[seen], replace)
+                block_product(member, desks, d_k[seen], d_p.T, q[own], add)
+
+
+def cross_entropy(
+    member: Member, losses: Array, logits: Array, targets: Integers, weight: float
+) -> None:
+    """Each row's loss. The logits are replaced with ``weight`` times its gradient."""
+    while claim(member, len(logits)):
+        task = claimed(member)
+        row, target = logits[task], targets[task]
+        top, wanted = row[0], row[target]
+        for i in range(len(row)):
+            top = max(top, row[i])
+        for i in range(len(row)):
+            row[i] = exp(row[i] - top)
+        whole = total(row)
+        losses[task] = math.log(whole) + (top - wanted)
+        share = np.float32(weight / whole)
+        for i in range(len(row)):
+            row[i] *= share
+        row[target] -= weight
+
+
+def sum_squares(member: Member, sums: Array, x: Array) -> None:
+    while claim(member, len(sums)):
+        part = x[claimed(member) * ELEMENTS :][:ELEMENTS]
+        sums[claimed(member)] = dot(part, part)
+
+
+def adam(member: Member, buffers: tuple[Array, ...], step: Array) -> None:
+    """``step`` is an AdamStep, followed by 1 - beta1 and 1 - beta2."""
+    rate, beta1, beta2, second_scale, epsilon, keep, gradient_scale, rest1, rest2 = step
+    while claim(member, -(-len(buffers[0]) // ELEMENTS)):
+        part = slice(claimed(member) * ELEMENTS, (claimed(member) + 1) * ELEMENTS)
+        weights, gradients = buffers[0][part], buffers[1][part]
+        first, second = buffers[2][part], buffers[3][part]
+        for i in range(len(weights)):
+            g = gradient_scale * gradients[i]
+            m, v = beta1 * first[i] + rest1 * g, beta2 * second[i] + rest2 * g * g
+            weights[i] = keep * weights[i] - rate * m / (np.sqrt(second_scale * v) + epsilon)
+            first[i], second[i], gradients[i] = m, v, ZERO

@@ -1,0 +1,90 @@
+"""Small seeded training problems, and what PyTorch computes for them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.formats.seeded import seeded_checkpoint
+from harness.trainer import IGNORED, Buffer, Tokens
+
+GOLDEN_TRAINING = Path(__file__).with_name("golden_training.npz")
+Tensors = Mapping[str, Buffer]
+
+# AdamW's settings, far from the usual ones so that each of them shows within a few steps.
+RATE, BETAS, EPSILON, DECAY, MAX_NORM = 0.02, (0.8, 0.9), 0.01, 0.3, 0.5
+
+
+@dataclass(frozen=True)
+class Lesson:
+    name: str
+    config: Config
+    sequences: int = 1
+    ignoring: bool = False
+    scales: tuple[float, ...] = (1.0,)  # one backward call for each, on a batch of its own
+    steps: int = 0  # of AdamW
+
+    def checkpoint(self) -> Checkpoint:
+        return seeded_checkpoint(self.config)
+
+    def batch(self, index: int) -> tuple[Tokens, Tokens]:
+        """Tokens and targets. Later batches are shorter, and every sequence repeats a token."""
+        shape = 2, self.sequences, self.config.seq_len - index
+        draws = np.random.PCG64(index).random_raw(math.prod(shape)).reshape(shape)
+        tokens, targets = (draws % np.uint64(self.config.vocab_size)).astype(np.int32)
+        tokens[:, 0] = tokens[:, 2] = targets[:, -1] = self.config.vocab_size - 1
+        if self.ignoring:
+            targets[:, ::3] = targets[0] = targets[:, -1] = IGNORED
+        return tokens, targets
+
+    def given_gradients(self, step: int) -> Tensors:
+        """Random ones, which test the update apart from the backward pass."""
+        tensors: Mapping[str, Tensor] = seeded_checkpoint(self.config, seed=step + 1).tensors
+        return {name: tensor.float32() for name, tensor in tensors.items()}
+
+    def golden(self, quantity: str) -> NDArray[np.float32]:
+        with np.load(GOLDEN_TRAINING) as golden:
+            return np.asarray(golden[f"{self.name}.{quantity}"])
+
+
+def sketch(values: Buffer) -> NDArray[np.float64]:
+    """What is stored of a tensor: a vector whole, or a random mix of each row and each column.
+
+    A wrong, missing or misplaced element changes its row's mix and its column's.
+    """
+    if values.ndim == 1:
+        return values.astype(np.float64)
+    draws = np.random.PCG64(0).random_raw(sum(values.shape)).view(np.int64) / 2**63
+    mix = draws + np.copysign(1, draws)  # from 1 to 2 in size, so no element counts for little
+    return np.concatenate([values @ mix[len(values) :], mix[: len(values)] @ values])
+
+
+def _shape(**changes: Any) -> Config:
+    plain = Config(16, 32, n_layers=2, n_heads=2, n_kv_heads=2, vocab_size=16, seq_len=8)
+    return dataclasses.replace(plain, tied=changes.pop("tied", False), **changes)
+
+
+LESSONS = {
+    lesson.name: lesson
+    for lesson in [
+        Lesson("gradients", _shape()),
+        Lesson("tied_gradients", _shape(tied=True)),
+        Lesson("grouped_gradients", _shape(n_heads=4, head_dim=4)),
+        Lesson("odd_gradients", _shape(dim=22, hidden_dim=37, vocab_size=19, head_dim=6)),
+        Lesson("configured_gradients", _shape(norm_eps=0.01, rope_base=100.0)),
+        Lesson("batched_gradients", _shape(), sequences=3),
+        Lesson("ignored_targets", _shape(), sequences=3, ignoring=True),
+        Lesson("accumulation", _shape(), scales=(0.25, 2.0)),
+        Lesson("long_batch", Config(8, 8, 1, 1, 1, 16, seq_len=105, tied=False), sequences=5),
+        Lesson("adamw", _shape(), steps=3),
+        Lesson("training_run", _shape(), steps=4),
+    ]
+}

@@ -1,0 +1,161 @@
+"""The training cases can fail: each fault, put into c_ref's trainer, is caught and named."""
+
+import re
+
+import numpy as np
+import pytest
+
+from harness.conformance import check_backend, check_training, make_test
+from harness.conformance.cases import CASES, QUICK
+from harness.conformance.causes import Cause
+from harness.conformance.lessons import LESSONS
+from harness.conformance.training_cases import TRAINING_CASES
+from harness.errors import BackendError
+from harness_backends.c_ref import CRef
+from harness_backends.c_ref.trainer import NativeTrainer
+from harness_backends.native.engine import start_runtime
+from support.commands import harness
+from support.oracle import pytorch_lesson
+
+
+class NoFault:
+    pass
+
+
+class MeanLoss:
+    def compute(self, tokens, targets, weight):
+        return super().compute(tokens, targets, weight) / tokens.size
+
+
+class TransposedGradient:
+    """Its norm is right."""
+
+    def compute(self, tokens, targets, weight):
+        loss = super().compute(tokens, targets, weight)
+        gradient = self.named(self.gradients)["layers.0.wq"]
+        gradient[:] = gradient.T.reshape(gradient.shape).copy()
+        return loss
+
+
+class OneElementDropped:
+    def compute(self, tokens, targets, weight):
+        loss = super().compute(tokens, targets, weight)
+        self.named(self.gradients)["layers.0.down"][-1, -1] = 0
+        return loss
+
+
+class TiedUsesApart:
+    def compute(self, tokens, targets, weight):
+        loss = super().compute(tokens, targets, weight)
+        if self.config.tied:
+            unseen = ~np.isin(np.arange(self.config.vocab_size), tokens)
+            self.named(self.gradients)["embedding"][unseen] = 0
+        return loss
+
+
+class FirstSequenceOnly:
+    def compute(self, tokens, targets, weight):
+        super().compute(tokens[:1], targets[:1], weight)
+        return super().compute(tokens, targets, None)
+
+
+class IgnoredWrapsAround:
+    def compute(self, tokens, targets, weight):
+        return super().compute(tokens, targets % self.config.vocab_size, weight)
+
+
+class Overwrites:
+    def compute(self, tokens, targets, weight):
+        self.gradients[:] = 0
+        return super().compute(tokens, targets, weight)
+
+
+class NoDecay:
+    def apply(self, span, step):
+        super().apply(span, step._replace(keep=1.0))
+
+
+class NoClipping:
+    def apply(self, span, step):
+        super().apply(span, step._replace(gradient_scale=1.0))
+
+
+class StaleWeights:
+    def compute(self, tokens, targets, weight):
+        current = self.parameters.copy()
+        self.parameters[:] = vars(self).setdefault("first_seen", current)
+        loss = super().compute(tokens, targets, weight)
+        self.parameters[:] = current
+        return loss
+
+
+class NotANumber:
+    def compute(self, tokens, targets, weight):
+        self.gradients[0] = np.nan
+        return super().compute(tokens, targets, weight)
+
+
+class Faulty(CRef):
+    def __init__(self, fault):
+        self.kind = type("Trainer", (fault, NativeTrainer), {})
+
+    def trainer(self, checkpoint, options):
+        return self.kind(checkpoint, start_runtime(self.kernels(), 1))
+
+
+FAULTS = {
+    NoFault: [],
+    MeanLoss: [Cause.LOSS],
+    TransposedGradient: [Cause.BACKWARD],
+    OneElementDropped: [Cause.BACKWARD],
+    TiedUsesApart: [Cause.TIED_GRADIENT],
+    FirstSequenceOnly: [Cause.TRAINING_BATCH],
+    IgnoredWrapsAround: [Cause.IGNORED_TARGETS],
+    Overwrites: [Cause.ACCUMULATION],
+    NoDecay: [Cause.UPDATE],
+    NoClipping: [Cause.UPDATE],
+    StaleWeights: [Cause.STALE_WEIGHTS],
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_trainer_fails_with_the_right_cause(fault):
+    report = check_training(Faulty(fault))
+    assert report.causes() == FAULTS[fault], report
+    assert not any(outcome.crashed for outcome in report.outcomes), report
+
+
+def test_a_failure_names_the_tensor():
+    failure = check_training(Faulty(OneElementDropped), quick=True).failures["gradients"]
+    assert re.match(r"wrong gradient in 1 of 21 tensors, .* layers.0.down: relative err", failure)
+
+
+def test_nan_is_not_within_the_tolerance():
+    assert "embedding: NaN" in check_training(Faulty(NotANumber), quick=True).failures["gradients"]
+
+
+def test_the_whole_suite_trains_and_the_quick_one_does_not():
+    whole, quick = (check_backend(Faulty(NoDecay), quick=quick) for quick in (False, True))
+    assert [outcome.case for outcome in whole.outcomes] == [*CASES, *TRAINING_CASES]
+    assert list(whole.failures) == ["adamw", "training_run"]
+    assert [outcome.case for outcome in quick.outcomes] == list(QUICK)
+
+
+def test_a_backend_that_cannot_train_does_not_pass_the_training_cases():
+    with pytest.raises(BackendError, match="cannot train"):
+        check_training("quant_int8")
+    with pytest.raises(pytest.skip.Exception, match="not offered"):
+        make_test("quant_int8")("gradients")
+
+
+def test_the_list_of_backends_shows_which_train():
+    header, _, *rows = (line.split() for line in harness("backends").stdout.splitlines())
+    trains = {row[0]: row[header.index("trains")] for row in rows}
+    assert {"c_ref": "yes", "pure_python": "yes", "quant_int8": "no"}.items() <= trains.items()
+
+
+def test_the_recorded_lessons_are_what_pytorch_gives_today():
+    for lesson in LESSONS.values():
+        for quantity, fresh in pytorch_lesson(lesson).items():
+            error = np.linalg.norm(lesson.golden(quantity) - fresh) / np.linalg.norm(fresh)
+            assert error < 2e-5, (lesson.name, quantity)
