@@ -107,7 +107,9 @@ def read(folder: Path, chosen: Path | None = None) -> Checkpoint:
                 f"but {CONFIG} needs it to be {shape}. Check that the files belong together."
             )
         tensor = replace(tensor, name=name)
-        tensors[name] = _pair_rows(tensor, config.head_dim) if name.endswith(ROTATED) else tensor
+        if name.endswith(ROTATED):
+            tensor = interleave_rows(tensor, config.head_dim, 2)
+        tensors[name] = tensor
     # Older checkpoints also hold RoPE's frequencies, which follow from the configuration.
     if unused := [name for name in stored if not name.endswith("rotary_emb.inv_freq")]:
         raise CheckpointError(
@@ -129,13 +131,16 @@ def _weight_files(folder: Path, names: set[str], chosen: Path | None) -> list[Pa
     return shards
 
 
-def _pair_rows(tensor: Tensor, head_dim: int) -> Tensor:
-    """Interleave the two halves of each head, so that RoPE turns adjacent rows."""
+def interleave_rows(tensor: Tensor, head_dim: int, parts: int) -> Tensor:
+    """Cut each head into equal parts, and take a row from each in turn.
+
+    Two parts make the rows that transformers' RoPE pairs adjacent. head_dim / 2 parts undo that.
+    """
 
     def read_rows(start: int, stop: int) -> NDArray[Any]:
         first = start - start % head_dim
         heads = tensor.read_rows(first, stop + -stop % head_dim)
-        halves = heads.reshape(-1, 2, head_dim // 2, tensor.shape[1])
-        return np.swapaxes(halves, 1, 2).reshape(heads.shape)[start - first : stop - first]
+        cut = heads.reshape(-1, parts, head_dim // parts, tensor.shape[1])
+        return np.swapaxes(cut, 1, 2).reshape(heads.shape)[start - first : stop - first]
 
     return replace(tensor, read_rows=read_rows)

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from harness.atomic import atomic_write
 from harness.checkpoint import Checkpoint, Tensor
 from harness.errors import TokenizerError
-from harness.formats.huggingface import CONFIG, ROTATED, WEIGHTS, stored_name
+from harness.formats.huggingface import CONFIG, ROTATED, WEIGHTS, interleave_rows, stored_name
 from harness.formats.huggingface_config import config_settings
 from harness.formats.safetensors_file import write_tensors
 from harness.text.saving import as_json, save_tokenizer, special_ids
@@ -33,7 +28,7 @@ def write_model(folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | Non
         if tensor.dtype == "int8":
             tensor = Tensor(name, tensor.shape, "float32", tensor.float32)
         if name.endswith(ROTATED):
-            tensor = _halve_rows(tensor, config.head_dim)
+            tensor = interleave_rows(tensor, config.head_dim, config.head_dim // 2)
         tensors[stored_name(name)] = tensor
     write_tensors(folder / WEIGHTS, tensors)
 
@@ -46,15 +41,3 @@ def write_model(folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | Non
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
     with atomic_write(folder / CONFIG) as file:
         file.write(as_json(config_settings(config, dtype) | special_ids(tokenizer)))
-
-
-def _halve_rows(tensor: Tensor, head_dim: int) -> Tensor:
-    """Put each head's even rows before its odd ones, so that RoPE turns (i, i + head_dim / 2)."""
-
-    def read_rows(start: int, stop: int) -> NDArray[Any]:
-        first = start - start % head_dim
-        heads = tensor.read_rows(first, stop + -stop % head_dim)
-        pairs = heads.reshape(-1, head_dim // 2, 2, tensor.shape[1])
-        return np.swapaxes(pairs, 1, 2).reshape(heads.shape)[start - first : stop - first]
-
-    return replace(tensor, read_rows=read_rows)

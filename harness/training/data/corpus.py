@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count
 from pathlib import Path
 from typing import TextIO
 
@@ -60,7 +60,7 @@ class Corpus:
                 while piece:
                     if "\0" in piece:
                         raise UnicodeError
-                    if (position := file.buffer.tell()) > done:
+                    if (position := os.lseek(file.fileno(), 0, os.SEEK_CUR)) > done:
                         advance(position - done)
                         done = position
                     yield piece
@@ -97,7 +97,7 @@ def _records(path: Path, lines: Iterable[str]) -> Iterator[str]:
             f'{path}, line {number}, {fault}. Each line should be like {{"text": "Once upon"}}.'
         )
 
-    for number, line in zip(count(1), lines):  # noqa: B007 - refusal reads it
+    for number, line in enumerate(lines, 1):  # noqa: B007 - refusal reads it
         if len(line) > LONGEST_RECORD:
             raise refusal(f"is over {LONGEST_RECORD:,} characters long, so needs splitting")
         if line.isspace():

@@ -19,6 +19,8 @@ _TO_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)  # tokenizers do not merge 
 
 def choose_kind(corpus: Corpus) -> str:
     """What the first PIECE characters suggest that a document is."""
+    if corpus.has_records:
+        return "file"
     sample, n_texts = "", 0
     for text in corpus.texts():
         n_texts += 1
@@ -29,7 +31,7 @@ def choose_kind(corpus: Corpus) -> str:
         if len(sample) >= PIECE:
             break
         sample = sample.rstrip("\n") + "\n"
-    if corpus.has_records or n_texts >= 8:
+    if n_texts >= 8:
         return "file"
     sample = sample[:PIECE].strip()
     lengths = [len(line) for line in sample.split("\n") if line.strip()]

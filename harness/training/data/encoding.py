@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -60,7 +59,7 @@ def _character_encoder(vocabulary: Vocabulary) -> Callable[[str], Ids]:
         data = np.frombuffer(text.encode(), np.uint8)
         is_first = data & 0xC0 != 0x80
         ids = ids[np.cumsum(is_first) - 1]  # for each byte, its character's id
-        return np.where(ids < 0, byte_ids[data], ids)[is_first | (ids < 0)]
+        return np.where(ids < 0, byte_ids[data], ids).compress(is_first | (ids < 0))
 
     return encode
 
@@ -74,12 +73,13 @@ def _merging_encoder(tokenizer: MergingTokenizer) -> Callable[[str], Ids]:
     if tokenizer.splits_words:  # and the library then remembers each word's ids
         word = tokenizers.Regex(f"{SPACE_MARK}*[^{SPACE_MARK}]+")
         library.pre_tokenizer = tokenizers.pre_tokenizers.Split(word, "isolated")
-    encode_all = partial(library.encode_batch_fast, add_special_tokens=False)
     bos = [tokenizer.vocabulary.bos_id]
 
     def encode(block: str) -> Ids:
         texts = block.replace(START, START + " ").replace(" ", SPACE_MARK).split(START)
-        ids = chain.from_iterable(bos + encoding.ids for encoding in encode_all(texts))
+        ids = chain.from_iterable(
+            bos + encoding.ids for encoding in library.encode_batch_fast(texts)
+        )
         return np.fromiter(ids, np.int32)[1:]
 
     return encode

@@ -3,65 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
-
 from harness.errors import UsageError
-from harness.text.loading import load_tokenizer
-from harness.text.merging import MergingTokenizer
-from harness.text.saving import CONFIG, save_tokenizer
 from harness.text.tokenizer import Tokenizer
-from harness.trainer import Tokens
-from harness.training.data import documents, vocabularies
+from harness.training.data import documents
+from harness.training.data.batches import Data
 from harness.training.data.cache import Stream, TokenCache
 from harness.training.data.corpus import Corpus
 from harness.training.data.encoding import encode_blocks
 from harness.training.data.settings import DataSettings
-from harness.training.data.windows import Windows, inputs_and_targets, scatter
+from harness.training.data.tokenizer_choice import TokenizerChoice
 
 FEWEST_TOKENS = 100
 FEWEST_VALIDATION_TOKENS = 2
-FEWEST_WINDOWS = 8  # the context is shortened until the training text holds this many
 
 Progress = Callable[[int, int], None]  # (bytes done, of how many)
-
-
-class Data:
-    """Batches for training and validation. Both depend only on the tokens, context and seed."""
-
-    def __init__(
-        self, tokenizer: Tokenizer, streams: list[Stream], context: int, seed: int, notes: list[str]
-    ) -> None:
-        training, validation = streams[0], streams[-1]  # the same, without a validation set
-        size = len(validation.tokens)
-        self.context = min(context, len(training.tokens) // FEWEST_WINDOWS)
-        holds_out = validation is training
-        spans, width = scatter(
-            validation, size // 10 if holds_out else size - 1, self.context, seed
-        )
-        self._held_out = np.stack([validation.tokens[at : at + width + 1] for at, _ in spans])
-        self._windows = Windows(training, spans if holds_out else [], seed)
-
-        self.tokenizer = tokenizer
-        self.train_tokens = self._windows.n_tokens
-        self.fingerprint = hashlib.sha256(" ".join(s.digest for s in streams).encode()).hexdigest()
-        self.notes = list(notes)
-        if self.context < context:
-            self.notes.append(
-                f"The text has only {len(training.tokens):,} tokens, so the context is shortened "
-                f"from {context:,} to {self.context:,}."
-            )
-
-    def batch(self, step: int, size: int) -> tuple[Tokens, Tokens]:
-        """Tokens and targets, (size, context). Row i depends only on the seed, the step and i."""
-        return inputs_and_targets(self._windows.rows(step, size, self.context + 1))
-
-    def validation(self) -> tuple[Tokens, Tokens]:
-        """Tokens and targets that no batch holds. Rows may be shorter than the context."""
-        return inputs_and_targets(self._held_out)
 
 
 def prepare(
@@ -78,7 +36,7 @@ def prepare(
     corpora = [Corpus(settings.dataset, settings.encoding)]
     if settings.val_dataset is not None:
         corpora.append(Corpus(settings.val_dataset, settings.encoding))
-    choice = _TokenizerChoice(settings.tokenizer, folder, tokenizer)
+    choice = TokenizerChoice(settings.tokenizer, folder, tokenizer)
     kind, notes = _document_kind(settings, corpora[0], choice.existing)
 
     meter = _Meter(sum(corpus.n_bytes for corpus in corpora), progress)
@@ -86,7 +44,7 @@ def prepare(
     sources = [
         _Source(c, kind, fewest, meter) for c, fewest in zip(corpora, minimums, strict=False)
     ]
-    tokenizer = choice.existing or choice.make(sources[0])
+    tokenizer = choice.existing or choice.make(sources[0].blocks(), sources[0].n_characters)
     for source in sources:
         source.require_enough(tokenizer)
     if tokenizer.vocab_size < choice.bpe_size:
@@ -166,38 +124,3 @@ class _Source:
             f"{self._corpus.name} has {amount}, but at least {self._fewest} tokens are needed. "
             "Give a longer text."
         )
-
-
-class _TokenizerChoice:
-    """The tokenizer that was handed over, kept from an earlier call, named, or is to be made."""
-
-    def __init__(self, setting: str, folder: Path, given: Tokenizer | None) -> None:
-        self.existing, self.bpe_size = given, 0
-        self._home: Path | None = None  # where it is still to be saved
-        if given is not None:
-            return
-        if re.fullmatch("bpe(:.*)?", setting):
-            self.bpe_size = vocabularies.bpe_size(setting)
-        home = folder / f"tokenizer-{hashlib.sha256(ascii(setting).encode()).hexdigest()[:8]}"
-        if (home / CONFIG).exists():
-            self.existing = load_tokenizer(home)
-            return
-        self._home = home
-        if setting != "char" and not self.bpe_size:
-            if not (path := Path(setting).expanduser()).exists():
-                raise UsageError(
-                    f"--tokenizer {setting} is not char, bpe:SIZE or a path that exists. "
-                    "Give one of those."
-                )
-            self.existing = load_tokenizer(path)
-
-    def make(self, source: _Source) -> Tokenizer:
-        if not self.bpe_size:
-            return MergingTokenizer(vocabularies.characters(source.blocks()))
-        learnt = vocabularies.byte_pairs(source.blocks(), source.n_characters, self.bpe_size)
-        return MergingTokenizer(learnt)
-
-    def keep(self, tokenizer: Tokenizer) -> None:
-        if self._home:
-            self._home.mkdir(exist_ok=True)
-            save_tokenizer(self._home, tokenizer)

@@ -1,0 +1,49 @@
+"""What the training loop sees of the data."""
+
+from __future__ import annotations
+
+import hashlib
+
+import numpy as np
+
+from harness.text.tokenizer import Tokenizer
+from harness.trainer import Tokens
+from harness.training.data.cache import Stream
+from harness.training.data.windows import Windows, inputs_and_targets, scatter
+
+FEWEST_WINDOWS = 8  # the context is shortened until the training text holds this many
+
+
+class Data:
+    """Batches for training and validation. Both depend only on the tokens, context and seed."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, streams: list[Stream], context: int, seed: int, notes: list[str]
+    ) -> None:
+        training, validation = streams[0], streams[-1]  # the same, without a validation set
+        size = len(validation.tokens)
+        self.context = min(context, len(training.tokens) // FEWEST_WINDOWS)
+        holds_out = validation is training
+        spans, width = scatter(
+            validation, size // 10 if holds_out else size - 1, self.context, seed
+        )
+        self._held_out = np.stack([validation.tokens[at : at + width + 1] for at, _ in spans])
+        self._windows = Windows(training, spans if holds_out else [], seed)
+
+        self.tokenizer = tokenizer
+        self.train_tokens = self._windows.n_tokens
+        self.fingerprint = hashlib.sha256(" ".join(s.digest for s in streams).encode()).hexdigest()
+        self.notes = list(notes)
+        if self.context < context:
+            self.notes.append(
+                f"The text has only {len(training.tokens):,} tokens, so the context is shortened "
+                f"from {context:,} to {self.context:,}."
+            )
+
+    def batch(self, step: int, size: int) -> tuple[Tokens, Tokens]:
+        """Tokens and targets, (size, context). Row i depends only on the seed, the step and i."""
+        return inputs_and_targets(self._windows.rows(step, size, self.context + 1))
+
+    def validation(self) -> tuple[Tokens, Tokens]:
+        """Tokens and targets that no batch holds. Rows may be shorter than the context."""
+        return inputs_and_targets(self._held_out)
