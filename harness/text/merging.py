@@ -20,7 +20,7 @@ class MergingTokenizer(Tokenizer):
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self.vocab_size = len(vocabulary)
-        self.bos_id = vocabulary.bos_id
+        self.bos_id, self.eos_id = vocabulary.bos_id, vocabulary.eos_id
         self.adds_bos = True
         self.markers = vocabulary.ids_of(Kind.USER_DEFINED)
         end_of_turn = self.markers.get(END_OF_TURN, vocabulary.eos_id)
@@ -35,6 +35,10 @@ class MergingTokenizer(Tokenizer):
     @property
     def vocabulary(self) -> Vocabulary:
         return self._vocabulary
+
+    @cached_property
+    def special_tokens(self) -> Mapping[str, int]:
+        return {**self._vocabulary.ids_of(Kind.CONTROL), **self.markers}
 
     @cached_property
     def files(self) -> Mapping[str, bytes]:

@@ -48,9 +48,16 @@ class SentencePieceTokenizer(Tokenizer):
         self.markers = added | {piece: ids[piece] for piece in ids if MARKER.fullmatch(piece)}
         self.bos_id = settings.bos_id(ids.get, bos)
         self.adds_bos = self.bos_id is not None and settings.adds_bos(default=True)
+        self.eos_id = settings.eos_id(ids.get, eos)
+        self.chat_template = settings.chat_template
         self.stop_ids = settings.stop_ids(ids.get, eos)
         if bos is not None and not (settings.tokenizer or settings.model):
             self.stop_ids |= {bos}  # outside a Hugging Face folder, llama2.c's rules hold
+
+    @cached_property
+    def special_tokens(self) -> Mapping[str, int]:
+        controls = filter(self._model.is_control, range(self._own_size))
+        return {**{self._pieces[token]: token for token in controls}, **super().special_tokens}
 
     @cached_property
     def vocabulary(self) -> Vocabulary | None:

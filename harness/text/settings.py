@@ -63,6 +63,21 @@ class Settings:
     def bos_id(self, lookup: Lookup, default: int | None) -> int | None:
         return next(iter(self._ids("bos", lookup)), default)
 
+    def eos_id(self, lookup: Lookup, default: int | None) -> int | None:
+        return next(iter(self._ids("eos", lookup)), default)
+
+    @property
+    def chat_template(self) -> str | None:
+        """The template in its own file, or else the configuration's only or default one."""
+        if own := self.companions.get("chat_template.jinja"):
+            return own.decode("utf-8-sig")
+        stated = self.tokenizer.get("chat_template")
+        if isinstance(stated, list):
+            stated = {entry["name"]: entry["template"] for entry in stated}.get("default")
+        if not isinstance(stated, str | None):
+            raise TypeError("chat_template should be text")
+        return stated or None
+
     def stop_ids(self, lookup: Lookup, default: int | None) -> frozenset[int]:
         """Every end token that any of the files names, and ChatML's."""
         named = self._ids("eos", lookup)

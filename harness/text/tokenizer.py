@@ -27,6 +27,14 @@ class Tokenizer(ABC):
     adds_bos: bool  # whether the model expects BOS before every prompt
     stop_ids: frozenset[int]  # generating any of these ends the text
     markers: Mapping[str, int]  # the special tokens that are matched whole in a raw prompt
+    eos_id: int | None = None  # what a chat template means by eos_token
+    chat_template: str | None = None  # the model's own, in Jinja
+
+    @property
+    def special_tokens(self) -> Mapping[str, int]:
+        """What is matched whole in a chat template's text: the markers, and BOS and its like."""
+        ends = (token for token in (self.bos_id, self.eos_id) if token is not None)
+        return {self.piece(token): token for token in ends} | dict(self.markers)
 
     @property
     def vocabulary(self) -> Vocabulary | None:

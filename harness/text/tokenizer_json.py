@@ -59,6 +59,13 @@ class JsonTokenizer(Tokenizer):
         self.bos_id = settings.bos_id(lookup, lookup("<s>") if own_bos is None else own_bos)
         self.adds_bos = self.bos_id is not None and settings.adds_bos(default=own_bos is not None)
         self.stop_ids = settings.stop_ids(lookup, lookup("</s>"))
+        self.eos_id = settings.eos_id(lookup, lookup("</s>"))
+        self.chat_template = settings.chat_template
+
+    @property
+    def special_tokens(self) -> Mapping[str, int]:
+        added = {added.content: token for token, added in self._added.items() if added.special}
+        return {**super().special_tokens, **added}
 
     @property
     def files(self) -> Mapping[str, bytes]:

@@ -1,0 +1,95 @@
+"""The program that chat_sandbox.py runs: Jinja, with the conventions of transformers' templates.
+
+It is run by path and imports nothing of the package, so that it starts quickly.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import resource
+import signal
+import sys
+import time
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+_LONGEST_ERROR = 300  # characters
+
+
+class Refusal(Exception):
+    """The template's own objection to the messages."""
+
+
+class GenerationTag(Extension):
+    """``{% generation %}`` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def raise_exception(message: object) -> NoReturn:
+    raise Refusal(message)
+
+
+def tojson(value: object, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
+    """Unlike Jinja's own filter, this leaves HTML's characters and the order of keys alone."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+@lru_cache(maxsize=8)
+def compiled(source: str) -> Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = tojson
+    environment.globals.update(raise_exception=raise_exception, strftime_now=time.strftime)
+    return environment.from_string(source)
+
+
+def answer(source: str, variables: dict[str, Any], longest: int) -> dict[str, str]:
+    try:
+        pieces, length = [], 0
+        for piece in compiled(source).generate(variables):
+            pieces.append(piece)
+            if (length := length + len(piece)) > longest:
+                return {"failure": f"it writes over {longest:,} characters"}
+        return {"text": "".join(pieces)}
+    except Refusal as refusal:
+        return {"refusal": str(refusal)[:_LONGEST_ERROR]}
+    except TemplateSyntaxError as error:
+        failure = f"line {error.lineno} is not valid Jinja ({error.message})"
+    except MemoryError:
+        failure = "it takes too much memory"
+    except RecursionError:
+        failure = "it nests or recurses too deeply"
+    except Exception as error:  # a template can raise whatever Python's operators do
+        failure = str(error).rstrip(".") or type(error).__name__
+    return {"failure": failure[:_LONGEST_ERROR]}
+
+
+def serve() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly if the parent has gone
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the timer ends the process, even inside C code
+    for line in sys.stdin.buffer:
+        request = json.loads(line)
+        with contextlib.suppress(ValueError, OSError):  # already lower, or not on this system
+            resource.setrlimit(resource.RLIMIT_AS, (request["memory"], request["memory"]))
+        signal.setitimer(signal.ITIMER_PROF, request["seconds"])
+        longest = 2 * len(line) + request["added_length"]
+        result = answer(request["source"], request["variables"], longest)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    serve()
