@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +13,19 @@ from harness import plugins
 from harness.checkpoint import Config
 from harness.contracts import Options
 from harness.cores import thread_count
-from harness.generation.continuation import Continuation
+from harness.errors import UsageError
+from harness.generation.continuation import Completion, Continuation, Prompt
 from harness.generation.feeding import feed_in_chunks, require_fit
-from harness.generation.settings import Settings
+from harness.generation.history import History
+from harness.generation.sequence import Sequence, step
+from harness.generation.settings import Keywords, Settings
 from harness.generation.stream import TextStream
 from harness.model_files import ModelFiles, PathLike
 from harness.text.tokenizer import Tokenizer
+
+Messages = Iterable[Mapping[str, str]]
+
+BATCH_SIZE = 16
 
 
 def load(
@@ -50,28 +58,89 @@ class Model:
         """Looked for on first use, since ``logits`` needs none."""
         return self._files.tokenizer
 
-    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
         """The next-token logits after each of ``tokens``: (len(tokens), vocab_size)."""
         ids = self.config.token_ids(tokens)
         require_fit(ids, self.config)
         with self._engine.new_cache(len(ids)) as cache:
             return np.concatenate(list(feed_in_chunks(self._engine, cache, ids, "all")))
 
-    def generate(
-        self,
-        prompt: str | Sequence[int] = "",
-        *,
-        max_tokens: int | None = Settings.max_tokens,
-        temperature: float = Settings.temperature,
-        top_p: float = Settings.top_p,
-        seed: int | None = None,
-    ) -> TextStream:
-        """Continue text or token ids. Iterate over the result for the new text, piece by piece.
+    def generate(self, prompt: Prompt = "", **settings: Unpack[Keywords]) -> TextStream:
+        """Continue text or token ids. Iterate over the result for the new text, piece by piece."""
+        return TextStream(self._engine, self._continue(prompt, Settings.from_keywords(settings)))
 
-        ``max_tokens=None`` goes on until a stop token or the end of the context.
-        """
-        settings = Settings(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
-        return TextStream(self._engine, Continuation(prompt, settings, self.tokenizer, self.config))
+    def chat(
+        self, messages: Messages, *, template: str | None = None, **settings: Unpack[Keywords]
+    ) -> TextStream:
+        """The reply to messages such as ``{"role": "user", "content": "Hi"}``, piece by piece."""
+        checked = Settings.from_keywords(settings, reply=True)
+        return TextStream(self._engine, self._reply(messages, template, checked))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        batch_size: int = BATCH_SIZE,
+        **settings: Unpack[Keywords],
+    ) -> list[Completion]:
+        """Continue many prompts at once. One that fails gets an ``error`` and spares the rest."""
+        rows = ({"prompt": prompt} for prompt in _many(prompts))
+        return list(self.stream_batch(rows, batch_size=batch_size, **settings))
+
+    def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        template: str | None = None,
+        batch_size: int = BATCH_SIZE,
+        **settings: Unpack[Keywords],
+    ) -> list[Completion]:
+        """Reply to many conversations at once, as ``generate_batch`` continues prompts."""
+        rows = ({"messages": messages} for messages in _many(conversations))
+        return list(self.stream_batch(rows, template=template, batch_size=batch_size, **settings))
+
+    def stream_batch(
+        self,
+        rows: Iterable[Mapping[str, Any]],
+        *,
+        template: str | None = None,
+        batch_size: int = BATCH_SIZE,
+        **settings: Unpack[Keywords],
+    ) -> Iterator[Completion]:
+        """Results in order, for any number of rows that each hold ``prompt`` or ``messages``."""
+        from harness.generation.batch import run_batch
+
+        if not (isinstance(batch_size, int) and batch_size > 0):
+            raise UsageError(f"batch_size must be a whole number from 1 up, not {batch_size!r}.")
+        plain, chatting = (Settings.from_keywords(settings, reply) for reply in (False, True))
+        # A fault in the settings is raised here, rather than once in every row.
+        first_seed = self._continue([0], plain).seed
+
+        def start(row: Any, seed: int) -> Continuation:
+            if not isinstance(row, Mapping) or ("prompt" in row) == ("messages" in row):
+                raise UsageError('A row must be an object with either "prompt" or "messages".')
+            if "prompt" in row:
+                return self._continue(row["prompt"], replace(plain, seed=seed))
+            return self._reply(row["messages"], template, replace(chatting, seed=seed))
+
+        return run_batch(self._engine, _many(rows), start, first_seed, batch_size)
+
+    def sequence(self, capacity: int | None = None) -> Sequence:
+        """An empty sequence with room for ``capacity`` tokens: by default, the whole context."""
+        history = History(self._engine, self._engine.new_cache(capacity))
+        return Sequence(history, lambda: self.tokenizer)
+
+    def step(self, feeds: Iterable[tuple[Sequence, Iterable[int]]]) -> NDArray[np.float32]:
+        """Feed each sequence its tokens in one batch. Returns their next logits: (feeds, vocab)."""
+        return step(self._engine, feeds)
+
+    def _continue(self, prompt: Prompt, settings: Settings, reply: bool = False) -> Continuation:
+        return Continuation(prompt, settings, self.tokenizer, self.config, reply=reply)
+
+    def _reply(self, messages: Any, template: str | None, settings: Settings) -> Continuation:
+        from harness.text.chat import chat_ids
+
+        return self._continue(chat_ids(self.tokenizer, messages, template), settings, reply=True)
 
     def close(self) -> None:
         """Free the weights, caches and threads. This also happens when the model is collected."""
@@ -82,3 +151,9 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _many(items: Iterable[Any]) -> Iterable[Any]:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise UsageError(f"A batch takes a list, not one {type(items).__name__}. Put it in [ ].")
+    return items

@@ -58,12 +58,16 @@ def prompt_text(prompt: str | None, prompt_file: BinaryIO | None, no_escape: boo
         return (prompt or "") if no_escape else expand_escapes(prompt or "")
     if prompt is not None:
         raise click.UsageError("Give -i or -f, not both.")
-    data = prompt_file.read(MAX_PROMPT_BYTES + 1)
+    return read_text(prompt_file)
+
+
+def read_text(file: BinaryIO) -> str:
+    data = file.read(MAX_PROMPT_BYTES + 1)
     if len(data) > MAX_PROMPT_BYTES:
-        raise UsageError(f"{prompt_file.name} is over {MAX_PROMPT_BYTES >> 20} MB. Shorten it.")
+        raise UsageError(f"{file.name} is over {MAX_PROMPT_BYTES >> 20} MB. Shorten it.")
     try:
         return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise UsageError(
-            f"{prompt_file.name} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8."
+            f"{file.name} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8."
         ) from None

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, TypedDict
+
+import numpy as np
 
 from harness.checkpoint import Config
 from harness.errors import UsageError
@@ -15,10 +18,37 @@ from harness.generation.xorshift import Xorshift
 from harness.text.stream import StreamDecoder
 from harness.text.tokenizer import Tokenizer
 
-FinishReason = Literal["stop", "length", "context"]
+if TYPE_CHECKING:
+    from harness.generation.choosing import Chooser
+    from harness.generation.constraint import Constraint
+    from harness.generation.stops import StopStrings
+
+Prompt = str | Sequence[int]
+FinishReason = Literal["stop", "length", "context", "error"]  # the last only in a batch
 
 
-def prompt_ids(prompt: str | Sequence[int], tokenizer: Tokenizer, config: Config) -> list[int]:
+class Logprob(TypedDict):
+    """The model's own natural log-probabilities at one position, before any sampler."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens, best first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One result of a batch. The fields mean what a TextStream's do."""
+
+    prompt_tokens: list[int]
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    seed: int
+    logprobs: list[Logprob] | None = None
+    error: str | None = None
+
+
+def prompt_ids(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> list[int]:
     """A checked prompt. Empty text starts from BOS, even for models that otherwise add none."""
     if isinstance(prompt, str):
         prompt = tokenizer.encode(prompt) or tokenizer.encode("", bos=True)
@@ -31,42 +61,131 @@ def prompt_ids(prompt: str | Sequence[int], tokenizer: Tokenizer, config: Config
 
 class Continuation:
     def __init__(
-        self, prompt: str | Sequence[int], settings: Settings, tokenizer: Tokenizer, config: Config
+        self,
+        prompt: Prompt,
+        settings: Settings,
+        tokenizer: Tokenizer,
+        config: Config,
+        *,
+        reply: bool = False,  # decoded as the start of a text, not as more of the prompt
+        capacity: int | None = None,  # of its cache, if that is less than the context
     ) -> None:
         self.prompt = prompt_ids(prompt, tokenizer, config)
         self.seed = int.from_bytes(os.urandom(4)) >> 1 if settings.seed is None else settings.seed
         self.tokens: list[int] = []  # new ones, without the stop token
         self.pieces: list[str] = []
-        self.finish_reason: FinishReason | None = "length" if settings.max_tokens == 0 else None
+        self.logprobs: list[Logprob] | None = None if settings.logprobs is None else []
+        self.finish_reason: FinishReason | None = None
 
+        self._context = capacity or config.seq_len
         # The last token is never fed, so a full context still yields one.
-        room = config.seq_len - len(self.prompt) + 1
-        self._limit = room if settings.max_tokens is None else min(room, settings.max_tokens)
-        self._at_limit: FinishReason = "length" if self._limit == settings.max_tokens else "context"
+        room = self._context - len(self.prompt) + 1
+        if room < 1:
+            raise UsageError(
+                f"The prompt is {len(self.prompt):,} tokens long, but the sequence holds "
+                f"{self._context:,}. Open a larger one."
+            )
+        most = settings.max_tokens
+        self._limit = most if settings.slide or (most is not None and most <= room) else room
+        self._at_limit: FinishReason = "length" if self._limit == most else "context"
         self._settings = settings
-        self._stop_ids = tokenizer.stop_ids
+        self._bos_id, self._stop_ids = tokenizer.bos_id, tokenizer.stop_ids
         self._random = Xorshift(int(self.seed))
+        # A constraint governs every byte of the text, so there no leading space is dropped.
         self._decoder = StreamDecoder(tokenizer)
-        for token in self.prompt:
-            self._decoder.push(token)
+        if settings.constrained:
+            self._decoder._at_start = False
+        elif not reply:
+            for token in self.prompt:
+                self._decoder.push(token)
+        self._prepare_extras(tokenizer, config)
+        if most == 0:
+            self._reach_limit()
+
+    def _prepare_extras(self, tokenizer: Tokenizer, config: Config) -> None:
+        """What only some settings need. The others pay nothing for it, not even an import."""
+        settings = self._settings
+        self._constraint: Constraint | None = None
+        self._chooser: Chooser | None = None
+        self._stops: StopStrings | None = None
+        if settings.constrained:
+            from harness.generation import constraint
+
+            self._constraint = constraint.Constraint(settings, tokenizer, config.vocab_size)
+        if settings.constrained or settings.has_samplers:
+            from harness.generation import choosing
+
+            self._chooser = choosing.Chooser(settings, self._constraint)
+            config.token_ids(settings.logit_bias or ())
+        if settings.stop:
+            from harness.generation import stops
+
+            self._stops = stops.StopStrings(settings.stop)
 
     @property
     def positions(self) -> int:
         """The most that its cache will have to hold."""
-        return len(self.prompt) + max(0, self._limit - 1)
+        if self._limit is None:
+            return self._context
+        return min(self._context, len(self.prompt) + max(0, self._limit - 1))
+
+    def recent(self) -> list[int]:
+        """What to go on from when the context is full: any BOS, and the latest half."""
+        start = [token for token in self.prompt[:1] if token == self._bos_id and self._context > 1]
+        return start + (self.prompt + self.tokens)[-max(1, self._context // 2) :]
 
     def advance(self, logits: Logits) -> str:
         """Choose the next token, and return the text that it completes."""
-        token = sample(logits, self._settings.temperature, self._settings.top_p, self._random)
+        if self._chooser is None:
+            token = sample(logits, self._settings.temperature, self._settings.top_p, self._random)
+        else:
+            token = self._chooser.choose(logits, self.prompt + self.tokens, self._random)
         piece = ""
         if token in self._stop_ids:
             self.finish_reason = "stop"
         else:
             self.tokens.append(token)
             piece = self._decoder.push(token)
-            if len(self.tokens) == self._limit:
-                self.finish_reason = self._at_limit
+            if self.logprobs is not None:
+                self.logprobs.append(_logprob(logits, token, self._settings.logprobs or 0))
+            if self._constraint and self._constraint.complete:
+                self.finish_reason = "stop"
+            elif len(self.tokens) == self._limit:
+                self._reach_limit()
         if self.finish_reason:
             piece += self._decoder.finish()
+        if self._stops:
+            piece, found = self._stops.push(piece, last=self.finish_reason is not None)
+            if found:
+                self.finish_reason = "stop"
         self.pieces.append(piece)
         return piece
+
+    def completion(self, error: str | None = None) -> Completion:
+        return Completion(
+            prompt_tokens=self.prompt,
+            text="".join(self.pieces),
+            tokens=self.tokens,
+            finish_reason="error" if error else self.finish_reason or "error",
+            seed=self.seed,
+            logprobs=self.logprobs,
+            error=error,
+        )
+
+    def _reach_limit(self) -> None:
+        self.finish_reason = self._at_limit
+        if self._constraint:
+            remedy = "Raise max_tokens" if self._at_limit == "length" else "Shorten the prompt"
+            raise UsageError(
+                f"The constrained output was cut short by the {self._at_limit} limit, after "
+                f"{len(self.tokens):,} tokens. {remedy}, or bound its strings and lists."
+            )
+
+
+def _logprob(logits: Logits, token: int, n_top: int) -> Logprob:
+    values = logits.astype(np.float64) - logits.max()
+    values -= np.log(np.exp(values).sum())
+    n_top = min(int(n_top), len(values))
+    best = np.argpartition(values, -n_top)[-n_top:].tolist() if n_top else []
+    top = [(each, float(values[each])) for each in sorted(best, key=lambda at: (-values[at], at))]
+    return {"token": token, "logprob": float(values[token]), "top": top}

@@ -15,13 +15,18 @@ Logits = NDArray[np.float32]  # (vocab_size)
 COLDEST = 1e-6  # float32 logits are too coarse to tell lower temperatures from greedy
 
 
-def sample(logits: Logits, temperature: float, top_p: float, random: Xorshift) -> int:
+def likeliest(logits: Logits) -> int:
     best = int(logits.argmax())  # the first NaN, if there is one
     if not math.isfinite(logits[best]):
         raise CheckpointError(
             "The model's logits are NaN or infinite: its weights overflow float32. "
             "The file is damaged or its training diverged; use another checkpoint."
         )
+    return best
+
+
+def sample(logits: Logits, temperature: float, top_p: float, random: Xorshift) -> int:
+    best = likeliest(logits)
     if temperature < COLDEST:
         return best
     weights = logits - logits[best]

@@ -1,0 +1,212 @@
+"""Steps that reshape the logits before a token is drawn: ``generate(samplers=[...])``.
+
+A step is any function of the logits and the tokens so far, prompt included, that returns logits.
+Minus infinity rules a token out. A step that remembers anything is a ``Sampler``.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.errors import UsageError
+from harness.generation.sampling import COLDEST, Logits
+
+__all__ = [
+    "Chain",
+    "LogitBias",
+    "MinP",
+    "Mirostat",
+    "RepetitionPenalty",
+    "Sampler",
+    "Temperature",
+    "TopK",
+    "TopP",
+]
+
+Transform = Callable[[Logits, Sequence[int]], Logits]
+
+
+class Sampler(ABC):
+    """Each generated text works with its own deep copy, which is reset first."""
+
+    @abstractmethod
+    def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits: ...
+
+    def accept(self, token: int) -> None:  # noqa: B027 - optional
+        """Learn which token was drawn."""
+
+    def reset(self) -> None:  # noqa: B027 - optional
+        """Forget what was learnt."""
+
+
+class Chain(Sampler):
+    """Several steps, in order."""
+
+    def __init__(self, *steps: Transform) -> None:
+        self._steps = steps
+        self._samplers = [step for step in steps if isinstance(step, Sampler)]
+
+    def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
+        for step in self._steps:
+            result = step(logits, tokens)
+            if np.shape(result) != logits.shape:
+                raise UsageError(f"The sampler {step!r} must return {len(logits):,} logits.")
+            logits = np.asarray(result, np.float32)
+        return logits
+
+    def accept(self, token: int) -> None:
+        for sampler in self._samplers:
+            sampler.accept(token)
+
+    def reset(self) -> None:
+        for sampler in self._samplers:
+            sampler.reset()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Chain:
+        # Functions are shared: copying a bound method would copy its object too.
+        return Chain(
+            *(copy.deepcopy(it, memo) if isinstance(it, Sampler) else it for it in self._steps)
+        )
+
+
+@dataclass
+class Temperature(Sampler):
+    """Below 1 favours the likely tokens, above 1 evens them out, and 0 is greedy."""
+
+    temperature: float
+
+    def __post_init__(self) -> None:
+        _require("The temperature", self.temperature, 0, 1e30)
+
+    def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
+        if self.temperature < COLDEST:
+            return _keep(logits, np.arange(len(logits)) == logits.argmax())
+        return logits / np.float32(self.temperature)
+
+
+@dataclass
+class TopK(Sampler):
+    """Keeps the ``k`` likeliest tokens, and any that tie with the last. 0 is off."""
+
+    k: int
+
+    def __post_init__(self) -> None:
+        _require("Top-k", self.k, 0, math.inf, Integral)
+
+    def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
+        if not 0 < self.k < len(logits):
+            return logits
+        return _keep(logits, logits >= np.partition(logits, -self.k)[-self.k])
+
+
+@dataclass
+class TopP(Sampler):
+    """Keeps the likeliest tokens that together hold more than ``p``. 0 and 1 are off."""
+
+    p: float
+
+    def __post_init__(self) -> None:
+        _require("Top-p", self.p, -math.inf, math.inf)
+
+    def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
+        if not 0 < self.p < 1:
+            return logits
+        falling = np.sort(logits)[::-1]
+        running = np.exp(falling - falling[0]).cumsum(dtype=np.float64)
+        last = running[:-1].searchsorted(self.p * running[-1], "right")
+        return _keep(logits, logits >= falling[last])
+
+
+@dataclass
+class MinP(Sampler):
+    """Keeps the tokens that are at least ``p`` times as likely as the likeliest. 0 is off."""
+
+    p: float
+
+    def __post_init__(self) -> None:
+        _require("Min-p", self.p, 0, 1)
+
+    def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
+        return _keep(logits, logits >= logits.max() + math.log(self.p)) if self.p else logits
+
+
+@dataclass
+class RepetitionPenalty(Sampler):
+    """Above 1, makes every token of the text so far less likely, by transformers' rule."""
+
+    penalty: float
+
+    def __post_init__(self) -> None:
+        _require("The repetition penalty", self.penalty, 1e-3, 1e3)
+
+    def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
+        seen, logits = np.asarray(tokens, np.intp), logits.copy()
+        before = logits[seen]
+        logits[seen] = np.where(before < 0, before * self.penalty, before / self.penalty)
+        return logits
+
+
+class LogitBias(Sampler):
+    """Adds a number to the logits of some tokens. Minus infinity bans one."""
+
+    def __init__(self, bias: Mapping[int, float]) -> None:
+        for token, value in bias.items():
+            _require("A token in logit_bias", token, 0, 2**31, Integral)
+            _require("A value in logit_bias", value, -math.inf, 1e30)
+        self._tokens = np.array(list(bias), np.intp)
+        self._values = np.array(list(bias.values()), np.float32)
+
+    def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
+        if (highest := self._tokens.max(initial=0)) >= len(logits):
+            raise UsageError(f"Token {highest} is not in a vocabulary of {len(logits):,}.")
+        logits = logits.copy()
+        logits[self._tokens] += self._values
+        return logits
+
+
+@dataclass
+class Mirostat(Sampler):
+    """Mirostat v2: moves a cut-off so that the mean surprise is ``target`` bits. Put it last."""
+
+    target: float = 5.0
+    rate: float = 0.1
+
+    def __post_init__(self) -> None:
+        _require("Mirostat's target", self.target, 0, 100)
+        _require("Mirostat's rate", self.rate, 0, 1)
+        self.reset()
+
+    def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
+        surprise = _surprise(logits)
+        self._kept = _keep(logits, surprise <= max(self._cut_off, surprise.min()))
+        return self._kept
+
+    def accept(self, token: int) -> None:
+        self._cut_off -= self.rate * (float(_surprise(self._kept)[token]) - self.target)
+
+    def reset(self) -> None:
+        self._cut_off = 2.0 * self.target
+
+
+def _surprise(logits: Logits) -> Logits:
+    """Minus the base-2 logarithm of each token's probability."""
+    shifted = logits - logits.max()
+    return np.asarray((math.log(np.exp(shifted).sum()) - shifted) / math.log(2))
+
+
+def _keep(logits: Logits, kept: NDArray[np.bool_]) -> Logits:
+    return np.where(kept, logits, np.float32(-np.inf))
+
+
+def _require(name: str, value: float, low: float, high: float, kind: type = Real) -> None:
+    if not (isinstance(value, kind) and low <= value <= high):
+        number = "whole number" if kind is Integral else "number"
+        raise UsageError(f"{name} must be a {number} from {low:g} to {high:g}, not {value!r}.")
