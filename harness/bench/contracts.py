@@ -20,7 +20,8 @@ from harness.checkpoint import Checkpoint, Config
 from harness.contracts import Precision
 from harness.errors import HarnessError
 
-Kind = Literal["decode", "prefill", "batch"]
+Kind = Literal["decode", "prefill", "batch", "train"]
+INFERENCE: tuple[Kind, ...] = ("decode", "prefill", "batch")
 
 
 class Unsupported(HarnessError):
@@ -34,6 +35,7 @@ class Workload:
     decode    ``length`` forward passes of one token, each followed by the greedy choice of the next
     batch     the same for ``batch`` sequences at once
     prefill   one prompt of ``length`` tokens, and the greedy choice from its last logits
+    train     one step on ``batch`` sequences of ``length`` tokens, as ``harness.bench.steps`` says
     """
 
     kind: Kind
@@ -95,12 +97,18 @@ class Session(ABC):
         """
         return None
 
+    def loss(self, workload: Workload) -> float | None:
+        """The evidence for training: take the first step, and return its loss."""
+        return None
+
 
 class Peer(ABC):
     """Another way to run a Llama. It must be picklable, and import nothing heavy until started."""
 
     name: str  # its column in the tables
     precision: Precision = "float32"
+    kinds: tuple[Kind, ...] = INFERENCE  # its other cells are skipped
+    compile_timeout = 0.0  # further seconds that loading and the check may take
 
     def unavailable(self) -> str | None:
         """Why the peer cannot run here and what to do about it, or None if it can."""
@@ -129,7 +137,10 @@ class Peer(ABC):
     def start(
         self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
     ) -> Session:
-        """Load the model. No later workload or check needs more room than one of ``workloads``."""
+        """Load the model. No later workload or check needs more room than one of ``workloads``.
+
+        A train workload comes alone, so a session never has to both train and infer.
+        """
 
 
 class Probe(Protocol):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.bench.contracts import Peer, Session, Subject, Workload, prompt_tokens
+from harness.bench.steps import TrainerSession
 from harness.contracts import Backend, Cache, Engine, Options
 from harness.generation.feeding import feed_in_chunks
 
@@ -61,11 +62,16 @@ class EngineSession(Session):
 class BackendPeer(Peer):
     def __init__(self, backend: Backend) -> None:
         self.backend, self.name, self.precision = backend, backend.name, backend.precision
+        if backend.trains:
+            self.kinds = (*self.kinds, "train")
 
     def unavailable(self) -> str | None:
         return self.backend.unavailable()
 
     def start(
         self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
-    ) -> EngineSession:
-        return EngineSession(self.backend.load(subject.checkpoint, Options(threads=threads)))
+    ) -> Session:
+        options = Options(threads=threads)
+        if workloads[0].kind == "train":
+            return TrainerSession(self.backend.trainer(subject.checkpoint, options))
+        return EngineSession(self.backend.load(subject.checkpoint, options))

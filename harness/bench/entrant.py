@@ -20,6 +20,8 @@ SHORTEST_SAMPLE = 0.1  # seconds; a quicker workload is done several times in ea
 SHORTEST_PROMPT = 8  # fewer tokens than this would time decoding under another name
 DEPTH_BUDGETS = 5  # filling the context happens once, and may take this many times the budget
 LOADED_PER_SECOND = 1e7  # parameters, at the very least
+STEP_BUDGETS = 5  # the pace overstates a fast backend's step, so nearer cases get a trial
+TRAINING_COPIES = 6  # of the weights: themselves, gradients, two moments and two packed layouts
 PROCESS_BYTES = 200 << 20
 
 
@@ -78,6 +80,10 @@ class Entrant:
         config = self._model.config
         workloads = [self.workloads[kind] for kind in self.running]
         positions = max(each.batch * (each.depth + each.length) for each in workloads)
+        if "train" in self.running:
+            layers = config.n_layers * (10 * config.dim + 4 * config.hidden_dim)
+            activations = positions * (layers + 3 * config.vocab_size) * 4
+            return TRAINING_COPIES * self.peer.memory(config) + activations + PROCESS_BYTES
         caches = positions * config.n_layers * config.kv_dim * 2 * 4
         return self.peer.memory(config) + caches + PROCESS_BYTES
 
@@ -87,11 +93,17 @@ class Entrant:
         for kind in self.running:
             workload = self.workloads[kind]
             with self._guard(kind):
+                if kind not in self.peer.kinds:
+                    raise Unsupported(f"it cannot {kind}, only {', '.join(self.peer.kinds)}")
                 if not workload.length:
                     raise Unsupported(f"the model's context is only {config.seq_len:,} tokens")
                 if reason := self.peer.refuses(config, workload):
                     raise Unsupported(reason)
-                if self._pace:
+                if self._pace and kind == "train":
+                    step = self._pace.seconds(config, workload)
+                    if step > STEP_BUDGETS * self._plan.budget:
+                        raise _too_slow(step)
+                elif self._pace:
                     least = self._pace.seconds(config, shortest(workload))
                     if least > self._plan.longest_sample:
                         raise _too_slow(least)
@@ -114,6 +126,15 @@ class Entrant:
             return evidence
         return None
 
+    def first_loss(self) -> float | None:
+        """Start the process, and return the loss of its first training step for the referee."""
+        with self._guard("train"):
+            worker, began = self._started(), time.perf_counter()
+            loss = worker.call(self._load_timeout, tasks.first_loss, self.workloads["train"])
+            self.cells["train"].warmup_s = time.perf_counter() - began
+            return loss
+        return None
+
     def warm_up(self, kind: Kind) -> None:
         """Work up to the full length, or to the longest that fits the budget. Nothing is kept."""
         with self._guard(kind):
@@ -122,7 +143,7 @@ class Entrant:
             began, fewest = time.perf_counter(), shortest(full).length
             # Peers are compiled programs, and some have clocks too coarse for a few tokens.
             usual = min(full.length, default_length(kind, self._model.config))
-            length = fewest if self._pace else usual
+            length = fewest if self._pace else max(fewest, usual)
             seconds = self._trial(full, length)
             if seconds * full.length / length > self._plan.budget / self._plan.repeats:
                 seconds = self._trial(full, length)  # the first may have compiled something
@@ -164,14 +185,17 @@ class Entrant:
 
     @property
     def _load_timeout(self) -> float:
-        return self._plan.load_timeout + self._model.config.n_parameters / LOADED_PER_SECOND
+        reading = self._model.config.n_parameters / LOADED_PER_SECOND
+        return self._plan.load_timeout + self.peer.compile_timeout + reading
 
     def _started(self) -> Worker:
         """The process, or a new one if an earlier cell was the end of it."""
         if self._worker is None or not self._worker.alive:
             self._worker = Worker(self._scratch)
             check = Workload("decode", min(CHECKED_TOKENS, self._model.config.seq_len))
-            room = [*(self.workloads[kind] for kind in self.running), check]
+            room = [self.workloads[kind] for kind in self.running]
+            if "train" not in self.running:
+                room.append(check)
             job = self.peer, self._model, self._scratch, self.threads, self.setting, room
             try:
                 seconds = self._worker.call(self._load_timeout, tasks.start, *job)
@@ -193,6 +217,8 @@ class Entrant:
 
 
 def shortest(workload: Workload) -> Workload:
+    if workload.kind == "train":  # a shorter step is other work: the update weighs more in it
+        return workload
     fewest = SHORTEST_PROMPT if workload.kind == "prefill" else 1
     return replace(workload, length=min(workload.length, fewest))
 

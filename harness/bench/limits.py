@@ -22,6 +22,8 @@ class Limit(NamedTuple):
 
     def ceiling(self, config: Config, workload: Workload) -> float:
         """Tokens a second, if nothing but the matrix products took time."""
+        if workload.kind == "train" and self.flops:
+            return self.flops / training_operations(config, workload.length)
         prefill = workload.kind == "prefill"
         by_memory = self.bytes_per_s / self.weight_bytes
         by_memory *= workload.length if prefill else workload.batch
@@ -30,6 +32,13 @@ class Limit(NamedTuple):
         classifier = config.vocab_size * config.dim  # a prompt needs it for the last token only
         weights = _weights_read(config) - (classifier * (1 - 1 / workload.length) if prefill else 0)
         return min(by_memory, self.flops / (2 * weights))
+
+
+def training_operations(config: Config, length: int) -> int:
+    """For one token: a multiply and an add, in one forward product and two backward ones."""
+    projections = config.dim * (2 * config.q_dim + 2 * config.kv_dim + 3 * config.hidden_dim)
+    attention = config.q_dim * (length + 1)  # scores and values, of (length + 1) / 2 positions each
+    return 6 * (config.n_layers * (projections + attention) + config.vocab_size * config.dim)
 
 
 def _weights_read(config: Config) -> int:

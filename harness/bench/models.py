@@ -10,8 +10,10 @@ from harness.checkpoint import Checkpoint, Config
 from harness.formats import read_checkpoint
 from harness.formats.seeded import seeded_checkpoint
 from harness.sources import find_on_disk, load_catalogue, locate_model
+from harness.training.settings import TrainingSettings
 
 STANDARD_MODELS = ("stories260K", "stories15M", "stories42M", "stories110M", "tinyllama")
+BABY, BABY_VOCABULARY = "baby", 98  # the default shape of `harness train`, on a text's characters
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class BenchModel:
 
 
 def find_model(name: str, download: bool = False) -> BenchModel:
+    if name == BABY and not Path(name).is_file():
+        settings = TrainingSettings()
+        return BenchModel(BABY, settings.config(BABY_VOCABULARY, settings.ctx))
     known = None if Path(name).is_file() else load_catalogue().find(name)
     if known and not download and not find_on_disk(known):
         return BenchModel(known.name, known.config)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
-from harness.bench.contracts import Kind, Workload
+from harness.bench.contracts import INFERENCE, Kind, Workload
 from harness.checkpoint import Config
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -14,9 +14,13 @@ FEWEST_REPEATS = 3  # what a slow cell is cut down to, before its length is
 # A default length depends on the model alone, never on the machine, so that runs can be compared.
 # (fewest tokens, most tokens, tokens times parameters: up to a second on two cores)
 DEFAULT_LENGTHS = {"decode": (8, 128, 1e10), "prefill": (32, 256, 8e10), "batch": (4, 32, 2.5e9)}
+TRAINING_LENGTH = 256
+DEFAULT_BATCHES = {"batch": 8, "train": 1}
 
 
 def default_length(kind: Kind, config: Config) -> int:
+    if kind == "train":
+        return TRAINING_LENGTH
     fewest, length, work = DEFAULT_LENGTHS[kind]
     while length > fewest and length * config.n_parameters > work:
         length //= 2
@@ -25,11 +29,11 @@ def default_length(kind: Kind, config: Config) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    kinds: tuple[Kind, ...] = KINDS
+    kinds: tuple[Kind, ...] = INFERENCE
     threads: tuple[int, ...] = (1,)
     length: int | None = None
     depth: int = 0
-    batch: int = 8
+    batch: int | None = None
     repeats: int = 5
     budget: float = 6.0  # seconds for all the samples of one cell
     timeout: float = 60.0  # seconds until a sample counts as hung
@@ -39,8 +43,16 @@ class Plan:
     def longest_sample(self) -> float:
         return self.budget / min(self.repeats, FEWEST_REPEATS)
 
+    def parts(self) -> list[Plan]:
+        """Inference and training apart, since each needs processes of its own."""
+        inference = tuple(kind for kind in self.kinds if kind in INFERENCE)
+        training = tuple(kind for kind in self.kinds if kind not in INFERENCE)
+        return [replace(self, kinds=kinds) for kinds in (inference, training) if kinds]
+
     def workload(self, kind: Kind, config: Config) -> Workload:
         """Cut to the model's context. Its length is 0 if the depth leaves no room."""
-        room = max(0, config.seq_len - self.depth)
+        depth = 0 if kind == "train" else self.depth
+        room = max(0, config.seq_len - depth)
         length = min(self.length or default_length(kind, config), room)
-        return Workload(kind, length, self.depth, self.batch if kind == "batch" else 1)
+        batch = (self.batch or DEFAULT_BATCHES[kind]) if kind in DEFAULT_BATCHES else 1
+        return Workload(kind, length, depth, batch)

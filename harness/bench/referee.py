@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.bench.contracts import prompt_tokens
+from harness.bench.contracts import Workload, prompt_tokens
+from harness.bench.steps import training_batch
 from harness.checkpoint import Checkpoint, Tensor
 from harness.contracts import Precision
+from harness.generation.scoring import log_softmax
 
 Array = NDArray[Any]
 Evidence = NDArray[np.float32] | list[int]  # logits for the referee's tokens, or greedy tokens
@@ -25,6 +27,7 @@ CHECKED_TOKENS = 16
 # unrelated logits about 1.4.
 TOLERANCES: dict[Precision, float] = {"float32": 0.02, "int8": 0.5}
 NEAR_TIE = 3  # a greedy token may trail the best by this many tolerances
+LOSS_TOLERANCE = 1e-4  # nats. Small, since a mean over random targets hides much of an error.
 
 
 class Referee:
@@ -33,6 +36,7 @@ class Referee:
         config = checkpoint.config
         self.tokens = prompt_tokens(config, min(CHECKED_TOKENS, config.seq_len))
         self._known: dict[tuple[int, ...], Array] = {}
+        self._losses: dict[Workload, float] = {}
 
     def study(self, evidence: Iterable[Evidence]) -> None:
         """Work out what all of these need in one pass over the weights."""
@@ -59,12 +63,29 @@ class Referee:
                 return f"wrong logits: off by {share:.0%} at position {at} (limit {limit:.0%})"
         return None
 
+    def loss_objection(self, loss: float, workload: Workload) -> str | None:
+        """``loss`` is that of the first training step."""
+        if workload not in self._losses:
+            batch = training_batch(self._checkpoint.config, workload, 0)
+            self._losses[workload] = reference_loss(self._checkpoint, *batch)
+        if abs(loss - (expected := self._losses[workload])) <= LOSS_TOLERANCE:
+            return None
+        return f"wrong loss: {loss:.5f}, but should be {expected:.5f}"
+
     def _input(self, evidence: Evidence) -> tuple[int, ...]:
         """Greedy tokens are fed back, so that one near tie does not spoil those after it."""
         if not isinstance(evidence, list):
             return tuple(self.tokens)
         vocab_size, count = self._checkpoint.config.vocab_size, len(self.tokens)
         return tuple([self.tokens[0], *(t % vocab_size for t in evidence), *[0] * count][:count])
+
+
+def reference_loss(checkpoint: Checkpoint, tokens: Array, targets: Array) -> float:
+    losses = []
+    for sequence, wanted in zip(tokens, targets, strict=True):  # one at a time: logits are large
+        [logits] = reference_logits(checkpoint, [sequence.tolist()])
+        losses.append(-log_softmax(logits)[np.arange(len(wanted)), wanted])
+    return float(np.mean(losses, dtype=np.float64))
 
 
 def reference_logits(checkpoint: Checkpoint, sequences: Sequence[Sequence[int]]) -> Array:

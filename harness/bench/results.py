@@ -40,7 +40,7 @@ class Cell:
     shortened_from: int | None = None
     setting: str = ""
     settings_tried: dict[str, float | str | None] = field(default_factory=dict)
-    checked: Literal["logits", "tokens"] | None = None
+    checked: Literal["logits", "tokens", "loss"] | None = None
     own_clock: bool = False
     other_cores: float = 0.0
     group: int = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -40,6 +41,7 @@ class Benchmark:
         self._limits = Limits(probes)
         self._paces: dict[str, tasks.Pace] = {}
         self._barred: dict[str, tuple[Status, str]] = {}
+        self._wrong_trainers: dict[str, str] = {}
         self._announce: Callable[[str], None] = lambda activity: None
         self.total = len(models) * len(peers) * len(plan.kinds) * len(plan.threads)
         self.results = Results(machine.describe())
@@ -52,12 +54,12 @@ class Benchmark:
         self._announce = announce
         for peer in self._peers:
             self._admit(peer)
-        for model in self._models:
+        for model, plan in itertools.product(self._models, self._plan.parts()):
             with _scratch() as scratch, ExitStack() as stack:
-                entrants = list(self._entrants(model, Path(scratch)))
+                entrants = list(self._entrants(model, plan, Path(scratch)))
                 for entrant in entrants:
                     stack.callback(entrant.close)
-                for finished, kinds in self._run_model(model, entrants):
+                for finished, kinds in self._run_model(model, plan.kinds, entrants):
                     for entrant in finished:
                         for kind in kinds:
                             self.results.add(entrant.cells[kind])
@@ -77,6 +79,8 @@ class Benchmark:
             try:
                 with _scratch() as scratch, Worker(Path(scratch)) as worker:
                     pace = worker.call(self._plan.load_timeout, tasks.admit, peer.backend)
+                    if "train" in self._plan.kinds and "train" in peer.kinds:
+                        self._admit_trainer(peer, worker)
                 self._paces[peer.name] = pace
             except Failure as failure:
                 self._barred[peer.name] = "failed", str(failure)
@@ -84,34 +88,43 @@ class Benchmark:
         else:
             about["version"] = without_folders(peer.version() or "") or None
 
-    def _entrants(self, model: BenchModel, scratch: Path) -> Iterator[Entrant]:
+    def _admit_trainer(self, peer: BackendPeer, worker: Worker) -> None:
+        try:
+            worker.call(self._plan.load_timeout, tasks.admit_trainer, peer.backend)
+        except Failure as failure:
+            self._wrong_trainers[peer.name] = str(failure)
+
+    def _entrants(self, model: BenchModel, plan: Plan, scratch: Path) -> Iterator[Entrant]:
         for threads in self._plan.threads:
             for peer in self._peers:
                 barred, pace = self._barred.get(peer.name), self._paces.get(peer.name)
+                if "train" in plan.kinds and peer.name in self._wrong_trainers:
+                    barred = "failed", self._wrong_trainers[peer.name]
                 for setting in [""] if barred else peer.settings():
-                    entrant = Entrant(peer, setting, threads, model, self._plan, scratch, pace)
+                    entrant = Entrant(peer, setting, threads, model, plan, scratch, pace)
                     if barred:
                         entrant.end(*barred)
                     entrant.rule_out()
                     yield entrant
 
     def _run_model(
-        self, model: BenchModel, entrants: list[Entrant]
+        self, model: BenchModel, kinds: Sequence[Kind], entrants: list[Entrant]
     ) -> Iterator[tuple[list[Entrant], Sequence[Kind]]]:
         """Yield entrants, and which of their cells have just become final."""
         groups = _groups(entrants, int(usage.free_memory() * MEMORY_SHARE))
-        yield [entrant for entrant in entrants if not entrant.running], self._plan.kinds
+        yield [entrant for entrant in entrants if not entrant.running], kinds
         referee = Referee(model.open())
         for number, group in enumerate(groups):
             limits = {entrant: self._limit(model, entrant) for entrant in group}
-            self._load_and_check(model, group, referee)
-            for kind in self._plan.kinds:
+            check = self._load_and_check_losses if "train" in kinds else self._load_and_check
+            check(model, group, referee)
+            for kind in kinds:
                 self._time(model, group, kind)
                 for entrant, limit in limits.items():
                     cell, workload = entrant.cells[kind], entrant.workloads[kind]
                     cell.group = number
-                    # An int8 prompt is bound by arithmetic whose peak is not measured.
-                    if limit and cell.samples and (limit.flops or kind != "prefill"):
+                    # An int8 prompt or step is bound by arithmetic whose peak is not measured.
+                    if limit and cell.samples and (limit.flops or kind not in ("prefill", "train")):
                         cell.ceiling_tokens_per_s = limit.ceiling(model.config, workload)
                 yield group, [kind]
             for entrant in group:
@@ -139,6 +152,16 @@ class Benchmark:
                 cell.checked = "tokens" if isinstance(evidence, list) else "logits"
             if objection := referee.objection(evidence, entrant.peer.precision):
                 entrant.end("failed", objection)
+
+    def _load_and_check_losses(
+        self, model: BenchModel, group: list[Entrant], referee: Referee
+    ) -> None:
+        for entrant in group:
+            self._announce(f"{model.name}: loading {entrant} to train")
+            if (loss := entrant.first_loss()) is not None:
+                entrant.cells["train"].checked = "loss"
+                if objection := referee.loss_objection(loss, entrant.workloads["train"]):
+                    entrant.end("failed", objection)
 
     def _time(self, model: BenchModel, group: list[Entrant], kind: Kind) -> None:
         self._announce(f"{model.name}: timing {kind}")

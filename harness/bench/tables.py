@@ -60,6 +60,7 @@ def sections(results: Results) -> dict[str, list[Cell]]:
     titled: dict[str, list[Cell]] = {}
     for cell in results.cells:
         what = f"Batch of {cell.batch}" if cell.workload == "batch" else cell.workload.capitalize()
+        what += f", batch of {cell.batch}" if cell.workload == "train" else ""
         depth = f" at depth {cell.depth:,}" if cell.depth else ""
         threads = f"{cell.threads} thread{'s' * (cell.threads != 1)}"
         titled.setdefault(f"{what}{depth}, {threads}", []).append(cell)
@@ -138,7 +139,8 @@ class _Report:
         timed: dict[tuple[str, str, int], list[Cell]] = {}
         for cell in self._results.cells:
             if cell.samples:
-                timed.setdefault((cell.model, cell.backend, cell.threads), []).append(cell)
+                name = cell.backend + " (train)" * (cell.workload == "train")
+                timed.setdefault((cell.model, name, cell.threads), []).append(cell)
         for (model, name, threads), cells in timed.items():
             prompts = (
                 f"{figure(cell.first_token_s * 1e3)} ms after {cell.length}"

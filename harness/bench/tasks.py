@@ -18,7 +18,7 @@ from harness.bench.engines import EngineSession
 from harness.bench.models import BenchModel
 from harness.bench.worker import Failure
 from harness.checkpoint import Checkpoint, Config, RowReader
-from harness.conformance import check_backend
+from harness.conformance import check_backend, check_training
 from harness.contracts import Backend, Options
 from harness.formats.seeded import seeded_checkpoint
 
@@ -33,6 +33,8 @@ class Pace(NamedTuple):
 
     def seconds(self, config: Config, workload: Workload) -> float:
         together = workload.tokens * self.in_prompt
+        if workload.kind == "train":  # the backward pass has two products for each forward one
+            return 3 * together * config.n_parameters
         passes = 1 if workload.kind == "prefill" else workload.length
         return max(together, passes * self.alone) * config.n_parameters
 
@@ -48,14 +50,21 @@ class Sample(NamedTuple):
 
 def admit(backend: Backend) -> Pace:
     """Run the quick conformance cases. The pace then tells which models are not worth loading."""
-    if failures := check_backend(backend, quick=True).failures:
-        case, why = next(iter(failures.items()))
-        raise Failure(f"fails the conformance case {case}: {why}")
+    _require_none(check_backend(backend, quick=True).failures)
     # The difference between two sizes leaves out the fixed cost of a call.
     small, large = (Config(dim, 3 * dim, 1, 2, 2, 64, 16) for dim in (32, 256))
     extra = large.n_parameters - small.n_parameters
     costs = zip(_token_seconds(backend, small), _token_seconds(backend, large), strict=True)
     return Pace(*(max(0.0, high - low) / extra for low, high in costs))
+
+
+def admit_trainer(backend: Backend) -> None:
+    _require_none(check_training(backend, quick=True).failures)
+
+
+def _require_none(failures: dict[str, str]) -> None:
+    for case, why in failures.items():
+        raise Failure(f"fails the conformance case {case}: {why}")
 
 
 def _token_seconds(backend: Backend, config: Config) -> list[float]:
@@ -108,6 +117,11 @@ def _with_timed_reads(checkpoint: Checkpoint, seconds: list[float]) -> Checkpoin
 def evidence(tokens: list[int]) -> NDArray[np.float32] | list[int] | None:
     logits = _session.logits(tokens)
     return np.asarray(logits) if logits is not None else _session.greedy(len(tokens) - 1) or None
+
+
+def first_loss(workload: Workload) -> float | None:
+    loss = _session.loss(workload)
+    return None if loss is None else float(loss)
 
 
 def sample(workload: Workload, shortest: float = 0.0) -> Sample:

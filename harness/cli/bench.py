@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from harness import plugins
-from harness.bench.contracts import Kind, Peer
+from harness.bench.contracts import INFERENCE, Kind, Peer
 from harness.bench.plan import KINDS, Plan
 from harness.cli.output import remark
 from harness.cli.progress import progress_bar
@@ -54,10 +54,16 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     "--peer", "peers", metavar="NAME[=COMMAND]", multiple=True, help="Another program to time."
 )
 @click.option("--no-peers", is_flag=True, help="With --all: leave out the installed peers.")
-@click.option("--workload", "kinds", type=click.Choice(KINDS), multiple=True, help="[default: all]")
+@click.option(
+    "--workload", "kinds", type=click.Choice(KINDS), multiple=True, help="[default: all but train]"
+)
 @_count("--length", help="Tokens in each sequence of a sample. [default: by the model's size]")
 @_count("--depth", type=click.IntRange(min=0), default=0, help="Tokens already in the context.")
-@_count("--batch", type=click.IntRange(1, 1024), default=Plan.batch, help="Sequences in a batch.")
+@_count(
+    "--batch",
+    type=click.IntRange(1, 1024),
+    help="Sequences in a batch. [default: 8, or 1 for train]",
+)
 @click.option(
     "-j",
     "--threads",
@@ -112,13 +118,15 @@ def command(
     Examples:
       harness bench --all --json results.json
       harness bench stories15M --workload decode -j 1,2
+      harness bench --workload train --peer pytorch
       harness bench --show results.json --format markdown --chart results.png
     """
     from harness.bench.chart import require_drawable
     from harness.bench.compare import comparison
     from harness.bench.results import Results
 
-    if [bool(names or everything), bool(show), bool(compare)].count(True) != 1:
+    given = [bool(names or everything), bool(show), bool(compare)].count(True)
+    if given > 1 or not (given or "train" in choices["kinds"]):
         raise click.UsageError("Give models or --all, or else one of --show and --compare.")
     if compare:
         if json_file or chart or style in ("csv", "json"):
@@ -157,7 +165,7 @@ def _benchmark(
     timeout: float | None,
     **sizes: Any,
 ) -> Benchmark:
-    from harness.bench.models import STANDARD_MODELS, find_models
+    from harness.bench.models import BABY, STANDARD_MODELS, find_models
     from harness.bench.runner import Benchmark
 
     cores = thread_count(None)
@@ -165,22 +173,26 @@ def _benchmark(
         remark(f"Only {cores} cores are usable, so no more threads than that are timed.")
     timeout = timeout or max(Plan.timeout, 10 * sizes["budget"])
     plan = Plan(
-        kinds=tuple(dict.fromkeys(kinds)) or KINDS,
+        kinds=tuple(dict.fromkeys(kinds)) or INFERENCE,
         threads=tuple(dict.fromkeys(map(thread_count, threads))) or (cores,),
         timeout=timeout,
         load_timeout=2 * timeout,
         **sizes,
     )
     registry = plugins.installed()
-    contenders = _contenders(backends, peers, everything and not (backends or no_peers))
+    installed = everything and not (backends or no_peers)
+    contenders = _contenders(backends, peers, plan.kinds if installed else ())
     probes = registry.probes()
     for plugin, error in registry.failures.items():
         remark(f"The plugin {plugin} failed to load, so it is not timed. {error}")
-    models = find_models([*(STANDARD_MODELS if everything else ()), *names], download)
+    models = find_models([*(STANDARD_MODELS if everything else ()), *names] or [BABY], download)
     return Benchmark(models, contenders, plan, probes)
 
 
-def _contenders(backends: tuple[str, ...], specs: tuple[str, ...], installed: bool) -> list[Peer]:
+def _contenders(
+    backends: tuple[str, ...], specs: tuple[str, ...], installed_for: tuple[Kind, ...]
+) -> list[Peer]:
+    """The backends, the named peers, and the installed peers that do one of these workloads."""
     from harness.bench.engines import BackendPeer
     from harness.bench.peers import parse_peer
 
@@ -188,8 +200,9 @@ def _contenders(backends: tuple[str, ...], specs: tuple[str, ...], installed: bo
     chosen = map(registry.backend, dict.fromkeys(backends))
     peers = [peer for spec in dict.fromkeys(specs) for peer in parse_peer(spec)]
     named = {peer.name for peer in peers}
-    if installed:
-        peers += [p for p in registry.peers() if p.name not in named and not p.unavailable()]
+    if installed_for:
+        able = [peer for peer in registry.peers() if set(peer.kinds) & set(installed_for)]
+        peers += [peer for peer in able if peer.name not in named and not peer.unavailable()]
     return [*map(BackendPeer, chosen if backends else registry.backends.values()), *peers]
 
 

@@ -6,10 +6,12 @@ import pytest
 
 from harness import plugins
 from harness.bench import tasks
-from harness.bench.engines import EngineSession
+from harness.bench.contracts import INFERENCE, Subject
+from harness.bench.engines import BackendPeer, EngineSession
 from harness.bench.entrant import shortest
-from harness.bench.models import STANDARD_MODELS, find_model
-from harness.bench.plan import KINDS, Plan
+from harness.bench.models import BABY, STANDARD_MODELS, find_model
+from harness.bench.peers.libraries import PyTorch
+from harness.bench.plan import Plan
 from harness.bench.referee import Referee
 from harness.contracts import Options
 from harness.cores import usable_cores
@@ -47,7 +49,7 @@ def loaded(request, model):
         yield backend.name, session, pace
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", INFERENCE)
 def test_speed(benchmark, record_property, model, loaded, kind):
     name, session, pace = loaded
     workload = Plan().workload(kind, model.config)
@@ -56,6 +58,36 @@ def test_speed(benchmark, record_property, model, loaded, kind):
         workload = shortest(workload)
         if pace.seconds(model.config, workload) > LONGEST_ROUND:
             pytest.skip(f"{name} is too slow for {kind} on {model.name}")
+    measure(benchmark, record_property, model, name, session, workload)
+
+
+# PyTorch is last, since it tunes the whole process for itself.
+TRAINERS = [*map(BackendPeer, plugins.installed().backends.values()), PyTorch()]
+
+
+@pytest.mark.timeout(PyTorch.compile_timeout)
+@pytest.mark.parametrize(
+    ("peer", "setting"),
+    [(peer, setting) for peer in TRAINERS for setting in peer.settings()],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_training_speed(benchmark, record_property, tmp_path, peer, setting):
+    model = find_model(BABY)
+    workload = Plan().workload("train", model.config)
+    if reason := peer.unavailable():
+        pytest.skip(reason)
+    if "train" not in peer.kinds:
+        pytest.skip(f"{peer.name} cannot train")
+    if isinstance(peer, BackendPeer):
+        if admit(peer.backend).seconds(model.config, workload) > 4 * LONGEST_ROUND:
+            pytest.skip(f"{peer.name} is too slow to train {model.name}")
+        tasks.admit_trainer(peer.backend)
+    session = peer.start(Subject(model.open(), tmp_path), usable_cores(), setting, [workload])
+    assert referee_of(model).loss_objection(session.loss(workload), workload) is None
+    measure(benchmark, record_property, model, f"{peer.name} {setting}".strip(), session, workload)
+
+
+def measure(benchmark, record_property, model, name, session, workload):
     benchmark.group = model.name if model.path else f"{model.name} (random weights)"
     benchmark.pedantic(
         lambda: session.run(workload),
@@ -66,5 +98,5 @@ def test_speed(benchmark, record_property, model, loaded, kind):
     if benchmark.stats:
         speed = workload.tokens / benchmark.stats["median"]
         benchmark.extra_info.update(tokens=workload.tokens, tokens_per_s=speed)
-        row = {"model": benchmark.group, "backend": name, "workload": kind}
+        row = {"model": benchmark.group, "backend": name, "workload": workload.kind}
         record_property("speed", row | {"tokens": workload.tokens, "tok/s": speed})

@@ -15,12 +15,13 @@ INT8_SUFFIX = "-int8"
 
 @hookimpl
 def harness_peers() -> list[Peer]:
-    from harness.bench.peers.libraries import LlamaCpp, Transformers
+    from harness.bench.peers.libraries import LlamaCpp, PyTorch, Transformers
 
     return [
         LlamaCpp("llama.cpp", "float32"),
         LlamaCpp("llama.cpp" + INT8_SUFFIX, "int8"),
         Transformers(),
+        PyTorch(),
     ]
 
 

@@ -62,3 +62,21 @@ class Transformers(_Library):
         from harness.bench.peers.transformers_session import TransformersSession
 
         return TransformersSession(subject.checkpoint, threads, setting)
+
+
+class PyTorch(_Library):
+    name = "pytorch"
+    distributions = ("torch",)
+    kinds = ("train",)
+    compile_timeout = 900.0
+
+    def settings(self) -> Sequence[str]:
+        return ["eager", "compiled"]
+
+    def start(
+        self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
+    ) -> Session:
+        from harness.bench.peers.pytorch_session import PyTorchSession, tune_process
+
+        tune_process(threads)
+        return PyTorchSession(subject.checkpoint, compiled=setting == "compiled")

@@ -1,0 +1,109 @@
+"""Training in PyTorch float32: a bare Llama with merged projections, and fused AdamW."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from harness.bench.steps import CLIP, RATE, WEIGHT_DECAY, TrainingSession
+from harness.checkpoint import Checkpoint
+from harness.trainer import Tokens
+from harness.training.optimizer import BETA1, EPSILON, AdamW
+
+LAYER = (("attention_norm",), ("wq", "wk", "wv"), ("wo",), ("ffn_norm",), ("gate", "up"), ("down",))
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def tune_process(threads: int) -> None:
+    torch.set_flush_denormal(True)  # before there are threads, which inherit it
+    torch.set_num_threads(threads)
+    if platform.libc_ver()[0] == "glibc":  # keep freed tensors' pages, or each step faults them in
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+
+
+class PyTorchSession(TrainingSession):
+    def __init__(self, checkpoint: Checkpoint, compiled: bool) -> None:
+        super().__init__(checkpoint.config)
+        # Eager RoPE is one complex product. The compiler has no complex kernels, and vectorises
+        # best when a head's pairs are split into halves, which leaves the scores as they are.
+        model = _Llama(checkpoint, split_pairs=compiled)
+        self._loss = torch.compile(model.loss, dynamic=False) if compiled else model.loss
+        self._weights = model.weights
+        groups = [
+            {"params": [w for w in model.weights if w.ndim == ndim], "weight_decay": decay}
+            for ndim, decay in [(1, 0.0), (2, WEIGHT_DECAY)]
+        ]
+        self._optimizer = torch.optim.AdamW(groups, RATE, (BETA1, AdamW.BETA2), EPSILON, fused=True)
+
+    def step(self, tokens: Tokens, targets: Tokens) -> float:
+        loss = self._loss(torch.from_numpy(tokens).long(), torch.from_numpy(targets).long())
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self._weights, CLIP, foreach=True)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return float(loss.item())
+
+
+class _Llama:
+    def __init__(self, checkpoint: Checkpoint, split_pairs: bool) -> None:
+        config = self._config = checkpoint.config
+        self._split_pairs = split_pairs
+        self.weights: list[Any] = []
+
+        def rows(name: str) -> Any:
+            values = checkpoint.tensors[name].float32()
+            if split_pairs and name.endswith(("wq", "wk")):
+                pairs = values.reshape(-1, config.head_dim // 2, 2, config.dim)
+                return pairs.swapaxes(1, 2).reshape(values.shape)
+            return values
+
+        def weight(*names: str) -> Any:
+            self.weights.append(torch.tensor(np.concatenate([*map(rows, names)])).requires_grad_())
+            return self.weights[-1]
+
+        self._embedding, self._final_norm = weight("embedding"), weight("final_norm")
+        self._classifier = self._embedding if config.tied else weight("classifier")
+        self._layers = [
+            [weight(*(f"layers.{index}.{name}" for name in merged)) for merged in LAYER]
+            for index in range(config.n_layers)
+        ]
+        # (seq_len, 1, head_dim / 2)
+        self._cos, self._sin = (torch.tensor(each)[:, None] for each in checkpoint.rope_tables())
+        self._turn = torch.complex(self._cos, self._sin)
+
+    def loss(self, tokens: Any, targets: Any) -> Any:
+        config = self._config
+        heads = [config.n_heads, config.n_kv_heads, config.n_kv_heads]
+        x = functional.embedding(tokens.flatten(), self._embedding)  # (batch * time, dim)
+        for attention_norm, qkv, wo, ffn_norm, gate_up, down in self._layers:
+            projected = functional.linear(self._norm(x, attention_norm), qkv)
+            q, k, v = projected.view(*tokens.shape, -1, config.head_dim).split(heads, dim=2)
+            gathered = functional.scaled_dot_product_attention(
+                self._rotate(q).transpose(1, 2),
+                self._rotate(k).transpose(1, 2),
+                v.transpose(1, 2),
+                is_causal=True,
+                enable_gqa=config.n_kv_heads != config.n_heads,
+            )
+            x = x + functional.linear(gathered.transpose(1, 2).reshape(-1, config.q_dim), wo)
+            gate, up = functional.linear(self._norm(x, ffn_norm), gate_up).chunk(2, dim=1)
+            x = x + functional.linear(functional.silu(gate) * up, down)
+        logits = functional.linear(self._norm(x, self._final_norm), self._classifier)
+        return functional.cross_entropy(logits, targets.flatten())
+
+    def _norm(self, x: Any, gains: Any) -> Any:
+        return functional.rms_norm(x, gains.shape, gains, self._config.norm_eps)
+
+    def _rotate(self, x: Any) -> Any:  # (batch, time, heads, head_dim)
+        time = x.shape[1]
+        if self._split_pairs:
+            (a, b), cos, sin = x.chunk(2, dim=3), self._cos[:time], self._sin[:time]
+            return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=3)
+        pairs = torch.view_as_complex(x.unflatten(3, (-1, 2)))
+        return torch.view_as_real(pairs * self._turn[:time]).flatten(3)
