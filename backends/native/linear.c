@@ -11,10 +11,13 @@ enum { BLOCK_BYTES = 48 * 1024 }; /* of one panel */
 /* With this few tokens each weight is used once, so it is fetched just before it is needed. */
 enum { STREAMING_TOKENS = 1, STREAMING_AHEAD = 512 };
 
+/* What the items share is worked out once: on a small model an item takes under a microsecond. */
 typedef struct {
     const Runtime *runtime;
     Linear linear;
-    int items;
+    int items, units;
+    Product whole;           /* all tokens by all panels */
+    int block, column_words; /* the columns in a block, and the words of input for each */
 } Job;
 
 size_t matrix_bytes(const Matrix *matrix) { return matrix->n_panels * panel_bytes(matrix); }
@@ -41,7 +44,7 @@ static void prepare_token(const void *argument, int token, int thread) {
     const Linear *linear = &job->linear;
     const Matrix *matrix = linear->matrix;
     const float *x = linear->x + token * padded(matrix->columns);
-    void *prepared = (uint32_t *)linear->prepared + token * input_words(runtime, matrix);
+    void *prepared = (uint32_t *)linear->prepared + token * job->whole.x_stride;
     if (linear->norm) {
         float *normed = matrix->group ? thread_scratch(runtime, thread) : prepared;
         runtime->floats->rmsnorm(normed, x, linear->norm, matrix->columns, linear->norm_eps);
@@ -52,35 +55,20 @@ static void prepare_token(const void *argument, int token, int thread) {
 
 /* sums (tokens, ITEM_WIDTH) = the given tokens times the given panels */
 static void multiply(const Job *job, float *sums, int token, int tokens, int panel, int panels) {
-    const Runtime *runtime = job->runtime;
-    const Linear *linear = &job->linear;
-    const Matrix *matrix = linear->matrix;
-    const uint32_t *x = needs_preparing(linear) ? linear->prepared : (const void *)linear->x;
-    int column_words = matrix->group ? runtime->int8->group_words(matrix->group) : 1;
-    Product product = {
-        .out = sums,
-        .type = matrix->type,
-        .group = matrix->group,
-        .tokens = tokens,
-        .n_panels = panels,
-        .out_stride = ITEM_WIDTH,
-        .x_stride = input_words(runtime, matrix),
-        .panel_bytes = panel_bytes(matrix),
-        .column_bytes = column_bytes(matrix),
-    };
-    bool streaming = tokens <= STREAMING_TOKENS;
-    int depth = matrix_depth(matrix);
-    int block = streaming ? depth : divide_up(depth, divide_up(product.panel_bytes, BLOCK_BYTES));
-    for (int column = 0; column < depth; column += block) {
-        size_t done = column * product.column_bytes;
-        product.x = x + token * product.x_stride + column * column_words;
-        product.panels = matrix->panels + panel * product.panel_bytes + done;
-        product.depth = smaller(block, depth - column);
-        product.resume = column > 0;
-        product.ahead = streaming                ? STREAMING_AHEAD
-                        : column + block < depth ? block * product.column_bytes
-                                                 : panels * product.panel_bytes - done;
-        (matrix->group ? runtime->int8->product : runtime->floats->product)(&product);
+    const Product *whole = &job->whole;
+    Product part = *whole;
+    part.out = sums, part.tokens = tokens, part.n_panels = panels;
+    for (int column = 0; column < whole->depth; column += job->block) {
+        size_t done = column * whole->column_bytes;
+        bool last = column + job->block >= whole->depth;
+        part.x = (const uint32_t *)whole->x + token * whole->x_stride + column * job->column_words;
+        part.panels = whole->panels + panel * whole->panel_bytes + done;
+        part.depth = last ? whole->depth - column : job->block;
+        part.resume = column > 0;
+        part.ahead = whole->tokens <= STREAMING_TOKENS ? STREAMING_AHEAD
+                     : last                            ? panels * whole->panel_bytes - done
+                                                       : job->block * whole->column_bytes;
+        (whole->group ? job->runtime->int8->product : job->runtime->floats->product)(&part);
     }
 }
 
@@ -100,9 +88,8 @@ static void run_item(const void *argument, int item, int thread) {
     const Job *job = argument;
     const Linear *linear = &job->linear;
     int unit = panels_per_output(linear);
-    int64_t units = linear->matrix->n_panels / unit;
-    int panel = (int)(units * item / job->items) * unit;
-    int panels = (int)(units * (item + 1) / job->items) * unit - panel;
+    int panel = (int)((int64_t)job->units * item / job->items) * unit;
+    int panels = (int)((int64_t)job->units * (item + 1) / job->items) * unit - panel;
     float *sums = thread_scratch(job->runtime, thread);
     for (int token = 0; token < linear->tokens; token += BLOCK_TOKENS) {
         int tokens = smaller(BLOCK_TOKENS, linear->tokens - token);
@@ -117,10 +104,27 @@ void linear(const Runtime *runtime, Linear linear) {
     double inputs = (double)linear.tokens * matrix->columns;
     double work = inputs * matrix->n_panels * PANEL;
 
+    Job job = {runtime, linear, .units = matrix->n_panels / panels_per_output(&linear)};
+    job.whole = (Product){
+        .x = needs_preparing(&linear) ? linear.prepared : (const void *)linear.x,
+        .panels = matrix->panels,
+        .type = matrix->type,
+        .group = matrix->group,
+        .tokens = linear.tokens,
+        .depth = matrix_depth(matrix),
+        .out_stride = ITEM_WIDTH,
+        .x_stride = input_words(runtime, matrix),
+        .panel_bytes = panel_bytes(matrix),
+        .column_bytes = column_bytes(matrix),
+    };
+    int blocks =
+        linear.tokens <= STREAMING_TOKENS ? 1 : divide_up(job.whole.panel_bytes, BLOCK_BYTES);
+    job.block = divide_up(job.whole.depth, blocks);
+    job.column_words = matrix->group ? runtime->int8->group_words(matrix->group) : 1;
+
     /* The same number of items for each thread, of sizes that differ by one unit at most. */
     int threads = threads_for(runtime, work);
-    int items = divide_up(matrix->n_panels, ITEM_PANELS * threads) * threads;
-    Job job = {runtime, linear, smaller(items, matrix->n_panels / panels_per_output(&linear))};
+    job.items = smaller(job.units, divide_up(matrix->n_panels, ITEM_PANELS * threads) * threads);
 
     if (needs_preparing(&linear)) parallel(runtime, prepare_token, &job, linear.tokens, 8 * inputs);
     parallel(runtime, run_item, &job, job.items, work);

@@ -1,6 +1,9 @@
 /* Each thread starts on its own contiguous share of the items, which keeps its memory reads
  * sequential, and then helps with the others' shares. The caller waits only for workers that
- * joined the loop, so one that the system has put aside holds nobody up. */
+ * took up its offer, so one that the system has put aside holds nobody up.
+ *
+ * Moving a cache line between cores can take 100 ns, and a small model runs a loop every few
+ * microseconds. So all that a worker needs is in one line of its own, and none is shared by all. */
 #include "pool.h"
 
 #include <pthread.h>
@@ -13,30 +16,26 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { CACHE_LINE = 64, SPINS = 2000, YIELDS = 4000 }; /* about 50 us, then about 2 ms */
+enum { CACHE_LINE = 64, JOB_LINES = 4 };
+enum { SPINS = 2000, YIELDS = 4000 }; /* about 50 us, then about 2 ms */
 
-/* The gate packs the loop's serial number, whether it may be joined, and how many are inside. */
-#define ONE_LOOP ((uint64_t)1 << 32)
-#define OPEN ((uint64_t)1 << 31)
-#define INSIDE (OPEN - 1)
+enum { IDLE, OFFERED, WORKING, STOPPING };
 
 typedef struct {
-    alignas(CACHE_LINE) atomic_int next; /* its share of the items is [next, end) */
+    alignas(CACHE_LINE) atomic_int state;
+    atomic_int next; /* its share of the items is [next, end) */
     int end;
+    Task task;
+    const void *_Atomic job;
     Pool *pool;
     pthread_t handle;
 } Member;
 
 struct Pool {
-    alignas(CACHE_LINE) _Atomic uint64_t gate;
-    Task task;
-    const void *job;
-
-    alignas(CACHE_LINE) int size;
+    int size;
     int started; /* members with a running thread, the caller included */
     pid_t process;
     atomic_int sleepers;
-    atomic_bool stopping;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
     Member members[];
@@ -54,21 +53,22 @@ static void relax(int attempt) {
 #endif
 }
 
-static void work(Pool *pool, int thread) {
+static void work(Pool *pool, int thread, Task task, const void *job) {
     for (int offset = 0; offset < pool->size; offset++) {
         Member *owner = &pool->members[(thread + offset) % pool->size];
         while (atomic_load_explicit(&owner->next, memory_order_relaxed) < owner->end) {
             int item = atomic_fetch_add_explicit(&owner->next, 1, memory_order_relaxed);
-            if (item < owner->end) pool->task(pool->job, item, thread);
+            if (item < owner->end) task(job, item, thread);
         }
     }
 }
 
-static void sleep_until_next_loop(Pool *pool, uint64_t loop) {
+/* A wake-up that is missed costs one loop its help: the next loop sends another. */
+static void sleep_while_idle(Member *self) {
+    Pool *pool = self->pool;
     pthread_mutex_lock(&pool->mutex);
     pool->sleepers++;
-    while (pool->gate / ONE_LOOP == loop && !pool->stopping)
-        pthread_cond_wait(&pool->wake, &pool->mutex);
+    if (self->state == IDLE) pthread_cond_wait(&pool->wake, &pool->mutex);
     pool->sleepers--;
     pthread_mutex_unlock(&pool->mutex);
 }
@@ -82,21 +82,22 @@ static void wake_sleepers(Pool *pool) {
 static void *serve(void *argument) {
     Member *self = argument;
     Pool *pool = self->pool;
-    uint64_t seen = 0;
-    for (int idle = 0; !pool->stopping;) {
-        uint64_t gate = pool->gate;
-        if (gate / ONE_LOOP != seen) {
-            if (gate & OPEN) {
-                if (!atomic_compare_exchange_weak(&pool->gate, &gate, gate + 1)) continue;
-                work(pool, (int)(self - pool->members));
-                pool->gate--;
+    for (int idle = 0, state; (state = self->state) != STOPPING; idle++) {
+        if (state == OFFERED) {
+            for (int line = 0; line < JOB_LINES; line++) /* fetched together, not one by one */
+                __builtin_prefetch(
+                    (const char *)atomic_load_explicit(&self->job, memory_order_relaxed) +
+                    line * CACHE_LINE);
+            if (atomic_compare_exchange_strong(&self->state, &state, WORKING)) {
+                work(pool, (int)(self - pool->members), self->task, self->job);
+                atomic_store_explicit(&self->state, IDLE, memory_order_release);
             }
-            seen = gate / ONE_LOOP;
             idle = 0;
         } else if (idle < SPINS + YIELDS) {
-            relax(idle++);
+            relax(idle);
         } else {
-            sleep_until_next_loop(pool, seen);
+            sleep_while_idle(self);
+            idle = 0;
         }
     }
     return NULL;
@@ -104,23 +105,28 @@ static void *serve(void *argument) {
 
 void pool_run(Pool *pool, Task task, const void *job, int items) {
     for (int i = 0; i < pool->size; i++) {
-        int first = (int)((int64_t)items * i / pool->size);
-        atomic_store_explicit(&pool->members[i].next, first, memory_order_relaxed);
-        pool->members[i].end = (int)((int64_t)items * (i + 1) / pool->size);
+        Member *member = &pool->members[i];
+        atomic_store_explicit(&member->next, (int64_t)items * i / pool->size, memory_order_relaxed);
+        member->end = (int)((int64_t)items * (i + 1) / pool->size);
+        member->task = task;
+        atomic_store_explicit(&member->job, job, memory_order_relaxed);
     }
-    pool->task = task;
-    pool->job = job;
-    pool->gate += ONE_LOOP + OPEN;
-    if (pool->sleepers) wake_sleepers(pool);
-    work(pool, 0);
-    pool->gate -= OPEN;
-    for (int attempt = 0; pool->gate & INSIDE; attempt += attempt < SPINS) relax(attempt);
+    for (int i = 1; i < pool->size; i++)
+        atomic_store_explicit(&pool->members[i].state, OFFERED, memory_order_release);
+    if (atomic_load_explicit(&pool->sleepers, memory_order_relaxed)) wake_sleepers(pool);
+    work(pool, 0, task, job);
+
+    for (int i = 1; i < pool->size; i++) {
+        atomic_int *state = &pool->members[i].state;
+        int offered = OFFERED;
+        if (*state == OFFERED) atomic_compare_exchange_strong(state, &offered, IDLE);
+        for (int attempt = 0; *state != IDLE; attempt += attempt < SPINS) relax(attempt);
+    }
 }
 
 bool pool_revive(Pool *pool) {
     if (pool->process != getpid()) {
         pool->process = getpid();
-        pool->gate = 0;
         pool->sleepers = 0;
         pool->started = 1;
         pthread_mutex_init(&pool->mutex, NULL);
@@ -134,6 +140,7 @@ bool pool_revive(Pool *pool) {
     for (; pool->started < pool->size; pool->started++) {
         Member *member = &pool->members[pool->started];
         member->pool = pool;
+        member->state = IDLE;
         if (pthread_create(&member->handle, NULL, serve, member)) break;
     }
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
@@ -153,7 +160,7 @@ Pool *pool_create(int threads) {
 
 void pool_destroy(Pool *pool) {
     if (pool->process == getpid()) {
-        pool->stopping = true;
+        for (int i = 1; i < pool->started; i++) pool->members[i].state = STOPPING;
         wake_sleepers(pool);
         for (int i = 1; i < pool->started; i++) pthread_join(pool->members[i].handle, NULL);
         pthread_cond_destroy(&pool->wake);

@@ -8,6 +8,7 @@
 #define TILE_SUMS 8
 
 INLINE uvec weight_part(uvec quads, int part) {
+    __asm__("" : "+x"(quads)); /* one load serves both parts */
     return part ? (uvec)_mm256_srai_epi16((__m256i)quads, 8) : quads;
 }
 

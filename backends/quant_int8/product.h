@@ -4,13 +4,13 @@
 #include "../native/tiling.h"
 #include "encoding.h"
 
-INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int tokens, int panels,
-                 NumberType type) {
+INLINE void tile_of_groups(const Product *p, int token, int panel, Prefetch prefetch, int tokens,
+                           int panels, NumberType type, int quads) {
     float *out = p->out + token * p->out_stride + panel * PANEL;
     const uint32_t *x = (const uint32_t *)p->x + token * p->x_stride;
     const char *column = p->panels + panel * p->panel_bytes;
     const size_t x_stride = p->x_stride, panel_bytes = p->panel_bytes;
-    const int quads = p->group / 4, quad_step = divide_up(prefetch.step, quads);
+    const int quad_step = divide_up(prefetch.step, quads);
     uintptr_t next = (uintptr_t)column + prefetch.start;
 
     vec sums[TILE_TOKENS][TILE_PANELS * PANEL_VECS];
@@ -27,7 +27,7 @@ INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int 
         x += HEADER_WORDS;
         column += PANEL * number_bytes(type);
 
-        for (const uint32_t *end = x + quads * PARTS; x < end; x += PARTS) {
+        _Pragma("GCC unroll 1") for (int quad = 0; quad < quads; quad++, x += PARTS) {
             UNROLLED (i, panels) prefetch_line(next + i * panel_bytes, tokens == 1);
             UNROLLED (i, panels)
                 UNROLLED (part, PARTS) {
@@ -56,6 +56,15 @@ INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int 
     UNROLLED (t, tokens)
         UNROLLED (v, panels * PANEL_VECS)
             vec_store(out + t * p->out_stride + v * LANES, sums[t][v]);
+}
+
+/* With the usual group size as a constant, the inner loop's addresses fit in registers. */
+INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int tokens, int panels,
+                 NumberType type) {
+    if (type == BFLOAT16 || p->group == OWN_GROUP)
+        tile_of_groups(p, token, panel, prefetch, tokens, panels, type, OWN_GROUP / 4);
+    else
+        tile_of_groups(p, token, panel, prefetch, tokens, panels, type, p->group / 4);
 }
 
 #define INT8_KERNELS {product, unpack_row, pack_row, quantize_row, quantize, group_words}
