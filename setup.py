@@ -22,15 +22,18 @@ INSTRUCTION_SETS = {
     "avx2": ("x86_64", AVX2),
     "avx512": ("x86_64", [*AVX2, "-mavx512f"]),
     "vnni": ("x86_64", [*AVX2, "-mavx512f", "-mavx512vnni"]),
+    "neon": ("aarch64", []),
+    "dotprod": ("aarch64", ["-march=armv8.2-a+dotprod"]),
 }
+MACHINE = platform.machine().replace("arm64", "aarch64")
 
 
 class BuildNative(build_ext):
     def build_extension(self, extension: Extension) -> None:
         for source in sorted(Path("backends").rglob("*.c")):
             suffix = source.stem.rpartition("_")[2]
-            machine, flags = INSTRUCTION_SETS.get(suffix, (platform.machine(), []))
-            if machine == platform.machine():
+            machine, flags = INSTRUCTION_SETS.get(suffix, (MACHINE, []))
+            if machine == MACHINE:
                 extension.extra_objects += self.compiler.compile(
                     [str(source)], self.build_temp, extra_postargs=FLAGS + flags
                 )

@@ -26,6 +26,7 @@ from harness.errors import BackendError, UsageError
 from harness.trainer import Trainer
 
 Precision = Literal["float32", "int8"]
+CacheType = Literal["float32", "float16"]
 Wanted = Literal["none", "last", "all"]  # the tokens of a feed whose logits are returned
 Feed = tuple["Cache", Sequence[int], Wanted]
 Floats = Any  # contiguous float32 values behind the buffer protocol: array("f"), ndarray...
@@ -36,6 +37,7 @@ class Options:
     """How to run a model. Fields may be added; a backend ignores those it has no use for."""
 
     threads: int = 1
+    cache: CacheType = "float32"  # of keys and values; one of the backend's cache_types
 
 
 class Backend(ABC):
@@ -44,6 +46,7 @@ class Backend(ABC):
     name: str
     summary: str
     precision: Precision = "float32"
+    cache_types: tuple[CacheType, ...] = ("float32",)
     priority: int = 0  # the available backend with the highest is the default
 
     def unavailable(self) -> str | None:

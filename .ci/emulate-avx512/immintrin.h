@@ -14,3 +14,6 @@
 #ifndef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(x) ((__m512i)CONVERT(x, uint16_t, uint32_t))
 #endif
+#ifndef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(x, rounding) CONVERT(x, float, _Float16)
+#endif

@@ -18,7 +18,7 @@ class CRef(NativeBackend):
         from harness_backends.native.engine import NativeEngine, start_runtime
 
         runtime = start_runtime(self.kernels(), options.threads)
-        return NativeEngine(checkpoint, runtime, FloatPacker())
+        return NativeEngine(checkpoint, options, runtime, FloatPacker())
 
     def trainer(self, checkpoint: Checkpoint, options: Options) -> Trainer:
         from harness_backends.c_ref.trainer import NativeTrainer

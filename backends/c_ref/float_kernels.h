@@ -6,5 +6,5 @@
 #include "training/kernels.h"
 
 #define FLOAT_KERNELS                                                                              \
-    {product, unpack_row, rmsnorm,     rope,         softmax,                                      \
-     blend,   swiglu,     read_floats, multiply_add, TRAINING_KERNELS}
+    {product, unpack_row, rmsnorm,     rope,         softmax,         blend,                       \
+     swiglu,  narrow,     read_floats, multiply_add, TRAINING_KERNELS}

@@ -60,3 +60,21 @@ static void swiglu(float *out, const float *gate_up, int n) {
             vec_store(out + i + v * LANES, gate * vec_sigmoid(gate) * up);
         }
 }
+
+static void narrow(uint16_t *out, int stride, const float *x, int n) {
+    const vec limit = vec_all(65504);
+    for (int i = 0; i < n; i += LANES) {
+        vec values = {0};
+        if (i + LANES <= n)
+            values = vec_load(x + i);
+        else
+            memcpy(&values, x + i, (n - i) * sizeof(float));
+        halves rounded = vec_to_f16(
+            vec_select(values > limit, limit, vec_select(values < -limit, -limit, values)));
+        if (stride == 1 && i + LANES <= n)
+            memcpy(out + i, &rounded, sizeof rounded);
+        else
+            for (int lane = 0; lane < smaller(LANES, n - i); lane++)
+                out[(i + lane) * stride] = rounded[lane];
+    }
+}

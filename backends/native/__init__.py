@@ -10,6 +10,8 @@ KERNELS_VARIABLE = "HARNESS_KERNELS"
 
 
 class NativeBackend(Backend):
+    cache_types = ("float32", "float16")
+
     def unavailable(self) -> str | None:
         try:
             supported = kernel_sets()

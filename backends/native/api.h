@@ -31,6 +31,7 @@ typedef struct {
 typedef struct {
     int dim, hidden_dim, n_layers, n_heads, n_kv_heads, head_dim, vocab_size;
     float norm_eps;
+    NumberType cache_type; /* FLOAT32 or FLOAT16 */
 } Shape;
 
 typedef struct {

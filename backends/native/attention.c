@@ -84,21 +84,25 @@ static void read_span(const Job *job, const Queries *queries, int span, Workspac
     const FloatKernels *floats = job->runtime->floats;
     int head_dim = shape->head_dim, group = group_size(shape), layer = job->attention->layer;
     int positions = visible_in_span(&queries->rows[queries->tile.n_rows - 1], span);
-    float *keys = block_keys(shape, queries->rows->cache, span, layer, queries->kv_head);
-    float *values = block_values(shape, keys);
+    const char *keys = cache_block(shape, queries->rows->cache, span, layer, queries->kv_head);
+    size_t size = number_bytes(shape->cache_type);
+    bool last = span + 1 == queries->n_spans; /* then the next head's keys are likely to be read */
+    size_t to_next_keys =
+        (last ? block_bytes(shape) : cache_bytes(shape, SPAN)) - keys_bytes(shape);
 
     floats->product(&(Product){
         .out = work.scores,
         .x = work.queries,
-        .panels = (const char *)keys,
+        .panels = keys,
+        .type = shape->cache_type,
         .tokens = queries->count,
         .n_panels = divide_up(positions, PANEL),
         .depth = head_dim,
         .out_stride = SPAN,
         .x_stride = head_dim,
-        .panel_bytes = head_dim * PANEL * sizeof(float),
-        .column_bytes = PANEL * sizeof(float),
-        .ahead = (values - keys) * sizeof(float),
+        .panel_bytes = head_dim * PANEL * size,
+        .column_bytes = PANEL * size,
+        .ahead = keys_bytes(shape),
     });
     for (int query = 0; query < queries->count; query++) {
         int visible = visible_in_span(&queries->rows[query / group], span);
@@ -108,17 +112,16 @@ static void read_span(const Job *job, const Queries *queries, int span, Workspac
     floats->product(&(Product){
         .out = partials,
         .x = work.scores,
-        .panels = (const char *)values,
+        .panels = keys + keys_bytes(shape),
+        .type = shape->cache_type,
         .tokens = queries->count,
         .n_panels = divide_up(head_dim, PANEL),
         .depth = positions,
         .out_stride = partial_width(shape),
         .x_stride = SPAN,
-        .panel_bytes = PANEL * sizeof(float),
-        .column_bytes = padded(head_dim) * sizeof(float),
-        .ahead = span + 1 < queries->n_spans
-                     ? cache_bytes(shape, SPAN) - (values - keys) * sizeof(float) /* next keys */
-                     : 0,
+        .panel_bytes = PANEL * size,
+        .column_bytes = padded(head_dim) * size,
+        .ahead = to_next_keys,
     });
 }
 
@@ -231,7 +234,8 @@ static void remember_head(const void *argument, int item, int thread) {
             job->runtime->floats->rope(queries + head * head_dim, cos, sin, head_dim,
                                        1 / sqrtf(head_dim));
         job->runtime->floats->rope(key, cos, sin, head_dim, 1);
-        cache_store(shape, row, attention->layer, kv_head, key, key + kv_width(shape));
+        cache_store(job->runtime->floats, shape, row, attention->layer, kv_head, key,
+                    key + kv_width(shape));
     }
 }
 

@@ -7,23 +7,25 @@
  *   values (SPAN, padded head_dim)           panels whose columns are positions
  */
 #pragma once
+#include "kernels.h"
 #include "sizes.h"
 
 enum { SPAN = 128 };
 
-static inline size_t block_floats(const Shape *shape) {
-    return SPAN * (shape->head_dim + padded(shape->head_dim));
+static inline size_t keys_bytes(const Shape *shape) {
+    return SPAN * shape->head_dim * number_bytes(shape->cache_type);
 }
 
-static inline float *block_keys(const Shape *shape, char *cache, int span, int layer, int kv_head) {
+static inline size_t block_bytes(const Shape *shape) {
+    return keys_bytes(shape) + SPAN * padded(shape->head_dim) * number_bytes(shape->cache_type);
+}
+
+/* A block starts with its keys, and its values follow. */
+static inline char *cache_block(const Shape *shape, char *cache, int span, int layer, int kv_head) {
     size_t block = ((size_t)span * shape->n_layers + layer) * shape->n_kv_heads + kv_head;
-    return (float *)cache + block * block_floats(shape);
-}
-
-static inline float *block_values(const Shape *shape, float *keys) {
-    return keys + SPAN * shape->head_dim;
+    return cache + block * block_bytes(shape);
 }
 
 /* Store one head's key and value, each (head_dim), at the row's position. */
-void cache_store(const Shape *shape, const Row *row, int layer, int kv_head, const float *key,
-                 const float *value);
+void cache_store(const FloatKernels *floats, const Shape *shape, const Row *row, int layer,
+                 int kv_head, const float *key, const float *value);

@@ -1,8 +1,12 @@
 /* The one table of kernel sets, and which of them this CPU can run. */
 #include "kernels.h"
 
-extern const FloatKernels floats_portable, floats_avx2, floats_avx512;
-extern const Int8Kernels int8_portable, int8_avx2, int8_vnni;
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+extern const FloatKernels floats_portable, floats_avx2, floats_avx512, floats_neon;
+extern const Int8Kernels int8_portable, int8_avx2, int8_vnni, int8_dotprod;
 
 static bool always(void) { return true; }
 
@@ -13,6 +17,12 @@ static bool has_avx2(void) {
 }
 static bool has_avx512(void) { return has_avx2() && __builtin_cpu_supports("avx512f"); }
 static bool has_vnni(void) { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+#elif defined(__aarch64__) && defined(__linux__)
+static bool has_dotprod(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(__aarch64__) && defined(__APPLE__)
+static bool has_dotprod(void) { return true; } /* every Mac with an ARM CPU */
+#elif defined(__aarch64__)
+static bool has_dotprod(void) { return false; }
 #endif
 
 const KernelSet kernel_sets[] = {
@@ -20,6 +30,9 @@ const KernelSet kernel_sets[] = {
     {"avx512_vnni", has_vnni, &floats_avx512, &int8_vnni},
     {"avx512", has_avx512, &floats_avx512, &int8_avx2},
     {"avx2", has_avx2, &floats_avx2, &int8_avx2},
+#elif defined(__aarch64__)
+    {"neon_dotprod", has_dotprod, &floats_neon, &int8_dotprod},
+    {"neon", always, &floats_neon, &int8_portable},
 #endif
     {"portable", always, &floats_portable, &int8_portable},
     {0},

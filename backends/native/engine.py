@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness.checkpoint import Checkpoint
-from harness.contracts import Engine, Floats, Step
+from harness.contracts import Engine, Floats, Options, Step
 from harness.errors import BackendError
 from harness_backends.native import kernel_sets
 from harness_backends.native._native import ffi, lib
@@ -25,10 +25,12 @@ def start_runtime(kernels: str, threads: int) -> Pointer:
 
 
 class NativeEngine(Engine):
-    def __init__(self, checkpoint: Checkpoint, runtime: Pointer, packer: Packer) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, options: Options, runtime: Pointer, packer: Packer
+    ) -> None:
         super().__init__(checkpoint.config)
         self._runtime = runtime
-        self._weights = Weights(checkpoint, packer)
+        self._weights = Weights(checkpoint, packer, options.cache)
 
     def allocate(self, capacity: int) -> Pointer:
         return zeroed_pages(self._cache_bytes(capacity), "cache")

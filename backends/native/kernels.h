@@ -53,6 +53,9 @@ typedef struct {
     void (*blend)(float *y, float a, const float *x, float b, int n);
     /* out (n) = silu(gate) up, from alternating panels of gate and up (2 n). */
     void (*swiglu)(float *out, const float *gate_up, int n);
+    /* Round to float16, `stride` apart, holding values beyond its range at its ends. Needs no
+     * padding. */
+    void (*narrow)(uint16_t *out, int stride, const float *x, int n);
     /* For measuring the machine: add up n floats, prefetching if ahead is not 0; do n
      * multiply-adds. */
     float (*read_floats)(const float *from, size_t n, int ahead);

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.contracts import CacheType
 from harness_backends.native._native import ffi, lib
 from harness_backends.native.memory import Pointer, zeroed_pages
 
@@ -34,18 +35,19 @@ def panels_for(rows: int) -> int:
     return int(-(-rows // lib.PANEL))
 
 
-def shape_of(config: Config) -> dict[str, float]:
-    return {field: getattr(config, field) for field, _ in ffi.typeof("Shape").fields}
+def shape_of(config: Config, cache: CacheType = "float32") -> dict[str, float]:
+    values = vars(config) | {"cache_type": NUMBER_TYPES[cache]}
+    return {field: values[field] for field, _ in ffi.typeof("Shape").fields}
 
 
 class Weights:
     """Owns ``model`` and all the memory that it points to."""
 
-    def __init__(self, checkpoint: Checkpoint, packer: Packer) -> None:
+    def __init__(self, checkpoint: Checkpoint, packer: Packer, cache: CacheType) -> None:
         config = checkpoint.config
         self._owned: list[Pointer] = []
         self.model = model = ffi.new("Model *")
-        model.shape = shape_of(config)
+        model.shape = shape_of(config, cache)
         cos, sin = checkpoint.rope_tables()
         model.rope_cos = self._own(ffi.from_buffer("float[]", cos))
         model.rope_sin = self._own(ffi.from_buffer("float[]", sin))

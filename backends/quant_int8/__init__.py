@@ -17,7 +17,7 @@ class QuantInt8(NativeBackend):
         from harness_backends.quant_int8.packer import Int8Packer
 
         runtime = start_runtime(self.kernels(), options.threads)
-        return NativeEngine(checkpoint, runtime, Int8Packer(runtime))
+        return NativeEngine(checkpoint, options, runtime, Int8Packer(runtime))
 
 
 @hookimpl

@@ -12,3 +12,4 @@ INLINE vec vec_load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si1
 INLINE vec vec_load_bf16(const void *from) {
     return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
 }
+INLINE halves vec_to_f16(vec x) { return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }

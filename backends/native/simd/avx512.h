@@ -12,3 +12,4 @@ INLINE vec vec_load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_
 INLINE vec vec_load_bf16(const void *from) {
     return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
 }
+INLINE halves vec_to_f16(vec x) { return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }

@@ -8,9 +8,9 @@ INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
 INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
 
 INLINE uvec load_halves(const void *from) {
-    uint16_t halves __attribute__((vector_size(2 * LANES)));
-    memcpy(&halves, from, sizeof halves);
-    return __builtin_convertvector(halves, uvec);
+    halves bits;
+    memcpy(&bits, from, sizeof bits);
+    return __builtin_convertvector(bits, uvec);
 }
 
 INLINE vec vec_load_bf16(const void *from) { return (vec)(load_halves(from) << 16); }
@@ -19,4 +19,9 @@ INLINE vec vec_load_bf16(const void *from) { return (vec)(load_halves(from) << 1
 INLINE vec vec_load_f16(const void *from) {
     uvec bits = load_halves(from);
     return (vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+}
+
+INLINE halves vec_to_f16(vec x) {
+    uvec bits = (uvec)(vec_abs(x) * 0x1p-112f), sign = (uvec)x >> 16 & 0x8000;
+    return __builtin_convertvector(sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13, halves);
 }

@@ -9,6 +9,7 @@
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 typedef vec unaligned_vec __attribute__((aligned(1), may_alias));
 
 enum { PANEL_VECS = PANEL / LANES };
@@ -24,6 +25,7 @@ INLINE vec vec_fma(vec a, vec b, vec c); /* a b + c */
 INLINE vec vec_max(vec a, vec b);
 INLINE vec vec_load_f16(const void *from);
 INLINE vec vec_load_bf16(const void *from);
+INLINE halves vec_to_f16(vec x); /* to nearest, ties to even; x is within range */
 
 INLINE vec vec_all(float value) { return value - (vec){0}; }
 

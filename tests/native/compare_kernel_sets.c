@@ -1,0 +1,174 @@
+/* Runs every kernel set that the CPU has against the portable one, without Python, so that it can
+ * be cross-compiled and emulated. Weights are random. Prints a line for each comparison. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../../backends/native/sizes.h"
+
+/* A remainder in every tile, and two spans of attention. */
+enum {
+    DIM = 72,
+    HIDDEN = 172,
+    HEADS = 6,
+    KV_HEADS = 2,
+    HEAD_DIM = 12,
+    VOCAB = 67,
+    LAYERS = 2,
+    TOKENS = 140
+};
+enum { N_LOGITS = TOKENS * VOCAB, TRAINED_TOKENS = 37, TENSOR = 16384 };
+
+typedef struct {
+    const char *name;
+    NumberType weights, cache;
+    int group;
+    double tolerance; /* relative RMS; where values are rounded, a last bit can tip the rounding */
+} Format;
+
+static const Format formats[] = {
+    {"float32", FLOAT32, FLOAT32, 0, 1e-5},       {"float16", FLOAT16, FLOAT32, 0, 1e-5},
+    {"bfloat16", BFLOAT16, FLOAT32, 0, 1e-5},     {"float16 cache", FLOAT32, FLOAT16, 0, 1e-3},
+    {"int8", BFLOAT16, FLOAT32, OWN_GROUP, 2e-2},
+};
+
+static char arena[8 << 20] __attribute__((aligned(64)));
+static size_t used;
+
+static void *zeros(size_t bytes) {
+    void *memory = arena + used;
+    used += (bytes + 63) / 64 * 64;
+    if (used > sizeof arena) abort();
+    return memset(memory, 0, bytes);
+}
+
+static void start_again(void) { used = 0, srand(1); }
+static float uniform(float reach) { return reach * (2.f * rand() / (float)RAND_MAX - 1); }
+
+static float *random_floats(int n, float centre, float reach) {
+    float *values = zeros(padded(n) * sizeof(float));
+    for (int i = 0; i < n; i++) values[i] = centre + uniform(reach);
+    return values;
+}
+
+static Matrix random_matrix(const Runtime *runtime, Format format, int rows, int columns) {
+    Matrix matrix = {NULL, divide_up(rows, PANEL), columns, format.group, format.weights};
+    matrix.panels = zeros(matrix_bytes(&matrix));
+    void *values = random_floats(rows * columns, 0, sqrtf(3.f / columns));
+    if (format.group) {
+        pack_quantizing(runtime, &matrix, 0, 1, values, rows);
+        return matrix;
+    }
+    if (format.weights != FLOAT32) { /* sizes from 1/16 to 1/8, of either sign */
+        uint16_t *bits = values = zeros(2 * rows * columns);
+        for (int i = 0; i < rows * columns; i++)
+            bits[i] =
+                format.weights == FLOAT16 ? 0x2c00 | (rand() & 0x83ff) : 0x3d80 | (rand() & 0x807f);
+    }
+    pack_floats(&matrix, 0, 1, values, rows);
+    return matrix;
+}
+
+static const float *rope_table(float (*function)(float), float sign) {
+    float *table = zeros(TOKENS * HEAD_DIM / 2 * sizeof(float));
+    for (int i = 0; i < TOKENS * HEAD_DIM / 2; i++)
+        table[i] = sign * function(i / (HEAD_DIM / 2) * powf(0.2f, i % (HEAD_DIM / 2)));
+    return table;
+}
+
+static Shape shape_with(NumberType cache) {
+    return (Shape){DIM, HIDDEN, LAYERS, HEADS, KV_HEADS, HEAD_DIM, VOCAB, 1e-5f, cache};
+}
+
+static void run_model(int set, Format format, int threads, int chunk, float *logits) {
+    start_again();
+    Runtime *runtime = runtime_create(set, threads);
+    Layer layers[LAYERS];
+    for (Layer *layer = layers; layer < layers + LAYERS; layer++) {
+        layer->attention_norm = layer->ffn_norm = random_floats(DIM, 1, 0.5f);
+        layer->qkv =
+            random_matrix(runtime, format, padded(DIM) + 2 * padded(KV_HEADS * HEAD_DIM), DIM);
+        layer->wo = random_matrix(runtime, format, DIM, DIM);
+        layer->gate_up = random_matrix(runtime, format, 2 * padded(HIDDEN), DIM);
+        layer->down = random_matrix(runtime, format, DIM, HIDDEN);
+    }
+    Matrix embedding = random_matrix(runtime, format, VOCAB, DIM);
+    Model model = {shape_with(format.cache),    embedding,           embedding,          layers,
+                   random_floats(DIM, 1, 0.5f), rope_table(cosf, 1), rope_table(sinf, 1)};
+    char *cache = zeros(cache_bytes(&model.shape, TOKENS));
+    Row rows[TOKENS];
+    for (int i = 0; i < TOKENS; i++) rows[i] = (Row){cache, i * 7 % VOCAB, i, true};
+    for (int i = 0; i < TOKENS; i += chunk)
+        if (!forward(runtime, &model, rows + i, smaller(chunk, TOKENS - i), logits + i * VOCAB))
+            abort();
+    runtime_destroy(runtime);
+}
+
+/* The gradients of one layer, then its weights after an update: TENSOR floats for each tensor. */
+enum { N_TRAINED = 11 * TENSOR };
+
+static void train_model(int set, int threads, float *out) {
+    start_again();
+    Runtime *runtime = runtime_create(set, threads);
+    LayerOffsets layer = {0,          TENSOR,     2 * TENSOR, 3 * TENSOR, 4 * TENSOR,
+                          5 * TENSOR, 6 * TENSOR, 7 * TENSOR, 8 * TENSOR};
+    size_t bytes = N_TRAINED * sizeof(float);
+    Learner learner = {shape_with(FLOAT32),
+                       random_floats(N_TRAINED, 0, 0.5f),
+                       zeros(bytes),
+                       zeros(bytes),
+                       zeros(bytes),
+                       9 * TENSOR,
+                       10 * TENSOR,
+                       9 * TENSOR,
+                       &layer,
+                       rope_table(cosf, 1),
+                       rope_table(sinf, 1),
+                       rope_table(sinf, -1)};
+    learner.shape.n_layers = 1;
+    for (int norm = 0; norm <= 10; norm += 5)
+        memset(learner.parameters + norm * TENSOR + DIM, 0, PANEL * sizeof(float));
+    int32_t tokens[2 * TRAINED_TOKENS + 1];
+    for (int i = 0; i <= 2 * TRAINED_TOKENS; i++) tokens[i] = i * 7 % VOCAB;
+    double loss;
+    if (!learn(runtime, &learner, tokens, tokens + 1, 2, TRAINED_TOKENS, true, 1, &loss)) abort();
+    memcpy(out, learner.gradients, bytes);
+    if (!adam_update(runtime, &learner, 0, N_TRAINED, (AdamStep){1, 0.9f, 0.9f, 1, 0.1f, 0.5f, 1}))
+        abort();
+    memcpy(out + N_TRAINED, learner.parameters, bytes);
+    runtime_destroy(runtime);
+}
+
+/* `again` was computed with other threads and chunks, and must equal `actual` bit for bit. */
+static bool report(int set, const char *what, const float *expected, const float *actual,
+                   const float *again, int n, double tolerance) {
+    double errors = 0, squares = 0;
+    for (int i = 0; i < n; i++)
+        errors += pow(actual[i] - expected[i], 2), squares += pow(expected[i], 2);
+    double error = sqrt(errors / squares);
+    bool steady = !memcmp(actual, again, n * sizeof(float)), passed = steady && error <= tolerance;
+    printf("%s %s, %s: error %.1e%s\n", passed ? "ok    " : "FAILED", kernel_set_name(set), what,
+           error, steady ? "" : ", and threads or chunks change it");
+    return passed;
+}
+
+int main(void) {
+    static float expected[2 * N_TRAINED], actual[2 * N_TRAINED], again[2 * N_TRAINED];
+    int portable = 0, failures = 0;
+    while (strcmp(kernel_set_name(portable), "portable")) portable++;
+    for (int set = 0; set < portable; set++) {
+        if (!kernel_set_supported(set)) continue;
+        for (const Format *f = formats; f < formats + sizeof formats / sizeof *f; f++) {
+            run_model(portable, *f, 1, TOKENS, expected);
+            run_model(set, *f, 3, TOKENS, actual);
+            run_model(set, *f, 2, 1, again);
+            failures += !report(set, f->name, expected, actual, again, N_LOGITS, f->tolerance);
+        }
+        train_model(portable, 1, expected);
+        train_model(set, 3, actual);
+        train_model(set, 1, again);
+        failures += !report(set, "training", expected, actual, again, 2 * N_TRAINED, 1e-5);
+    }
+    return failures > 0;
+}
