@@ -11,7 +11,8 @@ import pluggy
 
 from harness import hookspecs
 from harness.bench.contracts import Peer, Probe
-from harness.contracts import Backend
+from harness.contracts import Backend, CacheType, Options
+from harness.cores import thread_count
 from harness.errors import BackendError
 
 
@@ -90,6 +91,16 @@ class Registry:
                 f"These can: {', '.join(each.name for each in able) or 'none here'}."
             )
         return backend
+
+
+def options_for(backend: Backend, threads: int | None, cache: CacheType = "float32") -> Options:
+    """What the user asked for, checked against the backend and the machine."""
+    if cache not in backend.cache_types:
+        raise BackendError(
+            f"The backend {backend.name} has no {cache} cache, only "
+            f"{' and '.join(backend.cache_types)}. Choose that, or another backend."
+        )
+    return Options(threads=thread_count(threads), cache=cache)
 
 
 @functools.cache

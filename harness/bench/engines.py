@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from harness.bench.contracts import Peer, Session, Subject, Workload, prompt_tokens
 from harness.bench.steps import TrainerSession
-from harness.contracts import Backend, Cache, Engine, Options
+from harness.contracts import Backend, Cache, CacheType, Engine, Options
 from harness.generation.feeding import feed_in_chunks
 
 
@@ -60,7 +60,9 @@ class EngineSession(Session):
 
 
 class BackendPeer(Peer):
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, cache: CacheType = "float32") -> None:
+        """A backend that lacks that type of cache keeps its own."""
+        self._cache: CacheType = cache if cache in backend.cache_types else "float32"
         self.backend, self.name, self.precision = backend, backend.name, backend.precision
         if backend.trains:
             self.kinds = (*self.kinds, "train")
@@ -68,10 +70,13 @@ class BackendPeer(Peer):
     def unavailable(self) -> str | None:
         return self.backend.unavailable()
 
+    def settings(self) -> Sequence[str]:
+        return ["" if self._cache == "float32" else f"{self._cache} cache"]
+
     def start(
         self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
     ) -> Session:
-        options = Options(threads=threads)
+        options = Options(threads=threads, cache=self._cache)
         if workloads[0].kind == "train":
             return TrainerSession(self.backend.trainer(subject.checkpoint, options))
         return EngineSession(self.backend.load(subject.checkpoint, options))

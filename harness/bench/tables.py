@@ -127,7 +127,8 @@ class _Report:
             cut = f"shortened from {cell.shortened_from:,} tokens to {cell.length:,}"
             notes.append(f"{cut}, to fit --budget or the model's context")
         if cell.setting:
-            notes.append(f"{cell.backend} at its best setting: {cell.setting}")
+            how = "at its best setting:" if len(cell.settings_tried) > 1 else "with"
+            notes.append(f"{cell.backend} {how} {cell.setting}")
         if cell.group:
             notes.append(f"timed in group {cell.group + 1}: not all fit in memory together")
         return " ".join(filter(None, [*parts, marks(cell), "".join(map(self._note, notes))]))

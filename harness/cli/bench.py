@@ -15,8 +15,10 @@ import click
 from harness import plugins
 from harness.bench.contracts import INFERENCE, Kind, Peer
 from harness.bench.plan import KINDS, Plan
+from harness.cli import options
 from harness.cli.output import remark
 from harness.cli.progress import progress_bar
+from harness.contracts import CacheType
 from harness.cores import thread_count
 from harness.errors import UsageError
 
@@ -72,6 +74,7 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     callback=_thread_counts,
     help="Thread counts to sweep. [default: one for each usable core]",
 )
+@options.cache
 @_count("--repeats", type=click.IntRange(1, 1000), default=Plan.repeats, help="Samples in a cell.")
 @click.option(
     "--budget",
@@ -163,6 +166,7 @@ def _benchmark(
     kinds: tuple[Kind, ...],
     threads: list[int],
     timeout: float | None,
+    cache: CacheType,
     **sizes: Any,
 ) -> Benchmark:
     from harness.bench.models import BABY, STANDARD_MODELS, find_models
@@ -181,7 +185,7 @@ def _benchmark(
     )
     registry = plugins.installed()
     installed = everything and not (backends or no_peers)
-    contenders = _contenders(backends, peers, plan.kinds if installed else ())
+    contenders = _contenders(backends, peers, plan.kinds if installed else (), cache)
     probes = registry.probes()
     for plugin, error in registry.failures.items():
         remark(f"The plugin {plugin} failed to load, so it is not timed. {error}")
@@ -190,7 +194,10 @@ def _benchmark(
 
 
 def _contenders(
-    backends: tuple[str, ...], specs: tuple[str, ...], installed_for: tuple[Kind, ...]
+    backends: tuple[str, ...],
+    specs: tuple[str, ...],
+    installed_for: tuple[Kind, ...],
+    cache: CacheType,
 ) -> list[Peer]:
     """The backends, the named peers, and the installed peers that do one of these workloads."""
     from harness.bench.engines import BackendPeer
@@ -203,7 +210,8 @@ def _contenders(
     if installed_for:
         able = [peer for peer in registry.peers() if set(peer.kinds) & set(installed_for)]
         peers += [peer for peer in able if peer.name not in named and not peer.unavailable()]
-    return [*map(BackendPeer, chosen if backends else registry.backends.values()), *peers]
+    ours = chosen if backends else registry.backends.values()
+    return [*(BackendPeer(backend, cache) for backend in ours), *peers]
 
 
 def _run(benchmark: Benchmark, json_file: Path | None) -> None:

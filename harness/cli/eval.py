@@ -15,8 +15,7 @@ import click
 from harness import plugins
 from harness.cli import options
 from harness.cli.progress import progress_bar
-from harness.contracts import Options
-from harness.cores import thread_count
+from harness.contracts import CacheType
 from harness.errors import UsageError
 from harness.generation.file_tokens import FileTokens
 from harness.generation.scoring import Score, score_window, windows
@@ -29,7 +28,11 @@ DEFAULT_CONTEXT = 1024
 @click.argument("name", metavar="MODEL")
 @click.argument("text_file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @options.backend
-@click.option("--against", metavar="BACKEND", help="Compare with this backend, as the reference.")
+@click.option(
+    "--against",
+    metavar="BACKEND",
+    help="Compare with this backend, as the reference (float32 cache).",
+)
 @click.option(
     "--max-tokens",
     type=click.IntRange(1, sys.maxsize),
@@ -44,6 +47,7 @@ DEFAULT_CONTEXT = 1024
 )
 @options.tokenizer
 @options.threads
+@options.cache
 @options.as_json
 def command(
     name: str,
@@ -54,6 +58,7 @@ def command(
     context: int | None,
     tokenizer: str | None,
     threads: int | None,
+    cache: CacheType,
     as_json: bool,
 ) -> None:
     """Measure perplexity on a UTF-8 text, and how far one backend strays from another.
@@ -64,6 +69,8 @@ def command(
     """
     names = [backend] if against is None else [backend, against]
     backends = [plugins.installed().backend(each) for each in names]
+    hows = [plugins.options_for(backends[0], threads, cache)]
+    hows += [plugins.options_for(reference, threads) for reference in backends[1:]]
     files = ModelFiles(name, tokenizer)
     context = context or min(DEFAULT_CONTEXT, max(2, files.config.seq_len))
     if context > files.config.seq_len:
@@ -76,10 +83,13 @@ def command(
     if (first := next(remaining, None)) is None:
         raise UsageError(f"{text_file} gives no token to predict. Give more text.")
 
-    score, how = Score(), Options(threads=thread_count(threads))
+    score = Score()
     with ExitStack() as stack:
         update = stack.enter_context(progress_bar(text_file.name, "tokens"))
-        engine, *others = [stack.enter_context(b.load(files.checkpoint, how)) for b in backends]
+        engine, *others = [
+            stack.enter_context(each.load(files.checkpoint, how))
+            for each, how in zip(backends, hows, strict=True)
+        ]
         for window in chain([first], remaining):
             for _ in score_window(score, window, engine, others[0] if others else None):
                 update(score.tokens, min(text.estimate, max_tokens or text.estimate))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, get_args
 
 import click
 
+from harness.contracts import CacheType
 from harness.errors import UsageError
 from harness.text.escapes import expand_escapes
 
@@ -24,6 +25,13 @@ threads = click.option(
     type=click.IntRange(min=1),
     metavar="N",
     help="Use at most this many threads. [default: one for each usable core]",
+)
+cache = click.option(
+    "--cache",
+    type=click.Choice(get_args(CacheType)),
+    default="float32",
+    show_default=True,
+    help="The type of stored keys and values. float16 is faster in long contexts, and less exact.",
 )
 tokenizer = click.option(
     "-z", "--tokenizer", metavar="PATH", help="A tokenizer file or folder. [default: the model's]"

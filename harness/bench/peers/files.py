@@ -19,7 +19,7 @@ def gguf_file(subject: Subject, precision: Precision) -> Path:
         size = subject.checkpoint.config.vocab_size
         vocabulary = labelled_vocabulary(size, {}) if size >= FIRST_PIECE else None
         write_gguf(
-            path, subject.checkpoint, "q8_0" if precision == "int8" else "float32", vocabulary
+            path, subject.checkpoint, "q8_0" if precision == "int8" else "stored", vocabulary
         )
 
     return subject.file(f"{precision}.gguf", write)
