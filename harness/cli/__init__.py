@@ -13,7 +13,18 @@ import click
 from harness.errors import HarnessError
 from harness.text.escapes import for_terminal
 
-COMMANDS = ["run", "train", "bench", "check", "eval", "tokenize", "backends", "models"]
+COMMANDS = [
+    "run",
+    "chat",
+    "train",
+    "bench",
+    "check",
+    "eval",
+    "convert",
+    "tokenize",
+    "backends",
+    "models",
+]
 
 
 class Commands(click.Group):

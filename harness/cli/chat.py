@@ -1,0 +1,160 @@
+"""``harness chat``: a conversation, at a terminal or through pipes."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import click
+
+from harness.cli import options
+from harness.cli.output import print_pieces, remark
+from harness.cli.sampling import sampling_options, sampling_settings
+from harness.errors import HarnessError, UsageError
+from harness.generation.conversation import Conversation
+from harness.generation.stream import TextStream
+from harness.model import Model
+from harness.model_files import ModelFiles
+from harness.text.chat import MAX_CHAT_LENGTH, ChatTemplate, is_chat_model
+
+PROMPT = "> "
+
+
+@click.command("chat")
+@click.argument("name", metavar="MODEL")
+@options.prompt
+@click.option("-y", "--system", help="The system prompt, with escapes as in -i.")
+@click.option("--template", metavar="chatml|llama2|FILE", help="[default: the model's own]")
+@sampling_options
+@options.backend
+@options.tokenizer
+@options.threads
+@options.as_json
+def command(
+    name: str,
+    prompt: str | None,
+    prompt_file: BinaryIO | None,
+    no_escape: bool,
+    system: str | None,
+    template: str | None,
+    backend: str | None,
+    tokenizer: str | None,
+    threads: int | None,
+    as_json: bool,
+    **values: Any,
+) -> None:
+    """Chat with a model.
+
+    At a terminal, Ctrl-C ends a reply and Ctrl-D leaves. Otherwise -i or -f gets one reply, and
+    without them each line of standard input is a turn.
+
+    \b
+    Example:
+      harness chat smollm2-135m -y "Answer briefly."
+    """
+    settings = sampling_settings(values)
+    given = prompt is not None or prompt_file is not None
+    message = options.prompt_text(prompt, prompt_file, no_escape) if given else None
+    if system is not None:
+        system = options.prompt_text(system, None, no_escape)
+    with Model(ModelFiles(name, tokenizer), backend, threads) as model:
+        converse(
+            model,
+            message=message,
+            system=system,
+            template=template,
+            as_json=as_json,
+            settings=settings,
+        )
+
+
+def converse(
+    model: Model,
+    *,
+    message: str | None,
+    system: str | None,
+    template: str | None,
+    as_json: bool,
+    settings: dict[str, Any],
+) -> None:
+    """Reply to ``message``, to what is typed, or to each line that is piped in."""
+    chosen = ChatTemplate(model.tokenizer, template)
+    if template is None and not is_chat_model(model.tokenizer):
+        remark("This model has no chat template, and may not be tuned for chat. Using Llama 2's.")
+    with model.sequence() as sequence:
+        conversation = Conversation(sequence, model.config.seq_len, chosen, system, settings)
+        if sys.stdin.isatty() and (message is None or sys.stdout.isatty()):
+            conversation.check()
+            _interact(conversation, message, as_json)
+        else:
+            for line in _piped_lines() if message is None else [message]:
+                _turn(conversation, line, as_json)
+
+
+def _interact(conversation: Conversation, message: str | None, as_json: bool) -> None:
+    with contextlib.suppress(ImportError):  # importing it gives input() editing and history
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
+    if isinstance(sys.stdin, io.TextIOWrapper):  # the tokenizer reports text that is not UTF-8
+        sys.stdin.reconfigure(errors="surrogateescape")
+    remark("Ctrl-C ends a reply. Ctrl-D leaves.")
+    while True:
+        try:
+            line, message = message, None
+            if (line := _typed_line() if line is None else line).strip():
+                with contextlib.suppress(KeyboardInterrupt):  # the turn has ended its own line
+                    _turn(conversation, line, as_json)
+                remark("")
+        except KeyboardInterrupt:
+            remark("")
+        except UsageError as error:
+            remark(f"Error: {error}")
+        except EOFError:
+            remark("")
+            return
+
+
+def _typed_line() -> str:
+    if sys.stdout.isatty():
+        return input(PROMPT)
+    click.echo(PROMPT, nl=False, err=True)  # stdout holds the replies alone
+    return input()
+
+
+def _piped_lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    while line := sys.stdin.readline(MAX_CHAT_LENGTH + 1):
+        if line.strip():
+            yield line.removesuffix("\n")
+
+
+def _turn(conversation: Conversation, message: str, as_json: bool) -> None:
+    reply, dropped = conversation.ask(message)
+    if dropped:
+        turns = "turn" if dropped == 1 else f"{dropped} turns"
+        remark(f"The context is nearly full: dropped the oldest {turns}.")
+    try:
+        print_pieces(("" for _ in reply) if as_json else reply)
+    except KeyboardInterrupt:  # what was made so far is the reply
+        reply.close()
+        click.echo(_described(reply, dropped) if as_json else "")
+        raise
+    except HarnessError:
+        if reply.text and not as_json:
+            click.echo()
+        raise
+    click.echo(_described(reply, dropped) if as_json else "")
+    if reply.finish_reason == "context":
+        remark("The reply stopped because the model's context is full.")
+
+
+def _described(reply: TextStream, dropped: int) -> str:
+    fields = ["prompt_tokens", "text", "tokens", "finish_reason", "seed", "tokens_per_s"]
+    fields += [] if reply.logprobs is None else ["logprobs"]
+    return json.dumps({name: getattr(reply, name) for name in fields} | {"dropped_turns": dropped})
