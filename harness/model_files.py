@@ -22,9 +22,13 @@ class ModelFiles:
         self.checkpoint = read_checkpoint(self.source.weights)
         self.config = self.checkpoint.config
         if tokenizer is not None:
-            self.tokenizer = load_tokenizer(Path(tokenizer).expanduser(), self.config.vocab_size)
+            self.tokenizer_path = Path(tokenizer).expanduser()
+            self.tokenizer = load_tokenizer(self.tokenizer_path, self.config.vocab_size)
+
+    @cached_property
+    def tokenizer_path(self) -> Path:
+        return locate_tokenizer(self.source, self.config.vocab_size)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        size = self.config.vocab_size
-        return load_tokenizer(locate_tokenizer(self.source, size), size)
+        return load_tokenizer(self.tokenizer_path, self.config.vocab_size)

@@ -41,6 +41,24 @@ class Llama3Scaling:
         return np.asarray(1 / (kept + (1 - kept) / self.factor), np.float32)
 
 
+@dataclass(frozen=True)
+class ListedScaling:
+    """Each pair has a divisor of its own, as in a GGUF file."""
+
+    values: tuple[float, ...]
+
+    def divisors(self, frequencies: NDArray[np.float32]) -> NDArray[np.float32]:
+        return np.array(self.values, np.float32)
+
+
+def scaling_of(divisors: NDArray[np.float32], frequencies: NDArray[np.float32]) -> RopeScaling:
+    """The rule that gives these divisors. Llama 3's is recognised, since config.json holds it."""
+    llama3 = Llama3Scaling(float(divisors.max()), 1.0, 4.0, 8192)
+    if np.allclose(llama3.divisors(frequencies), divisors, rtol=1e-5, atol=0):
+        return llama3
+    return ListedScaling(tuple(divisors.tolist()))
+
+
 def frequencies(head_dim: int, base: float) -> NDArray[np.float32]:
     """Radians per position for each pair, before scaling."""
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)

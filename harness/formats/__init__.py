@@ -6,8 +6,9 @@ from pathlib import Path
 
 from harness.checkpoint import Checkpoint
 from harness.errors import CheckpointError
-from harness.formats import huggingface, llama2c, notorch, signatures
+from harness.formats import gguf_reader, huggingface, llama2c, notorch, signatures
 from harness.formats.weights_file import WeightsFile
+from harness.gguf_header import is_gguf
 
 __all__ = ["read_checkpoint"]
 
@@ -18,6 +19,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if folder := huggingface.folder_of(path):
             return huggingface.read(folder, path if path.suffix == ".safetensors" else None)
         file = WeightsFile(path)
+        if is_gguf(path):
+            return gguf_reader.read(file)
         if notorch.is_notorch(path):
             return notorch.read(file)
         signatures.refuse_foreign(file)

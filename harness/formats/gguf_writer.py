@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import gguf
 import numpy as np
@@ -14,11 +15,11 @@ from numpy.typing import NDArray
 from harness import rope
 from harness.atomic import atomic_write
 from harness.checkpoint import Checkpoint, Config, Tensor
-from harness.errors import CheckpointError, TokenizerError, UsageError
+from harness.errors import CheckpointError, UsageError
 from harness.formats import gguf_names
-
-if TYPE_CHECKING:
-    from harness.text.vocabulary import Vocabulary
+from harness.text.exporting import gguf_settings
+from harness.text.merging import MergingTokenizer
+from harness.text.vocabulary import Vocabulary
 
 Precision = Literal["stored", "float32", "q8_0"]
 
@@ -35,10 +36,11 @@ def write_gguf(
     path: Path,
     checkpoint: Checkpoint,
     precision: Precision = "stored",
-    vocabulary: Vocabulary | None = None,
+    vocabulary: Vocabulary | Mapping[str, Any] | None = None,
 ) -> None:
     """Write a model. Without a vocabulary, llama.cpp runs it on token ids alone.
 
+    ``vocabulary`` may also be what ``gguf_settings`` makes of any tokenizer.
     ``stored`` changes no value: 16-bit matrices stay so, and the rest are float32. ``q8_0`` keeps
     a matrix as float16 if its rows are no multiple of 32. Norm weights are always float32.
     """
@@ -51,7 +53,7 @@ def write_gguf(
     writer.add_file_type(_FILE_TYPES[_type_for(checkpoint.classifier, precision)])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_settings(writer, config)
-    _add_vocabulary(writer, config, vocabulary)
+    _add_tokenizer(writer, config, vocabulary)
     if isinstance(config.rope_scaling, rope.LinearScaling):
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(config.rope_scaling.factor)
@@ -110,22 +112,14 @@ def _add_settings(writer: gguf.GGUFWriter, config: Config) -> None:
         writer.add_float32(key, getattr(config, field))
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter, config: Config, vocabulary: Vocabulary | None) -> None:
-    if vocabulary is None:
+def _add_tokenizer(
+    writer: gguf.GGUFWriter, config: Config, settings: Vocabulary | Mapping[str, Any] | None
+) -> None:
+    if settings is None:
         writer.add_tokenizer_model("no_vocab")
         return
-    spare = range(len(vocabulary), config.vocab_size)  # llama.cpp needs a token for every row
-    if len(vocabulary) > config.vocab_size:
-        raise TokenizerError(
-            f"The tokenizer has {len(vocabulary):,} tokens, but the model only "
-            f"{config.vocab_size:,}. Use the tokenizer that the model was trained with."
-        )
-    kinds = [*map(int, vocabulary.kinds), *[int(gguf.TokenType.UNUSED)] * len(spare)]
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([*vocabulary.pieces, *(f"[PAD{token}]" for token in spare)])
-    writer.add_token_scores([*map(float, vocabulary.scores), *[0.0] * len(spare)])
-    writer.add_token_types(kinds)
-    writer.add_bos_token_id(vocabulary.bos_id)
-    writer.add_eos_token_id(vocabulary.eos_id)
-    if gguf.TokenType.UNKNOWN in kinds:
-        writer.add_unk_token_id(kinds.index(gguf.TokenType.UNKNOWN))
+    if isinstance(settings, Vocabulary):
+        settings = gguf_settings(MergingTokenizer(settings), config.vocab_size)
+    for key, value in settings.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else None
+        writer.add_key_value(key, value, kind or gguf.GGUFValueType.get_type(value))

@@ -22,7 +22,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, version: int = 0) -> No
     if version not in (0, 1, 2):
         raise UsageError(f"llama2.c checkpoints have versions 0, 1 and 2, not {version}.")
     config = checkpoint.config
-    _require_storable(config)
+    require_storable(config)
     # runq.c computes a group that straddles two rows wrongly, so the size divides both widths.
     group_size = math.gcd(LARGEST_GROUP, config.dim, config.hidden_dim) if version == 2 else 0
     with atomic_write(path) as file:
@@ -34,7 +34,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, version: int = 0) -> No
                 _write_tensor(file, checkpoint.tensors[section.name], section.group_size)
 
 
-def _require_storable(config: Config) -> None:
+def require_storable(config: Config) -> None:
     """The header has no room for these, and every reader assumes the usual values."""
     assumptions = {
         f"a RoPE base of {config.rope_base:g} (it assumes {Config.rope_base:g})": (

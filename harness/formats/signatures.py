@@ -45,10 +45,10 @@ def refuse_foreign(file: WeightsFile) -> None:
         raise CheckpointError(
             f"{file.path} is a zip archive or pickled PyTorch weights. {PICKLE_REMEDY}"
         )
-    if start.startswith(b"GGUF"):
+    if file.path.suffix.lower() == ".gguf" and file.size:
         raise CheckpointError(
-            f"{file.path} is a GGUF file, which cannot be read. "
-            "Use the Hugging Face folder or llama2.c checkpoint that it was made from."
+            f"{file.path} does not start as a GGUF file does. Download it again or, if it is in "
+            "another format, rename it."
         )
     if start[4:10] == b'\0\0\0\0{"':
         raise CheckpointError(

@@ -20,6 +20,13 @@ class RemoteFile(NamedTuple):
     size: int | None = None
     sha256: str | None = None
 
+    @property
+    def local_name(self) -> str:
+        """The catalogue's file names are unique, but any repository may have a model.gguf."""
+        if self.name.lower().endswith(".gguf"):
+            return "/".join(filter(None, (self.repo, self.folder, self.name)))
+        return self.name
+
 
 class RemoteFolder(NamedTuple):
     """A Hugging Face model on the hub."""

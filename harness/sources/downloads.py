@@ -56,6 +56,12 @@ def download_folder(folder: RemoteFolder) -> Path:
     with _explained(url, remedy), _staged(folder) as staged:
         staged.mkdir()
         names = hub.HfApi().list_repo_files(folder.repo, revision=folder.revision)
+        ggufs = [name for name in names if name.endswith(".gguf")]
+        if ggufs and not any(name.endswith(".safetensors") for name in names):
+            raise CheckpointError(
+                f"{url} holds GGUF files: {', '.join(ggufs[:30])}. "
+                f"Name one, as in {folder.repo}/{ggufs[0]}."
+            )
         if huggingface.CONFIG not in names:
             raise CheckpointError(
                 f"{url} has no {huggingface.CONFIG}, so it is not a Hugging Face Llama. Choose a "

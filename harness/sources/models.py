@@ -1,4 +1,4 @@
-"""What MODEL means: a file, a folder, a catalogue name or a hub id."""
+"""What MODEL means: a file, a folder, a catalogue name, a hub id or a GGUF file on the hub."""
 
 from __future__ import annotations
 
@@ -49,27 +49,33 @@ def find_on_disk(model: CatalogueModel) -> Path | None:
 def _locate(text: str) -> ModelSource:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
     bare = path.name == text
-    hub_id = _could_be_hub_id(text)
-    candidates = _in_search_folders([text]) if bare or hub_id else [path.absolute()]
+    remote = _on_hub(text)
+    candidates = _in_search_folders([text]) if bare or remote else [path.absolute()]
     if found := _first_model(candidates):
         return ModelSource(found.name, runs.model_of(found))
 
-    if (bare or hub_id) and (model := load_catalogue().find(text)):
+    if (bare or remote) and (model := load_catalogue().find(text)):
         return ModelSource(model.name, find_on_disk(model) or _download(model.weights))
     if folder := next(filter(Path.exists, candidates), None):
         return ModelSource(folder.name, folder)  # the reader says what it lacks
-    if hub_id:
-        remote = RemoteFolder(text)
+    if remote:
         if found := places.downloaded(remote):
             return ModelSource(text, found)
-        if not path.parent.is_dir():  # otherwise it is a slip in the name of something local
+        if not Path(path.parts[0]).is_dir():  # otherwise it is a slip in a local name
             return ModelSource(text, _download(remote))
     raise _unknown_name(text) if bare else _missing_path(path)
 
 
-def _could_be_hub_id(text: str) -> bool:
-    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII)
-    return bool(shaped) and not text.lower().endswith(FILE_SUFFIXES)
+def _on_hub(text: str) -> RemoteFile | RemoteFolder | None:
+    """What ``owner/repo`` or ``owner/repo/file.gguf`` would name there."""
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(/\w[\w.+-]*)*", text, re.ASCII):
+        return None
+    owner, repo, *inside = text.split("/")
+    if not inside:
+        return None if text.lower().endswith(FILE_SUFFIXES) else RemoteFolder(text)
+    if not text.lower().endswith(".gguf"):
+        return None
+    return RemoteFile(inside[-1], f"{owner}/{repo}", folder="/".join(inside[:-1]) or None)
 
 
 def _in_search_folders(names: Iterable[str]) -> list[Path]:

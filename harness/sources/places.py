@@ -29,7 +29,7 @@ def store() -> Path:
 
 def stored_path(remote: RemoteFile | RemoteFolder) -> Path:
     if isinstance(remote, RemoteFile):
-        return store() / remote.name
+        return store() / remote.local_name.replace("/", "--")
     return store() / f"{remote.repo.replace('/', '--')}@{remote.revision[:7]}"
 
 
@@ -42,8 +42,9 @@ def downloaded(remote: RemoteFile | RemoteFolder) -> Path | None:
 
 def manual_path(remote: RemoteFile | RemoteFolder) -> Path:
     """Where to tell someone to put what could not be downloaded."""
-    name = remote.name if isinstance(remote, RemoteFile) else remote.repo
-    return search_folders()[-1] / name
+    return search_folders()[-1] / (
+        remote.local_name if isinstance(remote, RemoteFile) else remote.repo
+    )
 
 
 def listed(folders: Iterable[Path]) -> str:

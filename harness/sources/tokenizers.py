@@ -7,6 +7,7 @@ from pathlib import Path
 from harness.errors import DownloadError, TokenizerError
 from harness.formats.huggingface import folder_of
 from harness.formats.notorch import is_notorch
+from harness.gguf_header import is_gguf, read_setting
 from harness.sources import places
 from harness.sources.catalogue import RemoteFile, load_catalogue
 from harness.sources.models import ModelSource
@@ -18,6 +19,8 @@ PASS_ONE = "Pass the model's tokenizer with -z (tokenizer= in Python)."
 
 def locate_tokenizer(source: ModelSource, vocab_size: int) -> Path:
     """Look beside the model, then in the search folders, then in the catalogue."""
+    if _embeds_tokenizer(source.weights):
+        return source.weights
     if is_notorch(source.weights):
         raise TokenizerError(
             f"{source.weights} is a llama2-notorch checkpoint, which does not store its "
@@ -58,13 +61,28 @@ def locate_tokenizer(source: ModelSource, vocab_size: int) -> Path:
         raise TokenizerError(f"{missing} {PASS_ONE}\n{error}") from error
 
 
+def own_tokenizer_path(weights: Path) -> Path:
+    """The name, beside a model's file, that is preferred to every other."""
+    return weights.with_name(f"{weights.stem}.tokenizer.bin")
+
+
+def _embeds_tokenizer(path: Path) -> bool:
+    absent = (None, "no_vocab", "none")
+    return is_gguf(path) and read_setting(path, "tokenizer.ggml.model") not in absent
+
+
 def _candidates(folder: Path, weights: Path) -> list[Path]:
     """Tokenizer files by name: those named after the model, then the usual names, then others."""
     usual = ("tokenizer.bin", *FOLDER_TOKENIZERS)
     found = [*folder.glob("*tok*.bin"), *folder.glob("*tok*.model"), *folder.glob("tokenizer.json")]
     return sorted(
         (path for path in found if path.is_file() and not path.name.startswith(".")),
-        key=lambda path: (weights.stem not in path.stem, path.name not in usual, path.name),
+        key=lambda path: (
+            path.name != own_tokenizer_path(weights).name,
+            weights.stem not in path.stem,
+            path.name not in usual,
+            path.name,
+        ),
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from harness.errors import TokenizerError
+from harness.gguf_header import is_gguf, read_header
 from harness.text.byte_vocabulary import ByteTokenizer, read_alphabet
 from harness.text.llama2c import read_vocabulary
 from harness.text.merging import MergingTokenizer
@@ -16,13 +17,15 @@ _LARGEST_FILE = 256 << 20  # bytes; the largest published tokenizers are about a
 
 
 def load_tokenizer(path: Path, model_vocab_size: int | None = None) -> Tokenizer:
-    """Open a llama2.c ``.bin``, a ``.model``, a ``tokenizer.json`` or a Hugging Face folder.
+    """Open a llama2.c ``.bin``, a ``.model``, a ``tokenizer.json``, a folder or a GGUF file.
 
     Any other text file stands for its distinct bytes, which are llama2-notorch's vocabulary.
     """
     try:
         if path.is_dir():
             path = _file_in(path)
+        if is_gguf(path):
+            return _load_embedded(path, model_vocab_size)
         if _is_training_text(path):
             return ByteTokenizer(read_alphabet(path, model_vocab_size))
         _refuse_impostor(path)
@@ -50,6 +53,20 @@ def count_tokens(path: Path) -> int | None:
         return len(read_vocabulary(path))
     except (OSError, TokenizerError):
         return None
+
+
+def _load_embedded(path: Path, model_vocab_size: int | None) -> Tokenizer:
+    from harness.text.gguf_tokenizer import PREFIX, from_settings
+
+    settings = read_header(path).settings
+    tokenizer = from_settings(path, settings)
+    listed = len(settings[f"{PREFIX}tokens"])  # with those that stand for spare rows
+    if model_vocab_size is not None and not tokenizer.vocab_size <= model_vocab_size <= listed:
+        raise TokenizerError(
+            f"{path} has {listed:,} tokens, but the model has {model_vocab_size:,}. "
+            "Give the tokenizer that the model was trained with."
+        )
+    return tokenizer
 
 
 def _file_in(folder: Path) -> Path:

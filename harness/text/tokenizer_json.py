@@ -23,9 +23,11 @@ _TEXT_IN_A_PROMPT = {"<s>", "</s>", "<unk>"}
 class JsonTokenizer(Tokenizer):
     """A SentencePiece-style or byte-level tokenizer."""
 
-    def __init__(self, path: Path, settings: Settings) -> None:
-        self._spec = spec = read_json(path)
-        self._files = settings.files(PLAIN_CLASS) | {PIPELINE: path.read_bytes()}
+    def __init__(self, path: Path, settings: Settings, spec: dict[str, Any] | None = None) -> None:
+        """``spec`` is the pipeline, where ``path`` holds it in another form than JSON."""
+        contents = path.read_bytes() if spec is None else json.dumps(spec).encode()
+        self._spec = spec = spec or read_json(path)
+        self._files = settings.files(PLAIN_CLASS) | {PIPELINE: contents}
         _adapt(spec, settings)
         try:
             self._library = library = _build(spec)

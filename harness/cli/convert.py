@@ -1,0 +1,56 @@
+"""``harness convert``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from harness.cli import options
+from harness.cli.progress import progress_bar
+from harness.conversion import FORMATS, Conversion, format_for
+from harness.errors import TokenizerError
+from harness.model_files import ModelFiles
+from harness.text.escapes import for_terminal
+
+
+@click.command("convert")
+@click.argument("source")
+@click.argument("destination", type=click.Path(path_type=Path))
+@click.option(
+    "--format",
+    type=click.Choice(FORMATS),
+    help="[default: gguf for a .gguf name, or gguf-q8_0 if it holds q8_0; llama2c for .bin; "
+    "otherwise hf]",
+)
+@options.tokenizer
+@click.option("--force", is_flag=True, help="Replace DESTINATION if it exists.")
+def command(
+    source: str, destination: Path, format: str | None, tokenizer: str | None, force: bool
+) -> None:
+    """Write a model and its tokenizer in another format.
+
+    SOURCE is any MODEL. The paths that were written are printed.
+
+    \b
+    Examples:
+      harness convert smollm2-135m smollm2-q8_0.gguf
+      harness convert runs/book book.bin --format llama2c-int8
+    """
+    format = format or format_for(destination)
+    files, warnings = ModelFiles(source, tokenizer), []
+    try:
+        sources = [files.source.weights, files.tokenizer_path]
+    except TokenizerError as error:  # none was found; one that is found must load
+        sources, encoder = [files.source.weights], None
+        warnings.append(f"Only the weights were written. {error}")
+    else:
+        encoder = files.tokenizer
+    conversion = Conversion(files.checkpoint, encoder, destination, format)
+    conversion.require_room(sources, force)
+    with progress_bar(f"Writing {destination.name} as {format}", "million weights") as update:
+        conversion.write(lambda done, total: update(done // 10**6, max(1, total // 10**6)))
+    for warning in warnings + conversion.warnings:
+        click.echo(for_terminal(f"Warning: {warning}"), err=True)
+    for path in conversion.paths:
+        click.echo(path)

@@ -1,0 +1,173 @@
+"""Writing a model and its tokenizer in another format."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from harness.atomic import atomic_write
+from harness.checkpoint import Checkpoint, Tensor
+from harness.errors import UsageError
+from harness.formats import huggingface, huggingface_writer, llama2c_writer
+from harness.formats.huggingface_config import config_settings
+from harness.sources.models import FILE_SUFFIXES
+from harness.sources.tokenizers import own_tokenizer_path
+from harness.text import exporting
+from harness.text.tokenizer import END_OF_TURN, Tokenizer
+
+LLAMA2C_VERSIONS = {"llama2c": 0, "llama2c-v1": 1, "llama2c-int8": 2}
+FORMATS = (*LLAMA2C_VERSIONS, "hf", "gguf", "gguf-q8_0")
+
+# What a Hugging Face folder may hold and still be replaced.
+_MODEL_FILE = re.compile(
+    r"(generation_|tokenizer_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"|tokenizer\.(json|model|bin)|(special_tokens_map|added_tokens)\.json|chat_template\.j\w+"
+)
+
+
+def format_for(destination: Path) -> str:
+    """The format that a name suggests."""
+    name = destination.name.lower()
+    if name.endswith(".gguf"):
+        return "gguf-q8_0" if "q8_0" in name else "gguf"
+    if name.endswith(".bin"):
+        return "llama2c"
+    if name.endswith(FILE_SUFFIXES):
+        raise UsageError(
+            f"No format is written as {destination.name}. Name a .gguf or .bin file, or a folder "
+            "for Hugging Face's format."
+        )
+    return "hf"
+
+
+class Conversion:
+    """Everything is checked on construction, so that a refusal leaves no file behind."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, destination: Path, format: str
+    ) -> None:
+        self._checkpoint, self._tokenizer = checkpoint, tokenizer
+        self._destination, self._format = destination, format
+        self._gguf_settings: dict[str, Any] | None = None
+        self._beside: dict[Path, bytes] = {}
+        self.warnings: list[str] = []
+        config = checkpoint.config
+        if format == "hf":
+            config_settings(config, "float32")
+        elif format in LLAMA2C_VERSIONS:
+            if not destination.name:
+                raise UsageError(f"{destination} is a folder. Give the name of a file to write.")
+            llama2c_writer.require_storable(config)
+            if tokenizer is not None:
+                contents = exporting.llama2c_file(tokenizer, config.vocab_size)
+                self._beside[own_tokenizer_path(destination)] = contents
+                self.warnings += _lost_in_llama2c(tokenizer)
+        elif tokenizer is not None:
+            self._gguf_settings = exporting.gguf_settings(tokenizer, config.vocab_size)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self._destination, *self._beside]
+
+    def require_room(self, sources: list[Path], force: bool) -> None:
+        """Refuse to replace the files being read, and anything else unless ``force`` is set."""
+        read = [file for source in sources for file in _model_files(source)]
+        for path in filter(Path.exists, self.paths):
+            if path.is_file() and path in self._beside and path.read_bytes() == self._beside[path]:
+                continue
+            if path.is_dir() != (self._format == "hf"):
+                found, wanted = ("folder", "file") if path.is_dir() else ("file", "folder")
+                raise UsageError(f"{path} is a {found}, but {self._format} is a {wanted}. Rename.")
+            replaced = sorted(path.iterdir()) if path.is_dir() else [path]
+            if any(old.exists() and old.samefile(file) for old in replaced for file in read):
+                raise UsageError(f"Writing {path} would replace the source. Choose another name.")
+            if path.is_dir() and (others := set(replaced) - set(_model_files(path))):
+                raise UsageError(
+                    f"{path} holds {min(others).name}, which is no part of a model and would be "
+                    "lost. Name a new or empty folder."
+                )
+            if replaced and not force:
+                raise UsageError(f"{path} exists. Choose another name, or replace it with --force.")
+
+    def write(self, progress: Callable[[int, int], None]) -> None:
+        """``progress`` is told how many of how many weights have been read."""
+        checkpoint, path = _watched(self._checkpoint, progress), self._destination
+        if self._format == "hf":
+            with _atomic_folder(path) as folder:
+                huggingface_writer.write_model(folder, checkpoint, self._tokenizer)
+        elif self._format in LLAMA2C_VERSIONS:
+            llama2c_writer.write_checkpoint(path, checkpoint, LLAMA2C_VERSIONS[self._format])
+        else:
+            from harness.formats.gguf_writer import write_gguf
+
+            precision: Any = "stored" if self._format == "gguf" else "q8_0"
+            write_gguf(path, checkpoint, precision, self._gguf_settings)
+        for path, contents in self._beside.items():
+            with atomic_write(path) as file:
+                file.write(contents)
+
+
+def _lost_in_llama2c(tokenizer: Tokenizer) -> Iterator[str]:
+    if tokenizer.chat_template is not None:
+        yield "llama2.c's format has no place for the chat template. To chat, pass --template."
+    if lost := tokenizer.stop_ids - {1, 2, tokenizer.markers.get(END_OF_TURN)}:
+        pieces = ", ".join(tokenizer.piece(token) for token in sorted(lost))
+        yield f"llama2.c's format has no list of stop tokens, so text will not end at {pieces}."
+
+
+def _model_files(path: Path) -> list[Path]:
+    folder = huggingface.folder_of(path)
+    inside = (
+        [] if folder is None else [f for f in folder.iterdir() if _MODEL_FILE.fullmatch(f.name)]
+    )
+    return [file for file in (path, *inside) if file.is_file()]
+
+
+def _watched(checkpoint: Checkpoint, progress: Callable[[int, int], None]) -> Checkpoint:
+    done, total = 0, checkpoint.config.n_parameters
+
+    def watch(tensor: Tensor) -> Tensor:
+        def read_rows(start: int, stop: int) -> NDArray[Any]:
+            nonlocal done
+            rows = tensor.read_rows(start, stop)
+            done += math.prod(rows.shape)
+            progress(min(done, total), total)
+            return rows
+
+        return replace(tensor, read_rows=read_rows)
+
+    return Checkpoint(checkpoint.config, {n: watch(t) for n, t in checkpoint.tensors.items()})
+
+
+@contextmanager
+def _atomic_folder(path: Path) -> Iterator[Path]:
+    """A folder that takes the place of ``path`` once the block ends without an error."""
+    target = Path(os.path.realpath(path))
+    partial, old = (target.parent / f".{os.urandom(8).hex()}.{use}" for use in ("partial", "old"))
+    try:
+        partial.mkdir()
+        yield partial
+        if target.exists():
+            target.rename(old)
+        try:
+            partial.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+        shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path}: {error.strerror}. "
+            "Check that its folder exists, is writable and has room."
+        ) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

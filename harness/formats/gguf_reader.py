@@ -1,0 +1,193 @@
+"""Reading GGUF files of the Llama architecture."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness import rope
+from harness.checkpoint import Checkpoint, Config, DType, Tensor
+from harness.errors import CheckpointError
+from harness.formats import gguf_names
+from harness.formats.huggingface_config import OTHER_RUNNER
+from harness.formats.weights_file import FETCH_AGAIN, WeightsFile
+from harness.gguf_header import Entry, Header, read_header
+
+# By ggml's numbers. These types are read without the gguf library, which is slow to import.
+_FLOATS: dict[int, tuple[DType, str]] = {
+    0: ("float32", "<f4"),
+    1: ("float16", "<f2"),
+    30: ("bfloat16", "<u2"),
+}
+_Q8_0, _Q8_0_GROUP = 8, 32  # each group is a float16 scale and then its int8 values
+
+
+def read(file: WeightsFile) -> Checkpoint:
+    header = read_header(file.path)
+    try:
+        _refuse_other_models(header.settings)
+        config = _config(header)
+        entries = _entries(header, config)
+        row_bytes = {name: _row_bytes(name, entry) for name, entry in entries.items()}
+    except CheckpointError as error:
+        raise CheckpointError(f"{file.path}: {error}") from error
+    end = max(e.offset + math.prod(e.shape[:-1]) * row_bytes[name] for name, e in entries.items())
+    if file.size < end:
+        raise file.wrong_size(end, "its header")
+
+    tensors = {name: _tensor(file, name, entry, row_bytes[name]) for name, entry in entries.items()}
+    if divisors := tensors.pop(gguf_names.ROPE_DIVISORS, None):
+        if not (values := divisors.float32()).min() > 0:
+            raise CheckpointError(
+                f"In {file.path}, {divisors.name} is not positive; {FETCH_AGAIN}."
+            )
+        frequencies = rope.frequencies(config.head_dim, config.rope_base)
+        if config.rope_scaling is not None:
+            values = values * config.rope_scaling.divisors(frequencies)
+        config = replace(config, rope_scaling=rope.scaling_of(values, frequencies))
+    return Checkpoint(config, tensors)
+
+
+def _refuse_other_models(settings: dict[str, Any]) -> None:
+    if settings.get("split.count", 1) not in (0, 1):
+        raise CheckpointError(
+            f"it is one of {settings['split.count']!r:.20} parts of a split model. Join them with "
+            "llama.cpp's `llama-gguf-split --merge FIRST_PART WHOLE.gguf`."
+        )
+    architecture = settings.get("general.architecture", "not named")
+    scaling = settings.get("llama.rope.scaling.type", "linear")
+    if architecture != gguf_names.ARCHITECTURE:
+        found = f"the architecture is {architecture!s:.40}, and only llama can be run"
+    elif settings.get("llama.expert_count"):
+        found = "it is a mixture of experts, which cannot be run"
+    elif scaling not in ("none", "linear"):
+        found = f"the RoPE scaling is {scaling!s:.40}, and only linear can be run"
+    elif settings.get("llama.rope.scaling.attn_factor", 1) != 1:
+        found = "RoPE has an attention factor, which cannot be run"
+    else:
+        return
+    raise CheckpointError(f"{found}. {OTHER_RUNNER}")
+
+
+def _config(header: Header) -> Config:
+    settings, embedding = header.settings, header.tensors.get(gguf_names.tensor_name("embedding"))
+    if embedding is None:
+        raise CheckpointError("it holds no embedding, so it is not a whole model. Get the model.")
+    fields: dict[str, Any] = {"tied": gguf_names.tensor_name("classifier") not in header.tensors}
+    keys = gguf_names.WHOLE_SETTINGS | gguf_names.REAL_SETTINGS
+    for key, field in keys.items():
+        if key in settings:
+            fields.setdefault(field, _positive(settings, key))
+    # What llama.cpp assumes.
+    fields |= {
+        "vocab_size": embedding.shape[0],
+        "head_dim": settings.get("llama.attention.key_length", 0),
+    }
+    fields.setdefault("n_kv_heads", fields.get("n_heads"))
+    fields.setdefault("rope_base", Config.rope_base)
+    if missing := [key for key, field in keys.items() if field not in fields]:
+        raise CheckpointError(f"it lacks the setting {missing[0]}; {FETCH_AGAIN}.")
+
+    config = Config(**fields, rope_scaling=_linear_scaling(settings))
+    for key, field in keys.items():
+        if field == "head_dim" and settings.get(key, config.head_dim) != config.head_dim:
+            raise CheckpointError(
+                f"{key} is {settings[key]}, but must be the head size, {config.head_dim}. "
+                + OTHER_RUNNER
+            )
+    return config
+
+
+def _linear_scaling(settings: dict[str, Any]) -> rope.LinearScaling | None:
+    if settings.get("llama.rope.scaling.type") != "none":
+        for key in ("llama.rope.scaling.factor", "llama.rope.scale_linear"):  # the newer first
+            if settings.get(key, 0) not in (0, 1):
+                return rope.LinearScaling(_positive(settings, key))
+    return None
+
+
+def _positive(settings: dict[str, Any], key: str) -> Any:
+    value = settings[key]
+    if type(value) not in (int, float) or not 1e-30 < value < 1e30:
+        raise CheckpointError(f"{key} is {value!r:.40}, but must be a positive number.")
+    return value
+
+
+def _entries(header: Header, config: Config) -> dict[str, Entry]:
+    """The tensors by our names, each checked against the settings."""
+    stored, entries = dict(header.tensors), {}
+    wanted = {n: (gguf_names.tensor_name(n), shape) for n, shape in config.tensor_shapes().items()}
+    if gguf_names.ROPE_DIVISORS in stored:
+        wanted[gguf_names.ROPE_DIVISORS] = (gguf_names.ROPE_DIVISORS, (config.head_dim // 2,))
+    for name, (stored_name, shape) in wanted.items():
+        entry = stored.pop(stored_name, None)
+        if entry is None or entry.shape != shape:
+            raise CheckpointError(
+                f"{stored_name} is {entry.shape if entry else 'missing'}, but the file's settings "
+                f"need it to be {shape}; {FETCH_AGAIN}."
+            )
+        entries[name] = entry
+    if stored:
+        raise CheckpointError(
+            f"it holds {next(iter(stored)):.80}, which is no part of a plain Llama. {OTHER_RUNNER}"
+        )
+    return entries
+
+
+def _row_bytes(name: str, entry: Entry) -> int:
+    if entry.kind in _FLOATS:
+        return entry.shape[-1] * np.dtype(_FLOATS[entry.kind][1]).itemsize
+    group, size = (_Q8_0_GROUP, 2 + _Q8_0_GROUP) if entry.kind == _Q8_0 else _group(entry.kind)
+    if len(entry.shape) != 2 or entry.shape[1] % group:
+        raise CheckpointError(
+            f"{name} is {entry.shape}, which is not rows of whole groups of {group}; {FETCH_AGAIN}."
+        )
+    return entry.shape[1] // group * size
+
+
+def _group(number: int) -> tuple[int, int]:
+    """The weights and the bytes in a group of a type, once the library proves able to read it."""
+    import gguf
+
+    label = f"number {number}"
+    try:
+        kind = gguf.GGMLQuantizationType(number)
+        label, (group, size) = kind.name, gguf.GGML_QUANT_SIZES[kind]
+        gguf.dequantize(np.zeros((1, size), np.uint8), kind)
+    except (ValueError, NotImplementedError):
+        raise CheckpointError(
+            f"it has tensors of type {label}, which the gguf library cannot read. "
+            "Upgrade that library, or use the model's Q8_0, Q4_K_M or F16 file."
+        ) from None
+    return group, size
+
+
+def _tensor(file: WeightsFile, name: str, entry: Entry, row_bytes: int) -> Tensor:
+    shape = entry.shape
+    if entry.kind in _FLOATS:
+        dtype, bits = _FLOATS[entry.kind]
+        return Tensor(name, shape, dtype, file.rows(entry.offset, shape, bits))
+    if entry.kind == _Q8_0:
+        groups = file.rows(entry.offset, (shape[0], shape[1] // _Q8_0_GROUP, 2 + _Q8_0_GROUP), "i1")
+
+        def read_values(start: int, stop: int) -> NDArray[Any]:
+            return groups(start, stop)[..., 2:].reshape(-1, shape[1])
+
+        def read_scales(start: int, stop: int) -> NDArray[Any]:
+            return groups(start, stop).view("<f2")[..., 0]
+
+        return Tensor(name, shape, "int8", read_values, _Q8_0_GROUP, read_scales)
+
+    read_bytes = file.rows(entry.offset, (shape[0], row_bytes), "u1")
+
+    def dequantise(start: int, stop: int) -> NDArray[Any]:
+        import gguf
+
+        with np.errstate(all="ignore"):  # Tensor reports what is not finite
+            return gguf.dequantize(read_bytes(start, stop), gguf.GGMLQuantizationType(entry.kind))
+
+    return Tensor(name, shape, "float32", dequantise)

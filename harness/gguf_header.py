@@ -1,0 +1,140 @@
+"""The header of a GGUF file: its settings, and where its tensors lie.
+
+Both the weights' reader and the tokenizer's need it. The gguf library's reader takes seconds over
+a large vocabulary, and keeps the file mapped.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from harness.errors import CheckpointError
+
+MAGIC = b"GGUF"
+# Each is many times what any published model needs.
+MAX_HEADER_BYTES = 256 << 20
+MAX_ENTRIES = 1 << 15  # settings, or tensors
+MAX_ITEMS = 1 << 22  # in all the arrays together
+
+_U32, _U64, _STRING, _ARRAY, _F32 = 4, 10, 8, 9, 6
+# struct's code for each of the file's number types.
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]  # outermost first, which is the reverse of the file's order
+    kind: int  # ggml's number for its type
+    offset: int  # from the start of the file
+
+
+@dataclass(frozen=True)
+class Header:
+    settings: dict[str, Any]
+    tensors: dict[str, Entry]
+
+
+def is_gguf(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def read_header(path: Path) -> Header:
+    with path.open("rb") as file:
+        parser = _Parser(path, file)
+        settings = dict(parser.setting() for _ in range(parser.n_settings))
+        entries = dict(parser.tensor() for _ in range(parser.n_tensors))
+        alignment = settings.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1:
+            raise parser.damaged(f"an alignment of {alignment!r:.40}")
+        if (len(settings), len(entries)) != (parser.n_settings, parser.n_tensors):
+            raise parser.damaged("a name that occurs twice")
+        body = file.tell() + -file.tell() % alignment
+    tensors = {name: entry._replace(offset=body + entry.offset) for name, entry in entries.items()}
+    return Header(settings, tensors)
+
+
+def read_setting(path: Path, wanted: str) -> Any:
+    """One setting, or None. Nothing after it is read."""
+    with path.open("rb") as file:
+        parser = _Parser(path, file)
+        settings = (parser.setting() for _ in range(parser.n_settings))
+        return next((value for key, value in settings if key == wanted), None)
+
+
+class _Parser:
+    """Reads onwards from the start, and checks every count before it acts on it."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file = path, file
+        self._size = os.fstat(file.fileno()).st_size
+        self._bytes_left, self._items_left = min(self._size, MAX_HEADER_BYTES), MAX_ITEMS
+        self._take(len(MAGIC))
+        if (version := self._value(_U32)) not in (2, 3):
+            found = "big-endian" if version in (2 << 24, 3 << 24) else f"of version {version}"
+            raise CheckpointError(
+                f"{path} is a GGUF file {found}, but only little-endian versions 2 and 3 can be "
+                "read. Convert the model again with a current llama.cpp."
+            )
+        self.n_tensors, self.n_settings = self._value(_U64), self._value(_U64)
+        if max(self.n_tensors, self.n_settings) > MAX_ENTRIES:
+            raise self.damaged(f"{self.n_tensors:,} tensors and {self.n_settings:,} settings")
+
+    def setting(self) -> tuple[str, Any]:
+        return self._string(), self._value(self._value(_U32))
+
+    def tensor(self) -> tuple[str, Entry]:
+        name, rank = self._string(), self._value(_U32)
+        if not 1 <= rank <= 4:
+            raise self.damaged(f"a tensor of {rank:,} dimensions")
+        *shape, kind, offset = struct.unpack(f"<{rank}QIQ", self._take(8 * rank + 12))
+        return name, Entry(tuple(reversed(shape)), kind, offset)
+
+    def damaged(self, found: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._path} has an impossible GGUF header, with {found}. "
+            "It is damaged; download or convert it again."
+        )
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string()
+        if kind != _ARRAY:
+            (number,) = self._numbers(kind, 1)
+            # The shortest decimal that rounds to it, so that an epsilon of 1e-5 stays 1e-5.
+            return float(str(np.float32(number))) if kind == _F32 else number
+        kind, count = self._value(_U32), self._value(_U64)
+        self._items_left -= count
+        if self._items_left < 0:
+            raise self.damaged(f"an array of {count:,} items")
+        if kind == _STRING:
+            return [self._string() for _ in range(count)]
+        return self._numbers(kind, count)
+
+    def _numbers(self, kind: int, count: int) -> list[Any]:
+        if kind not in _NUMBERS:
+            raise self.damaged(f"a value of type {kind:,}")
+        layout = f"<{count}{_NUMBERS[kind]}"
+        return list(struct.unpack(layout, self._take(struct.calcsize(layout))))
+
+    def _string(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _take(self, count: int) -> bytes:
+        self._bytes_left -= count
+        if self._bytes_left >= 0 and len(data := self._file.read(count)) == count:
+            return data
+        needed = self._file.tell() + count
+        if needed > MAX_HEADER_BYTES:
+            raise self.damaged(f"a length of at least {needed:,} bytes")
+        raise CheckpointError(
+            f"{self._path} is {self._size:,} bytes, but its header alone needs at least "
+            f"{needed:,}. The file looks cut short; download or convert it again."
+        )

@@ -1,0 +1,155 @@
+"""Any tokenizer in llama2.c's or GGUF's terms. What would encode differently there is refused."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.errors import TokenizerError
+from harness.text import pipelines
+from harness.text.gguf_tokenizer import END_KEYS, PREFIX, TEMPLATE, UNUSED, from_settings
+from harness.text.llama2c import vocabulary_bytes
+from harness.text.merging import MergingTokenizer
+from harness.text.saving import PIPELINE
+from harness.text.tokenizer import Tokenizer
+from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary
+
+_PROBE = "It's two  spaces,\ta ﬁne naïve\n\nline: 東京 🦙 1234567 "
+
+
+def llama2c_file(tokenizer: Tokenizer, vocab_size: int) -> bytes:
+    """The contents of a llama2.c tokenizer file for a model of ``vocab_size`` tokens."""
+    vocabulary = _scored(tokenizer)
+    if vocabulary is None:
+        fault = "it is byte-level BPE or another kind that is not SentencePiece's scored merges"
+    elif not tokenizer.adds_bos:
+        fault = "its prompts do not start with BOS"
+    elif not _encodes_alike(tokenizer, MergingTokenizer(vocabulary)):
+        fault = "it would give other token ids there"
+    else:
+        spare = range(len(vocabulary), vocab_size)  # a reader expects a token for every row
+        return vocabulary_bytes(
+            Vocabulary(
+                [*vocabulary.pieces, *(f"<|pad{token}|>" for token in spare)],
+                [*vocabulary.scores, *[0.0] * len(spare)],
+                [*vocabulary.kinds, *[Kind.USER_DEFINED] * len(spare)],
+                vocabulary.bos_id,
+            )
+        )
+    raise TokenizerError(
+        f"llama2.c's format cannot hold this tokenizer: {fault}. Convert to gguf or hf instead."
+    )
+
+
+def gguf_settings(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
+    """A GGUF file's tokenizer settings, by key, for a model of ``vocab_size`` tokens."""
+    if tokenizer.vocab_size > vocab_size:
+        raise TokenizerError(
+            f"The tokenizer has {tokenizer.vocab_size:,} tokens, but the model only "
+            f"{vocab_size:,}. Use the tokenizer that the model was trained with."
+        )
+    vocabulary = _scored(tokenizer)
+    fields = _scored_fields(tokenizer, vocabulary) if vocabulary else _byte_level_fields(tokenizer)
+    spare = range(len(fields["tokens"]), vocab_size)  # llama.cpp needs a token for every row
+    fields["tokens"] += [f"[PAD{token}]" for token in spare]
+    fields["token_type"] += [UNUSED] * len(spare)
+    if vocabulary:
+        fields["scores"] += [0.0] * len(spare)
+    others = sorted(tokenizer.stop_ids - {tokenizer.eos_id, tokenizer.bos_id})
+    fields |= dict(zip(END_KEYS, [tokenizer.eos_id, *others], strict=False))
+    fields |= {"bos_token_id": tokenizer.bos_id, "add_bos_token": tokenizer.adds_bos}
+    settings = {PREFIX + key: value for key, value in fields.items()}
+    settings[TEMPLATE] = tokenizer.chat_template
+    settings = {key: value for key, value in settings.items() if value is not None}
+
+    copy = from_settings(Path("The GGUF file"), settings)
+    if not _encodes_alike(tokenizer, copy):
+        raise _refusal("it would give other token ids there")
+    if not copy.stop_ids >= tokenizer.stop_ids - {tokenizer.bos_id}:
+        raise _refusal(f"it has more than {len(END_KEYS)} stop tokens")
+    return settings
+
+
+def _refusal(fault: str) -> TokenizerError:
+    return TokenizerError(f"GGUF cannot hold this tokenizer: {fault}. Convert to hf instead.")
+
+
+def _scored_fields(tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[str, Any]:
+    kinds = list(vocabulary.kinds)
+    return {
+        "model": "llama",
+        "tokens": list(vocabulary.pieces),
+        "scores": list(map(float, vocabulary.scores)),
+        "token_type": list(map(int, kinds)),
+        "unknown_token_id": kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in kinds else None,
+        "add_space_prefix": tokenizer.encode_parts(["a"]) != tokenizer.encode_parts([0, "a"])[1:]
+        or tokenizer.has_prefix_space(tokenizer.encode_parts(["a"])[0]),
+    }
+
+
+def _byte_level_fields(tokenizer: Tokenizer) -> dict[str, Any]:
+    pipeline = _pipeline(tokenizer)
+    if pipeline is None or not (merges := _merges(pipeline)):
+        raise _refusal("it is neither SentencePiece's scored merges nor byte-level BPE with merges")
+    if (name := pipelines.splitter_name(pipeline)) is None:
+        raise _refusal("it splits text in another way than GPT-2, SmolLM and Llama 3")
+    return {
+        "model": "gpt2",
+        "pre": name,
+        "tokens": _pieces(tokenizer),
+        "token_type": list(map(int, _kinds(tokenizer, pipeline))),
+        "merges": list(map(" ".join, merges)),
+    }
+
+
+def _scored(tokenizer: Tokenizer) -> Vocabulary | None:
+    """The tokenizer's own scored pieces, or those that its ranked merges imply."""
+    if tokenizer.vocabulary is not None:
+        return tokenizer.vocabulary
+    pipeline, bos, eos = _pipeline(tokenizer), tokenizer.bos_id, tokenizer.eos_id
+    if not pipeline or not pipeline["model"].get("byte_fallback") or bos is None or eos is None:
+        return None
+    pieces, kinds = _pieces(tokenizer), _kinds(tokenizer, pipeline)
+    if not set(pieces) >= set(BYTE_PIECES):
+        return None
+    merges = _merges(pipeline)
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    for token, piece in enumerate(pieces):
+        if piece.startswith("<0x") and piece in BYTE_PIECES:
+            kinds[token] = Kind.BYTE
+        elif piece in tokenizer.markers:
+            kinds[token] = Kind.USER_DEFINED
+        elif piece in ("<unk>", pipeline["model"].get("unk_token")):
+            kinds[token] = Kind.UNKNOWN
+    scores = [-float(ranks.get(piece, len(merges))) for piece in pieces]
+    # EOS as llama2.c's layout has it, where a chat model names a marker instead.
+    return Vocabulary(pieces, scores, kinds, bos, 2 if pieces[2] == "</s>" else eos)
+
+
+def _pipeline(tokenizer: Tokenizer) -> dict[str, Any] | None:
+    contents = tokenizer.files.get(PIPELINE)
+    return json.loads(contents) if contents else None
+
+
+def _merges(pipeline: Mapping[str, Any]) -> list[list[str]]:
+    merges = pipeline["model"].get("merges", [])
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+
+
+def _pieces(tokenizer: Tokenizer) -> list[str]:
+    return [tokenizer.piece(token) or f"[PAD{token}]" for token in range(tokenizer.vocab_size)]
+
+
+def _kinds(tokenizer: Tokenizer, pipeline: Mapping[str, Any]) -> list[Kind]:
+    added = {entry["id"]: Kind.USER_DEFINED for entry in pipeline.get("added_tokens", ())}
+    added |= dict.fromkeys(tokenizer.special_tokens.values(), Kind.CONTROL)
+    return [added.get(token, Kind.NORMAL) for token in range(tokenizer.vocab_size)]
+
+
+def _encodes_alike(tokenizer: Tokenizer, copy: Tokenizer) -> bool:
+    """On text that every normaliser changes, and on a sample of the vocabulary run together."""
+    sample = range(0, tokenizer.vocab_size, max(1, tokenizer.vocab_size // 500))
+    probe = _PROBE + tokenizer.decode(sample)
+    return tokenizer.encode_parts([probe]) == copy.encode_parts([probe])
