@@ -6,9 +6,11 @@ import math
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import click
 
+from harness import Completion, Model, TextStream
 from harness.text.escapes import for_terminal
 
 FLUSH_SECONDS = 0.02  # quicker than the eye; a write for each token would slow the fastest models
@@ -36,3 +38,17 @@ def print_table(rows: Iterable[Sequence[object]], headers: Sequence[str]) -> Non
 
 def remark(message: str) -> None:
     click.echo(for_terminal(message), err=True)
+
+
+def as_record(done: Completion | TextStream, prompt: str) -> dict[str, Any]:
+    fields = ["prompt_tokens", "text", "tokens", "finish_reason", "seed"]
+    if done.logprobs is not None:
+        fields.append("logprobs")
+    return {"prompt": prompt} | {field: getattr(done, field) for field in fields}
+
+
+def remark_on_full_context(model: Model) -> None:
+    remark(
+        f"Stopped: the model's context of {model.config.seq_len:,} tokens is full. "
+        "--slide goes on past it."
+    )

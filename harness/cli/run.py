@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import click
 
 from harness.checkpoint import LIMITS
 from harness.cli import options
-from harness.cli.output import print_pieces, remark
+from harness.cli.output import as_record, print_pieces, remark, remark_on_full_context
+from harness.cli.sampling import sampling_options, sampling_settings
+from harness.errors import HarnessError
 from harness.generation.continuation import prompt_ids
 from harness.generation.settings import Settings
-from harness.model import Model
+from harness.model import BATCH_SIZE, Model
 from harness.model_files import ModelFiles
 
 
@@ -25,26 +27,26 @@ from harness.model_files import ModelFiles
     type=int,
     help="Length in positions, prompt included, as in llama2.c; 0 means the whole context.",
 )
+@sampling_options
+@click.option("--slide", is_flag=True, help="Go on past the context, keeping its latest half.")
+@click.option("--samples", type=click.IntRange(min=1), metavar="N", help="Make N texts at once.")
 @click.option(
-    "--max-tokens",
-    type=click.IntRange(min=0),
+    "--prompts",
+    "rows",
+    type=click.File("rb"),
+    metavar="FILE",
+    help='Answer each line of a JSON Lines file, which holds "prompt" or "messages".',
+)
+@click.option(
+    "--batch-size",
+    type=click.IntRange(min=1),
+    default=BATCH_SIZE,
     metavar="N",
-    help=f"Length in new tokens. [default: {Settings.max_tokens}]",
+    help=f"Texts in progress at once, for --samples and --prompts. [default: {BATCH_SIZE}]",
 )
-@click.option(
-    "-t", "--temperature", default=Settings.temperature, show_default=True, help="0 is greedy."
-)
-@click.option(
-    "-p",
-    "--top-p",
-    default=Settings.top_p,
-    show_default=True,
-    help="Sample among the likeliest tokens that hold this much probability; 1 is off.",
-)
-@click.option("-s", "--seed", type=int, help="Repeat a run. [default: a fresh one]")
-@click.option(
-    "-m", "--mode", type=click.Choice(["generate"]), expose_value=False, help="As in llama2.c."
-)
+@click.option("-m", "--mode", type=click.Choice(["generate", "chat"]), help="As in llama2.c.")
+@click.option("-y", "--system", metavar="TEXT", help="The system prompt; implies -m chat.")
+@click.option("--template", metavar="NAME", help="For chat: chatml, llama2 or a Jinja file.")
 @options.backend
 @options.tokenizer
 @options.threads
@@ -63,15 +65,18 @@ def command(
     prompt_file: BinaryIO | None,
     no_escape: bool,
     steps: int | None,
-    max_tokens: int | None,
-    temperature: float,
-    top_p: float,
-    seed: int | None,
+    samples: int | None,
+    rows: BinaryIO | None,
+    batch_size: int,
+    mode: str | None,
+    system: str | None,
+    template: str | None,
     backend: str | None,
     tokenizer: str | None,
     threads: int | None,
     print_config: bool,
     as_json: bool,
+    **sampling: Any,
 ) -> None:
     """Continue a prompt.
 
@@ -82,40 +87,94 @@ def command(
       harness run stories15M -t 0.8 -i "One day, Lily met a dragon"
     """
     text = options.prompt_text(prompt, prompt_file, no_escape)
+    settings = sampling_settings(sampling)
+    has_prompt = prompt is not None or prompt_file is not None
+    chatting = mode == "chat" or system is not None
+    if rows and (has_prompt or samples or chatting or steps is not None):
+        raise click.UsageError("--prompts cannot go with -i, -f, -n, -y, -m chat or --samples.")
+    if mode == "generate" and system is not None:
+        raise click.UsageError("-y is for -m chat.")
+    if template is not None and not (chatting or rows):
+        raise click.UsageError("--template is for -m chat and --prompts.")
+    if chatting and samples and not has_prompt:
+        raise click.UsageError("--samples in a chat needs a message: give -i or -f.")
+    if "logprobs" in settings and not (as_json or rows):
+        raise click.UsageError("--logprobs are shown by --json. Add it.")
+
     files = ModelFiles(name, tokenizer)
-    ids = prompt_ids(text, files.tokenizer, files.config)
-    if steps is not None and 0 < steps < len(ids):
-        remark(f"The prompt's {len(ids):,} tokens use up -n {steps}. Raise it or use --max-tokens.")
-        ids = ids[: steps + 1]
-    limit = _new_token_limit(steps, max_tokens, len(ids))
+    ids = [] if chatting or rows else _plain_prompt(text, files, steps)
+    if steps is not None:
+        # Each position gives the token after it. In a chat, -n limits each reply.
+        by_steps = steps + 1 - max(1, len(ids)) if steps > 0 else None
+        limits = [limit for limit in (by_steps, settings.get("max_tokens")) if limit is not None]
+        settings["max_tokens"] = min(limits, default=None)
+    echo = files.tokenizer.decode(ids) if text else ""
+    if Settings.from_keywords(settings).constrained and not as_json:
+        echo = ""  # so that what is printed matches the constraint
 
     with Model(files, backend, threads) as model:
         if print_config:
             _describe(model)
-        stream = model.generate(
-            ids, max_tokens=limit, temperature=temperature, top_p=top_p, seed=seed
-        )
-        echo = model.tokenizer.decode(ids) if text else ""
-        if as_json:
-            result = {"prompt": echo, "prompt_tokens": ids, "text": "".join(stream)}
-            fields = ("tokens", "finish_reason", "seed", "tokens_per_s")
-            click.echo(json.dumps(result | {field: getattr(stream, field) for field in fields}))
+        if rows or samples:
+            from harness.cli import batches
+
+            settings |= {"template": template, "batch_size": batch_size}
+            if rows:
+                batches.run_prompts(model, rows, **settings)
+            elif samples:
+                turns = [("system", system), ("user", text)]
+                messages = [{"role": role, "content": it} for role, it in turns if it is not None]
+                row: dict[str, Any] = {"messages": messages} if chatting else {"prompt": ids}
+                batches.run_samples(model, row, samples, echo, as_json, **settings)
+        elif chatting:
+            from harness.cli.chat import converse
+
+            message = text if has_prompt else None
+            converse(
+                model,
+                message=message,
+                system=system,
+                template=template,
+                as_json=as_json,
+                settings=settings,
+            )
         else:
-            for part in ([echo], stream, ["\n"]):
-                print_pieces(part)
+            _run_one(model, ids, echo, as_json, settings)
+
+
+def _plain_prompt(text: str, files: ModelFiles, steps: int | None) -> list[int]:
+    ids = prompt_ids(text, files.tokenizer, files.config)
+    if steps is not None and 0 < steps < len(ids):
+        remark(f"The prompt's {len(ids):,} tokens use up -n {steps}. Raise it or use --max-tokens.")
+        ids = ids[: steps + 1]
+    if text and not any(marker in text for marker in ("[INST]", *files.tokenizer.markers)):
+        from harness.text.chat import is_chat_model
+
+        if is_chat_model(files.tokenizer):
+            remark("This is a chat model, and `run` only continues text. Try `harness chat`.")
+    return ids
+
+
+def _run_one(
+    model: Model, ids: list[int], echo: str, as_json: bool, settings: dict[str, Any]
+) -> None:
+    stream = model.generate(ids, **settings)
+    if as_json:
+        for _ in stream:
+            pass
+        click.echo(json.dumps(as_record(stream, echo) | {"tokens_per_s": stream.tokens_per_s}))
+    else:
+        print_pieces([echo])
+        try:
+            print_pieces(stream)
+        except HarnessError:
+            print_pieces(["\n"])  # the message gets a line of its own
+            raise
+        print_pieces(["\n"])
     if stream.finish_reason == "context":
-        remark(f"Stopped: the model's context of {model.config.seq_len:,} tokens is full.")
+        remark_on_full_context(model)
     if stream.tokens_per_s is not None:
         remark(f"achieved tok/s: {stream.tokens_per_s:.1f}")
-
-
-def _new_token_limit(steps: int | None, max_tokens: int | None, prompt_length: int) -> int | None:
-    if steps is None:
-        return Settings.max_tokens if max_tokens is None else max_tokens
-    if steps <= 0:
-        return max_tokens
-    by_steps = steps + 1 - prompt_length  # each position gives the token after it
-    return by_steps if max_tokens is None else min(by_steps, max_tokens)
 
 
 def _describe(model: Model) -> None:

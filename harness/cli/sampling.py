@@ -70,7 +70,7 @@ sampling_options = together(
 
 
 def sampling_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The checked keywords for ``generate`` among a command's values: only those that were given."""
+    """The checked keywords for ``generate`` among a command's values: those that were given."""
     settings = {
         name: value
         for name, value in values.items()

@@ -14,6 +14,7 @@ from harness.formats.seeded import seeded_checkpoint
 from support.checkpoints import write_llama2c
 from support.commands import HARNESS, harness
 from support.scripted import BOS, EOS, IM_END, IM_START, TINY, byte_tokens, write_scripted
+from support.vocabularies import write_tokenizer
 
 SMOLLM2_GREEDY = json.loads(Path(__file__).with_name("smollm2_greedy.json").read_bytes())
 
@@ -103,11 +104,12 @@ def test_control_characters_reach_a_pipe_but_not_a_terminal(tmp_path):
 
 
 @pytest.fixture
-def start_endless(tiny_model, tmp_path):
+def start_endless(tmp_path):
     """Starts runs on a model whose context takes minutes to fill."""
     config = Config(256, 256, 4, 4, 4, TINY.vocab_size, seq_len=200_000)
     model = write_llama2c(tmp_path / "long.bin", seeded_checkpoint(config))
-    command = [*HARNESS, "run", model, "-z", tiny_model.with_name("tokenizer.bin"), "-n0", "-t0"]
+    write_tokenizer(tmp_path / "tokenizer.bin", TINY.vocab_size)
+    command = [*HARNESS, "run", model, "-n0", "-t0"]
     with contextlib.ExitStack() as stack:
 
         def start(*flags):

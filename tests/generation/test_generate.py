@@ -8,12 +8,6 @@ from support.checkpoints import llama2c_header, write_llama2c
 from support.scripted import BOS, EOS, TINY, byte_tokens, write_scripted
 
 
-@pytest.fixture
-def model(tiny_model):
-    with harness.load(tiny_model) as model:
-        yield model
-
-
 def finished(stream):
     assert "".join(stream) == stream.text
     return stream
@@ -68,6 +62,13 @@ def test_max_tokens_counts_new_tokens(model, limit):
         {"top_p": np.nan},
         {"top_p": None},
         {"max_tokens": -1},
+        {"temprature": 1},
+        {"top_k": 1.5},
+        {"min_p": 2},
+        {"stop": [""]},
+        {"logit_bias": {"a": 1}},
+        {"samplers": [3]},
+        {"regex": "a", "grammar": 'root ::= "a"'},
     ],
     ids=str,
 )
@@ -112,3 +113,45 @@ def test_weights_that_overflow_are_an_error(tiny_model, tmp_path):
     model = harness.load(path, tokenizer=tiny_model.with_name("tokenizer.bin"))
     with pytest.raises(harness.HarnessError, match="overflow"):
         list(model.generate("a"))
+
+
+@pytest.mark.parametrize(
+    ("stop", "pieces", "reason"),
+    [
+        ("cde", ["a", "b"], "stop"),
+        (["bcx", "d"], ["a", "bc"], "stop"),
+        ("bcx", ["a", "bcd", "e", "f"], "length"),
+        ("efg", ["a", "b", "c", "d", "ef"], "length"),
+    ],
+)
+def test_none_of_a_stop_string_that_spans_tokens_is_streamed(tmp_path, stop, pieces, reason):
+    with harness.load(write_scripted(tmp_path, [BOS, *byte_tokens(b"abcdefg")])) as model:
+        stream = model.generate(temperature=0, stop=stop, max_tokens=6)
+        assert (list(stream), stream.finish_reason) == (pieces, reason)
+
+
+def test_top_k_zero_and_top_p_one_are_off(model):
+    def tokens(**settings):
+        return finished(model.generate(seed=3, max_tokens=20, **settings)).tokens
+
+    assert tokens(top_k=0, top_p=1) == tokens(top_k=320, top_p=0) != tokens(temperature=0)
+    assert tokens(top_k=1) == tokens(min_p=1) == tokens(temperature=0)
+
+
+def test_logprobs_are_those_of_the_model_before_any_sampler(model):
+    stream = finished(model.generate([1], max_tokens=5, temperature=2, seed=1, logprobs=3))
+    weights = np.exp(model.logits([1, *stream.tokens[:-1]]).astype(np.float64))
+    expected = np.log(weights / weights.sum(axis=1, keepdims=True))
+    for entry, token, row in zip(stream.logprobs, stream.tokens, expected, strict=True):
+        assert (entry["token"], entry["logprob"]) == (token, pytest.approx(row[token]))
+        assert entry["top"] == [(best, pytest.approx(row[best])) for best in (-row).argsort()[:3]]
+
+
+def test_sliding_goes_on_from_bos_and_the_latest_half(model):
+    settings = {"temperature": 0, "slide": True}
+    prompt = [BOS, *range(100, 138)]
+    tokens = finished(model.generate(prompt, max_tokens=60, **settings)).tokens
+    recent = [BOS, *(prompt + tokens[:2])[-20:]]
+    assert len(tokens) == 60
+    assert tokens[2:12] == finished(model.generate(recent, max_tokens=10, temperature=0)).tokens
+    assert model.generate_batch([prompt], max_tokens=60, **settings)[0].tokens == tokens

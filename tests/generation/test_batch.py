@@ -1,0 +1,69 @@
+import itertools
+
+import pytest
+
+import harness
+from harness.samplers import Mirostat
+
+PROMPTS = [[1, 50, 51, *range(60 + index, 60 + 2 * index)] for index in range(16)]
+
+
+@pytest.mark.parametrize("name", ["c_ref", "quant_int8"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"temperature": 0}, {}, {"samplers": [Mirostat(3)], "repetition_penalty": 1.3}],
+    ids=["greedy", "seeded", "stateful"],
+)
+def test_a_sequence_gives_the_same_tokens_alone_as_in_a_batch_of_16(tiny_model, name, settings):
+    with harness.load(tiny_model, name) as model:
+        batch = model.generate_batch(PROMPTS, seed=7, **settings)
+        for index, (prompt, done) in enumerate(zip(PROMPTS, batch, strict=True)):
+            alone = model.generate(prompt, seed=7 + index, **settings)
+            assert "".join(alone) == done.text
+            assert (alone.tokens, alone.finish_reason) == (done.tokens, done.finish_reason)
+
+
+def test_a_chat_batch_gives_the_replies_of_chat(model):
+    chats = [[{"role": "user", "content": text}] for text in "ab"]
+    replies = [done.text for done in model.chat_batch(chats, seed=1)]
+    assert replies == ["".join(model.chat(chat, seed=1 + at)) for at, chat in enumerate(chats)]
+    assert all(replies)
+
+
+def test_a_common_prefix_is_computed_once(model, passes):
+    prompts = [[*range(100, 120), 200 + index] for index in range(6)]
+    model.generate_batch(prompts, max_tokens=1, batch_size=2)
+    assert sum(map(sum, passes)) == 20 + 6
+
+
+def test_the_batch_is_refilled_as_sequences_end(model, passes):
+    prompts = [[1], *([100 + index] * 39 for index in range(4))]  # room for 40 tokens, then for 2
+    done = model.generate_batch(prompts, max_tokens=8, temperature=0, batch_size=2)
+    assert [len(each.tokens) for each in done] == [8, 2, 2, 2, 2]
+    assert [each for each in passes if each != [38]] == [[1, 1]] * 8
+
+
+def test_a_bad_row_fails_alone(model):
+    done = model.generate_batch(["a", [5] * 41, None, [999], "a"], max_tokens=3, seed=1)
+    assert [each.finish_reason for each in done] == ["length", *["error"] * 3, "length"]
+    assert "41 tokens" in done[1].error
+    assert done[4].text == "".join(model.generate("a", max_tokens=3, seed=5))
+
+
+@pytest.mark.parametrize("row", [{"prompt": "a"}, {}])
+def test_rows_are_read_only_as_they_are_needed(model, row):
+    read = itertools.count()
+    results = model.stream_batch((row for _ in read), max_tokens=2, batch_size=2, seed=0)
+    assert [done.seed for done in itertools.islice(results, 50)] == list(range(50))
+    assert next(read) < 100
+
+
+@pytest.mark.parametrize("bad", [{"batch_size": 0}, {"regex": "("}, {"logit_bias": {999: 1}}])
+def test_a_mistake_that_concerns_every_row_is_raised(model, bad):
+    with pytest.raises(harness.HarnessError):
+        model.generate_batch(["a"], **bad)
+
+
+def test_one_string_is_not_taken_for_a_batch_of_characters(model):
+    with pytest.raises(harness.HarnessError, match="list"):
+        model.generate_batch("abc")
