@@ -37,7 +37,10 @@ class Sequence:
         if self._known is None or self._known[0] != self._moment():
             if not (tokens := self.tokens):
                 raise UsageError("An empty sequence has no logits. Feed it a token first.")
-            return self.feed(self._history.seek(tokens))
+            history, edits = self._history, self._history.edits
+            logits = history.feed(history.seek(tokens))
+            history.edits = edits  # the tokens are as they were, so a paused stream may go on
+            self._known = self._moment(), logits
         return self._known[1].copy()
 
     def feed(self, tokens: Iterable[int]) -> Logits:

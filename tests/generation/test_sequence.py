@@ -70,6 +70,8 @@ def test_a_stream_refuses_to_go_on_in_a_sequence_that_has_changed(model):
     sequence = model.sequence()
     stream = sequence.generate(TOKENS, seed=1)
     next(stream)
+    np.testing.assert_array_equal(sequence.logits, model.logits(sequence.tokens)[-1])
+    next(stream)  # reading is no change
     sequence.rewind(1)
     with pytest.raises(harness.HarnessError, match="changed"):
         next(stream)
