@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from harness import plugins
 from harness.checkpoint import Config
-from harness.contracts import Options
-from harness.cores import thread_count
+from harness.contracts import CacheType
 from harness.errors import UsageError
 from harness.generation.continuation import Completion, Continuation, Prompt
 from harness.generation.feeding import feed_in_chunks, require_fit
@@ -33,25 +32,31 @@ def load(
     backend: str | None = None,
     tokenizer: PathLike | None = None,
     threads: int | None = None,
+    *,
+    cache: CacheType = "float32",
 ) -> Model:
     """Load a file, a folder, a catalogue name or a hub id.
 
     By default the backend is the most preferred one that can run here, the tokenizer is found
-    beside the model, and every usable core gets a thread.
+    beside the model, and every usable core gets a thread. ``cache="float16"`` halves the memory
+    of keys and values, at a small cost in accuracy.
     """
-    return Model(ModelFiles(model, tokenizer), backend, threads)
+    return Model(ModelFiles(model, tokenizer), backend, threads, cache)
 
 
 class Model:
     """A loaded model, made by ``harness.load``. Threads may share it."""
 
-    def __init__(self, files: ModelFiles, backend: str | None, threads: int | None) -> None:
+    def __init__(
+        self, files: ModelFiles, backend: str | None, threads: int | None, cache: CacheType
+    ) -> None:
         chosen = plugins.installed().backend(backend)
+        options = plugins.options_for(chosen, threads, cache)
         self.backend: str = chosen.name
-        self.threads: int = thread_count(threads)
+        self.threads: int = options.threads
         self.config: Config = files.config
         self._files = files
-        self._engine = chosen.load(files.checkpoint, Options(threads=self.threads))
+        self._engine = chosen.load(files.checkpoint, options)
 
     @property
     def tokenizer(self) -> Tokenizer:

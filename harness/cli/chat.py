@@ -14,6 +14,7 @@ import click
 from harness.cli import options
 from harness.cli.output import print_pieces, remark
 from harness.cli.sampling import sampling_options, sampling_settings
+from harness.contracts import CacheType
 from harness.errors import HarnessError, UsageError
 from harness.generation.conversation import Conversation
 from harness.generation.stream import TextStream
@@ -33,6 +34,7 @@ PROMPT = "> "
 @options.backend
 @options.tokenizer
 @options.threads
+@options.cache
 @options.as_json
 def command(
     name: str,
@@ -44,6 +46,7 @@ def command(
     backend: str | None,
     tokenizer: str | None,
     threads: int | None,
+    cache: CacheType,
     as_json: bool,
     **values: Any,
 ) -> None:
@@ -61,7 +64,7 @@ def command(
     message = options.prompt_text(prompt, prompt_file, no_escape) if given else None
     if system is not None:
         system = options.prompt_text(system, None, no_escape)
-    with Model(ModelFiles(name, tokenizer), backend, threads) as model:
+    with Model(ModelFiles(name, tokenizer), backend, threads, cache) as model:
         converse(
             model,
             message=message,

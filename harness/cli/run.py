@@ -11,15 +11,17 @@ from harness.checkpoint import LIMITS
 from harness.cli import options
 from harness.cli.output import as_record, print_pieces, remark, remark_on_full_context
 from harness.cli.sampling import sampling_options, sampling_settings
+from harness.contracts import CacheType
 from harness.errors import HarnessError
 from harness.generation.continuation import prompt_ids
 from harness.generation.settings import Settings
 from harness.model import BATCH_SIZE, Model
 from harness.model_files import ModelFiles
+from harness.sources.models import demo_folder
 
 
 @click.command("run")
-@click.argument("name", metavar="MODEL")
+@click.argument("name", metavar="[MODEL]", required=False)
 @options.prompt
 @click.option(
     "-n",
@@ -50,6 +52,7 @@ from harness.model_files import ModelFiles
 @options.backend
 @options.tokenizer
 @options.threads
+@options.cache
 @click.option(
     "-pc",
     "--print-config",
@@ -60,7 +63,7 @@ from harness.model_files import ModelFiles
 )
 @options.as_json
 def command(
-    name: str,
+    name: str | None,
     prompt: str | None,
     prompt_file: BinaryIO | None,
     no_escape: bool,
@@ -74,13 +77,15 @@ def command(
     backend: str | None,
     tokenizer: str | None,
     threads: int | None,
+    cache: CacheType,
     print_config: bool,
     as_json: bool,
     **sampling: Any,
 ) -> None:
     """Continue a prompt.
 
-    MODEL is a file, a folder, a name from `harness models` or a Hugging Face id.
+    MODEL is a file, a folder, a name from `harness models` or a Hugging Face id. Without one, a
+    tiny bundled model runs.
 
     \b
     Example:
@@ -101,7 +106,12 @@ def command(
     if "logprobs" in settings and not (as_json or rows):
         raise click.UsageError("--logprobs are shown by --json. Add it.")
 
-    files = ModelFiles(name, tokenizer)
+    if name is None:
+        remark(
+            "No MODEL, so this is the bundled demo of 0.5M parameters. For a real one, try "
+            "`harness run stories15M` or `harness chat smollm2-135m`; `harness models` lists more."
+        )
+    files = ModelFiles(demo_folder() if name is None else name, tokenizer)
     ids = [] if chatting or rows else _plain_prompt(text, files, steps)
     if steps is not None:
         # Each position gives the token after it. In a chat, -n limits each reply.
@@ -112,7 +122,7 @@ def command(
     if Settings.from_keywords(settings).constrained and not as_json:
         echo = ""  # so that what is printed matches the constraint
 
-    with Model(files, backend, threads) as model:
+    with Model(files, backend, threads, cache) as model:
         if print_config:
             _describe(model)
         if rows or samples:

@@ -92,10 +92,8 @@ class Continuation:
         self._bos_id, self._stop_ids = tokenizer.bos_id, tokenizer.stop_ids
         self._random = Xorshift(int(self.seed))
         # A constraint governs every byte of the text, so there no leading space is dropped.
-        self._decoder = StreamDecoder(tokenizer)
-        if settings.constrained:
-            self._decoder._at_start = False
-        elif not reply:
+        self._decoder = StreamDecoder(tokenizer, at_start=not settings.constrained)
+        if not (settings.constrained or reply):
             for token in self.prompt:
                 self._decoder.push(token)
         self._prepare_extras(tokenizer, config)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import harness_models
 from harness.errors import CheckpointError
 from harness.formats.huggingface import CONFIG
 from harness.formats.signatures import PICKLE_SUFFIXES
@@ -15,6 +16,7 @@ from harness.sources import places, runs
 from harness.sources.catalogue import CatalogueModel, RemoteFile, RemoteFolder, load_catalogue
 
 FILE_SUFFIXES = (".bin", ".safetensors", ".json", ".gguf", ".model", *PICKLE_SUFFIXES)
+DEMO = "demo"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ def locate_model(name: str | os.PathLike[str]) -> ModelSource:
         ) from error
 
 
+def demo_folder() -> Path:
+    return Path(harness_models.__file__).with_name(DEMO)
+
+
 def find_on_disk(model: CatalogueModel) -> Path | None:
     """Where a catalogue model's weights are, if they need no download."""
     return _first_model(_in_search_folders(model.names)) or places.downloaded(model.weights)
@@ -54,6 +60,8 @@ def _locate(text: str) -> ModelSource:
     if found := _first_model(candidates):
         return ModelSource(found.name, runs.model_of(found))
 
+    if text == DEMO:
+        return ModelSource(DEMO, demo_folder())
     if (bare or remote) and (model := load_catalogue().find(text)):
         return ModelSource(model.name, find_on_disk(model) or _download(model.weights))
     if folder := next(filter(Path.exists, candidates), None):

@@ -12,10 +12,11 @@ if TYPE_CHECKING:
 class StreamDecoder:
     """Gives out each character as soon as its last byte arrives."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, at_start: bool = True) -> None:
+        """At the start of a text, the space that encoding put there is dropped."""
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._at_start = True  # no text yet, or none since BOS
+        self._at_start = at_start  # no text yet, or none since BOS
 
     def push(self, token: int) -> str:
         """The text that ``token`` completes, which may be empty."""

@@ -11,6 +11,7 @@ import pytest
 
 from harness.checkpoint import Config
 from harness.formats.seeded import seeded_checkpoint
+from harness.sources.models import demo_folder
 from support.checkpoints import write_llama2c
 from support.commands import HARNESS, harness
 from support.scripted import BOS, EOS, IM_END, IM_START, TINY, byte_tokens, write_scripted
@@ -87,6 +88,23 @@ def test_a_mistake_gives_one_message_and_nothing_on_stdout(tiny_model):
     result = harness("run", tiny_model, "--backend", "cref", status=1)
     assert (result.stdout, result.stderr.count("\n")) == ("", 1)
     assert "c_ref" in result.stderr
+
+
+def test_with_no_model_the_demo_tells_a_story_and_points_to_real_ones(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = harness("run", "-t", 0)
+    assert result.stdout.startswith("Once upon a time")
+    assert "harness models" in result.stderr
+    assert harness("run", "demo", "-t", 0).stdout == result.stdout
+    assert sum(file.stat().st_size for file in demo_folder().iterdir()) < 2_000_000
+
+
+def test_a_float16_cache_is_used_or_refused():
+    flags = ["--cache", "float16", "--against", "c_ref", "--max-tokens", 100, "--json"]
+    result = json.loads(harness("eval", "demo", __file__, *flags).stdout)
+    assert 0 < result["against"]["mean_kl"] < 1e-3
+    refusal = harness("run", "--backend", "pure_python", "--cache", "float16", status=1)
+    assert "has no float16 cache" in refusal.stderr
 
 
 def test_print_config_goes_to_stderr(tiny_model):
