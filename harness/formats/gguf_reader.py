@@ -61,7 +61,7 @@ def _refuse_other_models(settings: dict[str, Any]) -> None:
     architecture = settings.get("general.architecture", "not named")
     scaling = settings.get("llama.rope.scaling.type", "linear")
     if architecture != gguf_names.ARCHITECTURE:
-        found = f"the architecture is {architecture!s:.40}, and only llama can be run"
+        found = f"its GGUF architecture is {architecture!s:.40}, and only llama can be run"
     elif settings.get("llama.expert_count"):
         found = "it is a mixture of experts, which cannot be run"
     elif scaling not in ("none", "linear"):
