@@ -70,10 +70,11 @@ class Subject:
 
 
 class Timing(NamedTuple):
-    """A sample by a program's own clock."""
+    """A sample whose start and end the peer found itself."""
 
     tokens: int
     seconds: float
+    own_clock: bool = True  # False if the harness's clock timed the program's output
 
 
 class Session(ABC):

@@ -46,7 +46,7 @@ def _weights_read(config: Config) -> int:
 
 
 class Limits:
-    """Measures each limit once."""
+    """Keeps the highest reading of each limit: on a shared machine, any one may be too low."""
 
     def __init__(self, probes: Sequence[Probe]) -> None:
         self._probes = probes
@@ -58,11 +58,13 @@ class Limits:
         halved = checkpoint.layer(0, "up").dtype in ("float16", "bfloat16")
         size = _weights_read(checkpoint.config) * (1 if precision == "int8" else 2 if halved else 4)
         buffer = min(size, LARGEST_BUFFER, usage.free_memory() // 2)
-        if (size, threads) not in self._bandwidth:
-            self._bandwidth[size, threads] = self._best(lambda p: p.read_bandwidth(buffer, threads))
-        if threads not in self._flops:
-            self._flops[threads] = self._best(lambda probe: probe.peak_flops(threads))
-        bandwidth, flops = self._bandwidth[size, threads], self._flops[threads]
+        bandwidth = self._bandwidth[size, threads] = max(
+            self._bandwidth.get((size, threads), 0),
+            self._best(lambda probe: probe.read_bandwidth(buffer, threads)),
+        )
+        flops = self._flops[threads] = max(
+            self._flops.get(threads, 0), self._best(lambda probe: probe.peak_flops(threads))
+        )
         if not (bandwidth and flops):
             return None
         return Limit(size, bandwidth, flops if precision == "float32" else None)

@@ -115,29 +115,29 @@ class Benchmark:
         yield [entrant for entrant in entrants if not entrant.running], kinds
         referee = Referee(model.open())
         for number, group in enumerate(groups):
-            limits = {entrant: self._limit(model, entrant) for entrant in group}
-            check = self._load_and_check_losses if "train" in kinds else self._load_and_check
-            check(model, group, referee)
-            for kind in kinds:
+            self._measure_limits(model, group)
+            self._load_and_check(model, group, referee)
+            for kind in self._plan.kinds:
                 self._time(model, group, kind)
-                for entrant, limit in limits.items():
-                    cell, workload = entrant.cells[kind], entrant.workloads[kind]
-                    cell.group = number
-                    # An int8 prompt or step is bound by arithmetic whose peak is not measured.
-                    if limit and cell.samples and (limit.flops or kind not in ("prefill", "train")):
-                        cell.ceiling_tokens_per_s = limit.ceiling(model.config, workload)
+                for entrant in group:
+                    entrant.cells[kind].group = number
+                self._measure_limits(model, group)
                 yield group, [kind]
             for entrant in group:
                 entrant.close()
 
-    def _limit(self, model: BenchModel, entrant: Entrant) -> Limit | None:
+    def _measure_limits(self, model: BenchModel, group: list[Entrant]) -> None:
+        """Take another reading, and bring the ceilings of the cells timed so far up to date."""
         self._announce(f"{model.name}: measuring the machine's limits")
-        precision, threads = entrant.peer.precision, entrant.threads
-        if limit := self._limits.measure(model.open(), precision, threads):
+        for precision, threads in dict.fromkeys((e.peer.precision, e.threads) for e in group):
+            if not (limit := self._limits.measure(model.open(), precision, threads)):
+                continue
             row = {"model": model.name, "precision": precision, "threads": threads}
-            if (row := row | limit._asdict()) not in self.results.limits:
-                self.results.limits.append(row)
-        return limit
+            others = [each for each in self.results.limits if not row.items() <= each.items()]
+            self.results.limits = [*others, row | limit._asdict()]
+            for entrant in group:
+                if (entrant.peer.precision, entrant.threads) == (precision, threads):
+                    _set_ceilings(entrant, model, limit)
 
     def _load_and_check(self, model: BenchModel, group: list[Entrant], referee: Referee) -> None:
         outputs = {}
@@ -173,6 +173,13 @@ class Benchmark:
             for entrant in group[first:] + group[:first]:
                 if kind in entrant.running and repeat < entrant.repeats[kind]:
                     entrant.take_sample(kind)
+
+
+def _set_ceilings(entrant: Entrant, model: BenchModel, limit: Limit) -> None:
+    for kind, cell in entrant.cells.items():
+        # An int8 prompt is bound by arithmetic whose peak is not measured.
+        if cell.samples and (limit.flops or kind != "prefill"):
+            cell.ceiling_tokens_per_s = limit.ceiling(model.config, entrant.workloads[kind])
 
 
 def _scratch() -> tempfile.TemporaryDirectory[str]:

@@ -145,7 +145,7 @@ def _once(session: Session, workload: Workload) -> tuple[int, float, bool]:
     began = time.perf_counter()
     timing = session.run(workload)
     seconds = time.perf_counter() - began
-    return (workload.tokens, seconds, False) if timing is None else (*timing, True)
+    return (workload.tokens, seconds, False) if timing is None else timing
 
 
 def unsendable(peer: Peer) -> str | None:

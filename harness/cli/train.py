@@ -108,8 +108,8 @@ def command(
         remark(
             f"Best validation loss: {progress.best_val_loss:.4f}, at step {progress.best_step:,}."
         )
-    remark(f"Try it: harness run {folder}")
-    if ending not in (Ending.FINISHED, Ending.PLATEAU):
+    remark(f"Try it: harness run {folder}" + " -i TEXT" * (run.data.tokenizer.bos_id is None))
+    if ending in (Ending.OUT_OF_TIME, Ending.PAUSED, Ending.INTERRUPTED):
         remark(f"Go on:  harness train --resume {folder}")
     click.echo(run.folder.path)
     if ending is Ending.INTERRUPTED:

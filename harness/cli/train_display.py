@@ -85,7 +85,7 @@ def _introduce(run: Run) -> None:
     if settings.dataset is None:
         length = f" for about {settings.minutes:g} minutes" if settings.minutes else ""
         remark(f"No --dataset: training a small model on Python's reference text{length}.")
-    for note in run.data.notes:
+    for note in run.notes:
         remark(note)
     remark(
         f"{config.n_parameters:,} parameters, a vocabulary of {config.vocab_size:,}, "

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from harness.errors import UsageError
 from harness.training.metrics import Measurement
 from harness.training.optimizer import Diverged
 from harness.training.run import Run
@@ -23,6 +24,7 @@ class Ending(enum.Enum):
     FINISHED = "Finished"
     PLATEAU = "Stopped early, as validation loss had stopped improving,"
     OUT_OF_TIME = "Reached the time limit"
+    ALREADY_OVER = "Nothing to do without a higher --steps: the run had ended"
     PAUSED = "Paused"
     INTERRUPTED = "Interrupted"
 
@@ -35,6 +37,10 @@ class Observer(Protocol):
 def train(run: Run, observer: Observer, pause_at: int | None = None) -> Ending:
     """Take steps until there is a reason to end. The run is saved, unless it diverged."""
     settings, progress = run.settings, run.progress
+    if pause_at is not None and pause_at <= progress.step:
+        raise UsageError(f"The run is already at step {progress.step:,}. Raise --pause-at.")
+    if _complete(run):
+        return Ending.ALREADY_OVER
     deadline = time.monotonic() + 60 * (settings.minutes or math.inf)
     next_plot = time.monotonic() + PLOT_SECONDS
     eval_every = settings.eval_every or _cheap_interval(run)
@@ -46,11 +52,11 @@ def train(run: Run, observer: Observer, pause_at: int | None = None) -> Ending:
             if progress.step % eval_every == 0 or progress.step == run.total_steps or out_of_time:
                 measurement.val_loss = run.evaluate()
             run.log.add(measurement)
-            observer.stepped(measurement)
 
             milestone = progress.step % settings.save_every == 0
-            if milestone or progress.best_step == progress.step:
-                run.save()
+            if milestone or progress.best_step == progress.step or interrupted.is_set():
+                run.save()  # first, for the observer's terminal may have been closed
+            observer.stepped(measurement)
             if _complete(run):
                 continue
             if interrupted.is_set():
@@ -87,7 +93,7 @@ def _cheap_interval(run: Run) -> int:
 
 @contextmanager
 def _interruption() -> Iterator[threading.Event]:
-    """Ctrl-C or SIGTERM lets the step finish, so that it can be saved. A second one does not."""
+    """Ctrl-C, a kill or a hang-up lets the step finish and be saved. A second one does not."""
     asked = threading.Event()
 
     def handle(*_: object) -> None:
@@ -95,7 +101,10 @@ def _interruption() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         asked.set()
 
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield asked
     finally:
@@ -114,5 +123,5 @@ def _divergence_explained(run: Run) -> Iterator[None]:
         )
         raise Diverged(
             f"Training diverged after step {run.progress.step:,}: {error}. "
-            f"{kept} in {run.folder.path}. Start again with a lower --lr."
+            f"{kept} in {run.folder.path}. Start again with a lower --lr and a new --out."
         ) from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Run:
     options: Options
     trainer: Trainer
     optimizer: Optimizer
+    notes: list[str] = field(default_factory=list)  # for the user, at the start
 
     @property
     def tokens_per_step(self) -> int:

@@ -17,6 +17,7 @@ import fcntl
 import itertools
 import json
 import os
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -33,6 +34,9 @@ from harness.sources import runs
 from harness.text.tokenizer import Tokenizer
 from harness.trainer import Buffer, Trainer
 from harness.training.settings import TrainingSettings
+
+# What saves leave behind. Anything else in the folder is the user's.
+OURS = re.compile(r"checkpoints/step-\d+|state/(step-\d+\.safetensors|\.tmp\w+)|\.\w+\.partial")
 
 
 @dataclass
@@ -51,7 +55,8 @@ class Progress:
 class RunFolder:
     """Locked while it is open, so that two trainings cannot share it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, made: bool = False) -> None:
+        self._made = made
         self.path, self.data, self.metrics = path, path / "data", path / "metrics.jsonl"
         self._descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -62,20 +67,18 @@ class RunFolder:
 
     @classmethod
     def create(cls, path: Path | None) -> RunFolder:
-        if path is None:
-            stamp = time.strftime("%Y%m%d-%H%M%S")
-            for number in itertools.count(1):
-                path = Path("runs", stamp if number == 1 else f"{stamp}-{number}")
-                with suppress(FileExistsError):
-                    path.mkdir(parents=True)
-                    break
-        assert path is not None
+        path = path or _new_folder()
+        try:
+            path.mkdir(parents=True)
+            made = True
+        except FileExistsError:
+            made = False
+        # Only now is it certain which folder the path means: it may go through "new/..".
         if (path / runs.RECORD).exists():
             raise UsageError(f"{path} holds a run. Go on with --resume {path}, or change --out.")
-        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        if not path.is_dir() or any(path.iterdir()):
             raise UsageError(f"{path} exists already. Give --out a new or empty folder.")
-        path.mkdir(parents=True, exist_ok=True)
-        return cls(path)
+        return cls(path, made)
 
     @classmethod
     def open(cls, path: Path) -> RunFolder:
@@ -83,6 +86,11 @@ class RunFolder:
             raise UsageError(
                 f"There is no run to resume in {path}. Name the folder that holds {runs.RECORD}."
             )
+        for link in (path / "best", path / "latest"):
+            if link.exists() and not link.is_symlink():
+                raise UsageError(
+                    f"{link} is a copy in place of a link, and would go stale. Move or delete it."
+                )
         return cls(path)
 
     def close(self) -> None:
@@ -90,10 +98,11 @@ class RunFolder:
 
     def discard(self) -> None:
         """Undo ``create``, after a start that failed."""
-        for entry in self.path.iterdir():
-            _remove(entry)
-        with suppress(OSError):
-            self.path.rmdir()
+        for name in (runs.RECORD, "checkpoints", "state", self.data.name, self.metrics.name):
+            _remove(self.path / name)
+        if self._made:
+            with suppress(OSError):
+                self.path.rmdir()
 
     def read(self) -> tuple[TrainingSettings, Progress]:
         record = runs.read_record(self.path)
@@ -162,9 +171,16 @@ class RunFolder:
                 link.replace(self.path / name)
         if progress.saved_step is not None:
             kept["moments"] = self._moments_file(progress.saved_step)
-        for pattern in ("checkpoints/step-*", "state/step-*", "state/.tmp*", ".*.partial"):
-            for path in set(self.path.glob(pattern)) - set(kept.values()):
-                _remove(path)
+        for folder in (self.path, self.path / "checkpoints", self.path / "state"):
+            for path in set(folder.iterdir()) - set(kept.values()):
+                if OURS.fullmatch(path.relative_to(self.path).as_posix()):
+                    _remove(path)
+
+
+def _new_folder() -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    names = (stamp if number == 1 else f"{stamp}-{number}" for number in itertools.count(1))
+    return next(path for name in names if not (path := Path("runs", name)).exists())
 
 
 def _moments(trainer: Trainer) -> dict[str, Buffer]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,10 +77,14 @@ class TrainingSettings(DataSettings):
 
     def resumed(self, given: Mapping[str, Any]) -> TrainingSettings:
         given = _with_absolute_paths(given)
+        if "steps" in given:
+            given.setdefault("minutes", None)  # a length takes the place of an earlier time limit
+        current = vars(self) | {"kv_heads": self.kv_heads or self.heads}
         for name in given.keys() - ADJUSTABLE - DATA_PLACES:
-            if given[name] != getattr(self, name):
+            if given[name] != current[name]:
+                was = "unset" if current[name] is None else current[name]
                 raise UsageError(
-                    f"The run was started with {flag(name)} {getattr(self, name)}, and cannot go "
+                    f"The run was started with {flag(name)} {was}, and cannot go "
                     f"on with {given[name]}. Leave the flag out, or start a new run."
                 )
         return dataclasses.replace(self, **given)
@@ -101,6 +106,7 @@ def _with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
     """So that the run resumes from any working folder."""
     absolute = dict(given)
     for name in given.keys() & {*DATA_PLACES, "tokenizer"}:
-        if name in DATA_PLACES or (given[name] != "char" and Path(given[name]).exists()):
-            absolute[name] = str(Path(given[name]).absolute())
+        path = Path(os.path.expanduser(given[name]))  # noqa: PTH111 (Path's can raise)
+        if name in DATA_PLACES or (given[name] != "char" and path.exists()):
+            absolute[name] = str(path.absolute())
     return absolute

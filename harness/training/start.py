@@ -124,7 +124,14 @@ def _assemble(
 
     log = stack.enter_context(closing(MetricsLog(folder.metrics, progress.metrics_bytes)))
     run = Run(settings, progress, folder, log, data, backend, options, trainer, optimizer)
-    progress.total_steps = settings.steps or progress.total_steps or _plan_steps(run)
+    run.notes += data.notes
+    planned = progress.total_steps
+    progress.total_steps = settings.steps or planned or _plan_steps(run)
+    if planned and planned != progress.total_steps:
+        run.notes.append(
+            f"The learning-rate schedule was {planned:,} steps long, and is now refitted to "
+            f"{progress.total_steps:,}. (--pause-at splits a run without changing it.)"
+        )
     if progress.total_steps < progress.step:
         raise UsageError(f"The run has already taken {progress.step:,} steps. Raise --steps.")
     return run

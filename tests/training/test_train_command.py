@@ -137,6 +137,9 @@ def test_samples_from_a_sorted_list_are_whole_names():
         (["--resume", "run", "--steps", 1], "already taken 2 steps"),
         (["--out", "run"], "holds a run"),
         (["--out", "."], "exists already"),
+        (["--out", "absent/../run"], "holds a run"),
+        (["--out", "absent/..", "--dataset", "missing.txt"], "exists already"),
+        (["--resume", "run", "--pause-at", 1], "already at step 2"),
         (["--out", "new", "--dataset", "missing.txt"], "missing.txt"),
         (["--out", "new", "--dim", 30], "multiple of n_heads"),
         (["--out", "new", "--backend", "quant_int8"], "These can: c_ref, numba, pure_python"),
@@ -150,6 +153,21 @@ def test_a_mistake_is_refused_and_nothing_is_lost(flags, message):
     assert before == (weights("run"), Path("run/run.json").read_bytes(), metrics("run"))
     assert not Path("new").exists()
     assert "Finished at step 4" in harness("train", "--resume", "run").stderr
+
+
+def test_a_users_files_in_the_run_are_left_alone_and_a_copied_link_is_noticed():
+    train("--out", "run", "--steps", 2)
+    kept = shutil.copytree("run/best", "run/checkpoints/step-000002-keep")
+    assert "Nothing to do" in harness("train", "--resume", "run", "--kv-heads", 2).stderr
+    assert "refitted to 4" in harness("train", "--resume", "run", "--steps", 4).stderr
+    assert Path(kept, "model.safetensors").exists()
+    shutil.copytree("run", "copy")
+    assert "would go stale" in harness("train", "--resume", "copy", status=1).stderr
+
+
+def test_the_working_folder_can_be_the_data_set():
+    first, second = (harness("train", "--dataset", ".", *SMALL, "--steps", 1) for _ in range(2))
+    assert weights(first.stdout.strip()) == weights(second.stdout.strip())
 
 
 def test_a_full_disk_leaves_the_previous_save_intact(monkeypatch):

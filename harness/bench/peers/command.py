@@ -46,8 +46,10 @@ class Command:
 
 
 def failure(what: str, output: str) -> BackendError:
-    """``what`` went wrong, with the last line that the program wrote."""
-    last_line = _FOLDERS.sub("", output.strip().rpartition("\n")[2])[:200]
+    """``what`` went wrong, with the program's last line, or the assertion above a backtrace."""
+    lines = output.strip().split("\n")
+    telling = next((line for line in lines if "assert" in line.lower()), lines[-1])
+    last_line = _FOLDERS.sub("", telling)[:200]
     return BackendError(f"The program {what}" + (f": {last_line}" if last_line else "."))
 
 

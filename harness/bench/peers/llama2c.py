@@ -91,7 +91,9 @@ class _Runs(Session):
                 raise Unsupported(f"its greedy text ends after {end.tokens} of {steps} tokens")
             start = next(arrival for arrival in watched.arrivals if arrival.tokens >= untimed)
             if end.tokens - start.tokens >= enough:
-                return Timing(end.tokens - start.tokens, end.seconds - start.seconds)
+                return Timing(
+                    end.tokens - start.tokens, end.seconds - start.seconds, own_clock=False
+                )
         speeds = _OWN_SPEED.findall(watched.stdout + watched.stderr)
         if workload.depth or not speeds or not float(speeds[-1]):
             raise Unsupported("its tokens arrive all at once; flush stdout after each")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from harness.errors import UsageError
+from harness.sources.runs import RECORD
 
 PIECE = 1 << 16  # characters
 LONGEST_RECORD = 16_000_000  # characters: a line of JSON has to be parsed whole
@@ -79,7 +80,7 @@ def _files(path: Path) -> Iterator[Path]:
     mode = path.stat().st_mode
     if stat.S_ISDIR(mode):
         for child in sorted(path.iterdir()):
-            if not child.name.startswith("."):
+            if not (child.name.startswith(".") or (child / RECORD).is_file()):  # nor runs
                 yield from _files(child)
     elif stat.S_ISREG(mode):
         yield path
