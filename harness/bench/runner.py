@@ -117,7 +117,7 @@ class Benchmark:
         for number, group in enumerate(groups):
             self._measure_limits(model, group)
             self._load_and_check(model, group, referee)
-            for kind in self._plan.kinds:
+            for kind in kinds:
                 self._time(model, group, kind)
                 for entrant in group:
                     entrant.cells[kind].group = number
