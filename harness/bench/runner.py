@@ -116,7 +116,8 @@ class Benchmark:
         referee = Referee(model.open())
         for number, group in enumerate(groups):
             self._measure_limits(model, group)
-            self._load_and_check(model, group, referee)
+            check = self._load_and_check_losses if "train" in kinds else self._load_and_check
+            check(model, group, referee)
             for kind in kinds:
                 self._time(model, group, kind)
                 for entrant in group:
@@ -177,8 +178,8 @@ class Benchmark:
 
 def _set_ceilings(entrant: Entrant, model: BenchModel, limit: Limit) -> None:
     for kind, cell in entrant.cells.items():
-        # An int8 prompt is bound by arithmetic whose peak is not measured.
-        if cell.samples and (limit.flops or kind != "prefill"):
+        # An int8 prompt or step is bound by arithmetic whose peak is not measured.
+        if cell.samples and (limit.flops or kind not in ("prefill", "train")):
             cell.ceiling_tokens_per_s = limit.ceiling(model.config, entrant.workloads[kind])
 
 
