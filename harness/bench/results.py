@@ -18,7 +18,7 @@ NOISY_SPREAD = 0.05
 CONTENDED_CORES = 0.25
 
 Status = Literal["ok", "skipped", "failed"]
-FOLDERS = re.compile(r"(?<![\w.~/])/(?:[^/\s:'\"]+/)+")
+FOLDERS = re.compile(r"(?<![\w.~/])/(?:[^/\s:'\"]+/)+|/(?:[^/\s:'\"]+/){3,}")
 
 
 @dataclass(kw_only=True)
