@@ -27,6 +27,7 @@ from harness.trainer import Trainer
 
 Precision = Literal["float32", "int8"]
 CacheType = Literal["float32", "float16"]
+TrainingPrecision = Literal["float32", "bf16"]  # of the inputs of matrix products
 Wanted = Literal["none", "last", "all"]  # the tokens of a feed whose logits are returned
 Feed = tuple["Cache", Sequence[int], Wanted]
 Floats = Any  # contiguous float32 values behind the buffer protocol: array("f"), ndarray...
@@ -38,6 +39,7 @@ class Options:
 
     threads: int = 1
     cache: CacheType = "float32"  # of keys and values; one of the backend's cache_types
+    training_precision: TrainingPrecision = "float32"  # one of the backend's training_precisions
 
 
 class Backend(ABC):
@@ -63,6 +65,10 @@ class Backend(ABC):
     def trainer(self, checkpoint: Checkpoint, options: Options) -> Trainer:
         """Optional: start training from these weights."""
         raise BackendError(f"The backend {self.name} cannot train.")
+
+    def training_precisions(self) -> tuple[TrainingPrecision, ...]:
+        """Those that its trainer offers on this CPU. Weights and sums are float32 in all."""
+        return ("float32",)
 
     @property
     def trains(self) -> bool:
