@@ -27,6 +27,8 @@ from harness.text.tokenizer import END_OF_TURN, Tokenizer
 LLAMA2C_VERSIONS = {"llama2c": 0, "llama2c-v1": 1, "llama2c-int8": 2}
 FORMATS = (*LLAMA2C_VERSIONS, "hf", "gguf", "gguf-q8_0")
 
+_QUANTISATION = re.compile(r"(?<![a-z0-9])i?q[1-8]_(?:[01]|k(?:_[sml])?|x*s|m|nl)(?![a-z0-9])")
+
 # What a Hugging Face folder may hold and still be replaced.
 _MODEL_FILE = re.compile(
     r"(generation_|tokenizer_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
@@ -38,6 +40,11 @@ def format_for(destination: Path) -> str:
     """The format that a name suggests."""
     name = destination.name.lower()
     if name.endswith(".gguf"):
+        if "q8_0" not in name and (other := _QUANTISATION.search(name)):
+            raise UsageError(
+                f"The name says {other[0].upper()}, but the only quantised GGUF written here is "
+                "Q8_0. Name it so, or write a plain .gguf and give that to llama-quantize."
+            )
         return "gguf-q8_0" if "q8_0" in name else "gguf"
     if name.endswith(".bin"):
         return "llama2c"
