@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
+from numbers import Integral
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -78,8 +80,11 @@ class Model:
         self, messages: Messages, *, template: str | None = None, **settings: Unpack[Keywords]
     ) -> TextStream:
         """The reply to messages such as ``{"role": "user", "content": "Hi"}``, piece by piece."""
+        from harness.text.chat import chat_ids
+
         checked = Settings.from_keywords(settings, reply=True)
-        return TextStream(self._engine, self._reply(messages, template, checked))
+        ids = chat_ids(self.tokenizer, _listed(messages), template)
+        return TextStream(self._engine, self._continue(ids, checked, reply=True))
 
     def generate_batch(
         self,
@@ -114,19 +119,28 @@ class Model:
     ) -> Iterator[Completion]:
         """Results in order, for any number of rows that each hold ``prompt`` or ``messages``."""
         from harness.generation.batch import run_batch
+        from harness.text.chat import ChatTemplate
 
-        if not (isinstance(batch_size, int) and batch_size > 0):
+        if not (isinstance(batch_size, Integral) and batch_size > 0):
             raise UsageError(f"batch_size must be a whole number from 1 up, not {batch_size!r}.")
         plain, chatting = (Settings.from_keywords(settings, reply) for reply in (False, True))
         # A fault in the settings is raised here, rather than once in every row.
         first_seed = self._continue([0], plain).seed
+        chat_template = lru_cache(lambda: ChatTemplate(self.tokenizer, template))
+        if template is not None:
+            chat_template()
 
         def start(row: Any, seed: int) -> Continuation:
-            if not isinstance(row, Mapping) or ("prompt" in row) == ("messages" in row):
+            # A table that is exported as rows has null in the column that a row does not use.
+            prompt, messages = (
+                row.get(key) if isinstance(row, Mapping) else None for key in ("prompt", "messages")
+            )
+            if (prompt is None) == (messages is None):
                 raise UsageError('A row must be an object with either "prompt" or "messages".')
-            if "prompt" in row:
-                return self._continue(row["prompt"], replace(plain, seed=seed))
-            return self._reply(row["messages"], template, replace(chatting, seed=seed))
+            if prompt is not None:
+                return self._continue(prompt, replace(plain, seed=seed))
+            ids = chat_template().ids(_listed(messages))
+            return self._continue(ids, replace(chatting, seed=seed), reply=True)
 
         return run_batch(self._engine, _many(rows), start, first_seed, batch_size)
 
@@ -141,11 +155,6 @@ class Model:
 
     def _continue(self, prompt: Prompt, settings: Settings, reply: bool = False) -> Continuation:
         return Continuation(prompt, settings, self.tokenizer, self.config, reply=reply)
-
-    def _reply(self, messages: Any, template: str | None, settings: Settings) -> Continuation:
-        from harness.text.chat import chat_ids
-
-        return self._continue(chat_ids(self.tokenizer, messages, template), settings, reply=True)
 
     def close(self) -> None:
         """Free the weights, caches and threads. This also happens when the model is collected."""
@@ -162,3 +171,7 @@ def _many(items: Iterable[Any]) -> Iterable[Any]:
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise UsageError(f"A batch takes a list, not one {type(items).__name__}. Put it in [ ].")
     return items
+
+
+def _listed(messages: Any) -> Any:
+    return list(messages) if isinstance(messages, Iterator) else messages

@@ -162,7 +162,8 @@ class LogitBias(Sampler):
             _require("A token in logit_bias", token, 0, 2**31, Integral)
             _require("A value in logit_bias", value, -math.inf, 1e30)
         self._tokens = np.array(list(bias), np.intp)
-        self._values = np.array(list(bias.values()), np.float32)
+        with np.errstate(over="ignore"):  # below float32's range is a ban
+            self._values = np.array(list(bias.values()), np.float32)
 
     def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
         if (highest := self._tokens.max(initial=0)) >= len(logits):

@@ -13,8 +13,11 @@ import click
 
 from harness.cli.options import MAX_PROMPT_BYTES
 from harness.cli.output import as_record, print_pieces, remark, remark_on_full_context
+from harness.errors import UsageError
 from harness.generation.continuation import Completion
 from harness.model import Model
+
+HOW_TO_WRITE = 'Write one object on each line, such as {"prompt": "..."}.'
 
 
 def run_samples(
@@ -48,6 +51,8 @@ def run_prompts(model: Model, file: BinaryIO, **keywords: Any) -> None:
         prompt = row.get("prompt") if isinstance(row, dict) else None
         record = as_record(done, prompt if isinstance(prompt, str) else "")
         click.echo(json.dumps({"line": number} | record | {"error": error}))
+    if not tally.texts:
+        raise UsageError(f"The --prompts file has no rows. {HOW_TO_WRITE}")
     tally.finish()
 
 
@@ -62,11 +67,20 @@ def _read_rows(file: BinaryIO) -> Iterable[tuple[int, Any, str | None]]:
             continue
         try:
             if text := line.decode("utf-8-sig").strip():
-                yield number, json.loads(text), None
+                row = json.loads(text)
+                problem = f"The line is not a JSON object. {HOW_TO_WRITE}"
+                yield number, row, None if isinstance(row, dict) else problem
         except UnicodeDecodeError:
             yield number, None, "The line is not UTF-8 text. Save the file as UTF-8."
         except (ValueError, RecursionError) as error:
-            yield number, None, f'The line is not JSON ({error}). Write {{"prompt": "..."}}.'
+            yield number, None, f"The line is not JSON ({_cause(error)}). {HOW_TO_WRITE}"
+
+
+def _cause(error: Exception) -> str:
+    """json's own message would call every line the first."""
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg}: column {error.pos + 1}"
+    return str(error)
 
 
 class _Tally:
@@ -74,11 +88,11 @@ class _Tally:
 
     def __init__(self, model: Model) -> None:
         self._model, self._start = model, time.perf_counter()
-        self._texts = self._tokens = self._failures = 0
+        self.texts = self._tokens = self._failures = 0
         self._filled_context = False
 
     def add(self, done: Completion, label: str, error: str | None) -> None:
-        self._texts += 1
+        self.texts += 1
         self._tokens += len(done.tokens)
         self._filled_context |= done.finish_reason == "context"
         if error:
@@ -91,4 +105,4 @@ class _Tally:
         if self._tokens:
             remark(f"achieved tok/s: {self._tokens / (time.perf_counter() - self._start):.1f}")
         if self._failures:
-            raise click.ClickException(f"{self._failures:,} of {self._texts:,} texts failed.")
+            raise click.ClickException(f"{self._failures:,} of {self.texts:,} texts failed.")

@@ -66,7 +66,9 @@ def prompt_text(prompt: str | None, prompt_file: BinaryIO | None, no_escape: boo
         return (prompt or "") if no_escape else expand_escapes(prompt or "")
     if prompt is not None:
         raise click.UsageError("Give -i or -f, not both.")
-    return read_text(prompt_file)
+    if not (text := read_text(prompt_file)):
+        click.echo("Warning: the -f file is empty.", err=True)
+    return text
 
 
 def read_text(file: BinaryIO) -> str:

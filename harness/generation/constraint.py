@@ -54,7 +54,8 @@ class Constraint(Sampler):
 
     def _require_sound(self, problem: str) -> None:
         if self._matcher.is_error():
-            raise UsageError(f"{problem}: {self._matcher.get_error().strip():.500}")
+            cause = self._matcher.get_error().replace("<non-verbose/>", "").strip()
+            raise UsageError(f"{problem}: {cause:.500}")
 
 
 def _grammar(settings: Settings) -> tuple[str, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypedDict
 
@@ -54,6 +54,8 @@ def prompt_ids(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> list[int
         prompt = tokenizer.encode(prompt) or tokenizer.encode("", bos=True)
     elif isinstance(prompt, bytes | bytearray):
         raise UsageError("The prompt is bytes. Decode it to text, or pass a list of token ids.")
+    elif not isinstance(prompt, Iterable) or isinstance(prompt, Mapping):
+        raise UsageError(f"The prompt must be text or a list of token ids, not {prompt!r:.80}.")
     ids = config.token_ids(prompt)
     require_fit(ids, config)
     return ids
@@ -71,7 +73,8 @@ class Continuation:
         capacity: int | None = None,  # of its cache, if that is less than the context
     ) -> None:
         self.prompt = prompt_ids(prompt, tokenizer, config)
-        self.seed = int.from_bytes(os.urandom(4)) >> 1 if settings.seed is None else settings.seed
+        seed = settings.seed
+        self.seed = int.from_bytes(os.urandom(4)) >> 1 if seed is None else int(seed)
         self.tokens: list[int] = []  # new ones, without the stop token
         self.pieces: list[str] = []
         self.logprobs: list[Logprob] | None = None if settings.logprobs is None else []
@@ -90,7 +93,7 @@ class Continuation:
         self._at_limit: FinishReason = "length" if self._limit == most else "context"
         self._settings = settings
         self._bos_id, self._stop_ids = tokenizer.bos_id, tokenizer.stop_ids
-        self._random = Xorshift(int(self.seed))
+        self._random = Xorshift(self.seed)
         # A constraint governs every byte of the text, so there no leading space is dropped.
         self._decoder = StreamDecoder(tokenizer, at_start=not settings.constrained)
         if not (settings.constrained or reply):

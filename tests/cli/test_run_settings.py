@@ -77,3 +77,31 @@ def test_a_plain_prompt_on_a_chat_model_mentions_chat(tiny_model, prompt, mentio
 )
 def test_a_misused_flag_is_named(tiny_model, flags):
     assert flags[0] in harness("run", tiny_model, *flags, status=2).stderr
+
+
+def test_a_null_in_a_row_counts_as_a_missing_key(tiny_model):
+    run = ["run", tiny_model, "--max-tokens", 3, "-s", 1, "--prompts", "-"]
+    rows = [{"prompt": "a"}, {"messages": [{"role": "user", "content": "a"}]}]
+    padded = [{"prompt": None, "messages": None} | row for row in rows]
+    plain, with_nulls = (
+        harness(*run, stdin="\n".join(map(json.dumps, each))).stdout for each in (rows, padded)
+    )
+    assert with_nulls == plain
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ("", "no rows"),
+        ("\n \n", "no rows"),
+        ('[{"prompt": "a"}]', "not a JSON object. Write one object on each line"),
+        ('\n{"prompt": "a"},', "Line 2: The line is not JSON (Extra data: column 16)"),
+        ('{"prompt": 12}', "must be text or a list of token ids, not 12"),
+    ],
+)
+def test_a_prompts_file_that_gives_no_text_says_why(tiny_model, rows, cause):
+    assert cause in harness("run", tiny_model, "--prompts", "-", stdin=rows, status=1).stderr
+
+
+def test_an_empty_prompt_file_is_pointed_out(tiny_model):
+    assert "-f file is empty" in harness("run", tiny_model, "-f", "-", stdin="").stderr

@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 
 import harness
@@ -58,10 +59,23 @@ def test_rows_are_read_only_as_they_are_needed(model, row):
     assert next(read) < 100
 
 
-@pytest.mark.parametrize("bad", [{"batch_size": 0}, {"regex": "("}, {"logit_bias": {999: 1}}])
+@pytest.mark.parametrize(
+    "bad", [{"batch_size": 0}, {"regex": "("}, {"logit_bias": {999: 1}}, {"template": "absent"}]
+)
 def test_a_mistake_that_concerns_every_row_is_raised(model, bad):
     with pytest.raises(harness.HarnessError):
-        model.generate_batch(["a"], **bad)
+        model.stream_batch([{"prompt": "a"}], **bad)
+
+
+def test_numpy_integers_serve_as_seed_and_batch_size(model):
+    done = model.generate_batch(["a"] * 2, seed=np.int64(2**63 - 1), batch_size=np.int64(2))
+    assert [each.seed for each in done] == [2**63 - 1, 2**63]
+
+
+def test_messages_may_come_from_a_generator(model):
+    messages, settings = [{"role": "user", "content": "a"}], {"seed": 1, "max_tokens": 3}
+    (done,) = model.chat_batch([iter(messages)], **settings)
+    assert done.text == "".join(model.chat(messages, **settings))
 
 
 def test_one_string_is_not_taken_for_a_batch_of_characters(model):

@@ -155,3 +155,11 @@ def test_sliding_goes_on_from_bos_and_the_latest_half(model):
     assert len(tokens) == 60
     assert tokens[2:12] == finished(model.generate(recent, max_tokens=10, temperature=0)).tokens
     assert model.generate_batch([prompt], max_tokens=60, **settings)[0].tokens == tokens
+
+
+def test_a_bias_below_the_range_of_float32_bans_a_token_quietly(tmp_path, recwarn):
+    script = [BOS, *byte_tokens(b"a")]
+    with harness.load(write_scripted(tmp_path, script)) as model:
+        stream = model.generate(temperature=0, max_tokens=1, logit_bias={script[1]: -1e300})
+        assert finished(stream).tokens == [0]  # the first of the equal rest
+    assert not recwarn
