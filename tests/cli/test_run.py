@@ -162,3 +162,16 @@ def test_running_a_local_file_imports_nothing_heavy(tiny_model):
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "numpy" in imported
     assert not imported & {"huggingface_hub", "rich", "tokenizers", "numba", "torch", "tabulate"}
+
+
+@pytest.mark.parametrize("quota", [[], [0.5]], ids=["cores", "quota"])
+def test_more_threads_than_can_run_are_not_started(tiny_model, monkeypatch, quota):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1}, raising=False)
+    monkeypatch.setattr("harness.cores.cpu_quotas", lambda: quota)
+    described = harness("run", tiny_model, "-j", 16, "-pc", 1).stderr
+    assert f"threads: {1 if quota else 2}\n" in described
+
+
+def test_a_typed_byte_token_is_six_characters_and_a_generated_one_is_a_newline(tmp_path):
+    model = write_scripted(tmp_path, [*byte_tokens(b">\n"), EOS])
+    assert harness("run", model, "-t", 0, "-i", "<0x0A>").stdout == "<0x0A>\n\n"

@@ -99,3 +99,16 @@ def test_opening_and_dropping_ten_thousand_sequences_leaves_memory_flat(model):
         assert memory_after(10_000) - before < 2 << 20  # keeping them takes over 40 MB
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("length", [7, 8, 9, 17])
+def test_a_prompt_in_chunks_of_eight_gives_the_logits_of_single_tokens(
+    model, passes, monkeypatch, length
+):
+    monkeypatch.setattr("harness.generation.history.chunk_size", lambda config: 8)
+    tokens, singly = list(range(3, 3 + length)), model.sequence()
+    chunked = model.sequence().feed(tokens)
+    assert passes == [[len(tokens[start : start + 8])] for start in range(0, length, 8)]
+    for token in tokens:
+        singly.feed([token])
+    np.testing.assert_allclose(chunked, singly.logits, rtol=0, atol=1e-5)
