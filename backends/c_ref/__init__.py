@@ -1,10 +1,11 @@
 """Float32 arithmetic in C."""
 
 from harness.checkpoint import Checkpoint
-from harness.contracts import Backend, Engine, Options
+from harness.contracts import Backend, Engine, Options, TrainingPrecision
+from harness.errors import BackendError
 from harness.hookspecs import hookimpl
 from harness.trainer import Trainer
-from harness_backends.native import NativeBackend
+from harness_backends.native import NativeBackend, kernel_sets
 from harness_backends.native.probe import NativeProbe
 
 
@@ -24,7 +25,21 @@ class CRef(NativeBackend):
         from harness_backends.c_ref.trainer import NativeTrainer
         from harness_backends.native.engine import start_runtime
 
-        return NativeTrainer(checkpoint, start_runtime(self.kernels(), options.threads))
+        if options.training_precision not in self.training_precisions():
+            raise BackendError(
+                f"The {self.kernels()} kernels cannot train in {options.training_precision}. "
+                "Use float32."
+            )
+        runtime = start_runtime(self.kernels(), options.threads)
+        return NativeTrainer(checkpoint, runtime, options.training_precision == "bf16")
+
+    def training_precisions(self) -> tuple[TrainingPrecision, ...]:
+        if self.unavailable():
+            return ("float32",)
+        from harness_backends.native._native import lib
+
+        has_bf16 = lib.kernel_set_has_bf16(kernel_sets()[self.kernels()])
+        return ("float32", "bf16") if has_bf16 else ("float32",)
 
 
 @hookimpl

@@ -14,7 +14,7 @@ TOKENS_PER_PASS = 512
 
 
 class NativeTrainer(Trainer):
-    def __init__(self, checkpoint: Checkpoint, runtime: Pointer) -> None:
+    def __init__(self, checkpoint: Checkpoint, runtime: Pointer, bf16: bool) -> None:
         super().__init__(checkpoint)
         config, starts = self.config, {name: span.start for name, span in self.spans.items()}
         cos, sin = checkpoint.rope_tables()
@@ -28,7 +28,7 @@ class NativeTrainer(Trainer):
         self._memory = {name: ffi.from_buffer("float[]", array) for name, array in arrays.items()}
         self._memory["layers"] = ffi.new("LayerOffsets[]", layers)
         self._learner = learner = ffi.new("Learner *", self._memory)
-        learner.shape = shape_of(config)
+        learner.shape, learner.bf16 = shape_of(config), bf16
         learner.embedding, learner.final_norm = starts["embedding"], starts["final_norm"]
         learner.classifier = starts.get("classifier", learner.embedding)
 

@@ -52,6 +52,7 @@ typedef struct {
 /* Kernel sets are numbered from the most preferred. The name is NULL past the last. */
 const char *kernel_set_name(int set);
 bool kernel_set_supported(int set);
+bool kernel_set_has_bf16(int set);
 
 /* Threads and scratch memory, for one caller at a time. NULL if either ran out. */
 typedef struct Runtime Runtime;
@@ -94,6 +95,7 @@ typedef struct {
     size_t embedding, final_norm, classifier;
     const LayerOffsets *layers;
     const float *rope_cos, *rope_sin, *rope_negated_sin;
+    bool bf16; /* round the inputs of the weights' products; the kernel set must have it */
 } Learner;
 
 /* As harness.trainer.AdamStep. */

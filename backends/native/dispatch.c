@@ -7,6 +7,7 @@
 
 extern const FloatKernels floats_portable, floats_avx2, floats_avx512, floats_neon;
 extern const Int8Kernels int8_portable, int8_avx2, int8_vnni, int8_dotprod;
+extern const MatrixKernels matrices_bf16;
 
 static bool always(void) { return true; }
 
@@ -17,6 +18,7 @@ static bool has_avx2(void) {
 }
 static bool has_avx512(void) { return has_avx2() && __builtin_cpu_supports("avx512f"); }
 static bool has_vnni(void) { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+static bool has_bf16(void) { return has_vnni() && __builtin_cpu_supports("avx512bf16"); }
 #elif defined(__aarch64__) && defined(__linux__)
 static bool has_dotprod(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 #elif defined(__aarch64__) && defined(__APPLE__)
@@ -27,16 +29,18 @@ static bool has_dotprod(void) { return false; }
 
 const KernelSet kernel_sets[] = {
 #if defined(__x86_64__)
-    {"avx512_vnni", has_vnni, &floats_avx512, &int8_vnni},
-    {"avx512", has_avx512, &floats_avx512, &int8_avx2},
-    {"avx2", has_avx2, &floats_avx2, &int8_avx2},
+    {"avx512_bf16", has_bf16, &floats_avx512, &int8_vnni, &matrices_bf16},
+    {"avx512_vnni", has_vnni, &floats_avx512, &int8_vnni, NULL},
+    {"avx512", has_avx512, &floats_avx512, &int8_avx2, NULL},
+    {"avx2", has_avx2, &floats_avx2, &int8_avx2, NULL},
 #elif defined(__aarch64__)
-    {"neon_dotprod", has_dotprod, &floats_neon, &int8_dotprod},
-    {"neon", always, &floats_neon, &int8_portable},
+    {"neon_dotprod", has_dotprod, &floats_neon, &int8_dotprod, NULL},
+    {"neon", always, &floats_neon, &int8_portable, NULL},
 #endif
-    {"portable", always, &floats_portable, &int8_portable},
+    {"portable", always, &floats_portable, &int8_portable, NULL},
     {0},
 };
 
 const char *kernel_set_name(int set) { return kernel_sets[set].name; }
 bool kernel_set_supported(int set) { return kernel_sets[set].supported(); }
+bool kernel_set_has_bf16(int set) { return kernel_sets[set].bf16; }

@@ -15,6 +15,7 @@ typedef struct {
     size_t out_stride, x_stride;      /* 32-bit words from one token to the next */
     size_t panel_bytes, column_bytes; /* from one panel to the next, and one column to the next */
     bool resume;                      /* continue the sums that are in out */
+    bool distant_out;                 /* out is unlikely to be in a cache, so prefetch it */
     ptrdiff_t ahead;                  /* prefetch the panels that lie this many bytes further on */
 } Product;
 
@@ -23,8 +24,26 @@ typedef struct {
     float max, sum;
 } Softmax;
 
+/* A float32 matrix (rows, depth), stored row by row, or else column by column. */
+typedef struct {
+    const float *values;
+    size_t stride;
+    int rows, depth;
+    bool transposed;
+} Operand;
+
+/* A product for matrices that change at every step, and so are packed just before use. Packed
+ * depth is counted in 32-bit words, which hold one float32 or two bfloat16. */
+typedef struct {
+    int per_word;
+    void (*product)(const Product *product);
+    void (*pack_panels)(float *to, Operand from);              /* (panels, words, PANEL) */
+    void (*pack_rows)(float *to, size_t stride, Operand from); /* (rows, words), unpadded */
+} MatrixKernels;
+
 /* Vectors are padded to whole panels, except in `add`. */
 typedef struct {
+    MatrixKernels matrices;
     void (*add)(float *y, const float *x, int n);
     float (*sum_of_squares)(const float *x, int n);
     /* Adds to dx and to d_gains. */
@@ -80,6 +99,7 @@ typedef struct {
     bool (*supported)(void);
     const FloatKernels *floats;
     const Int8Kernels *int8;
+    const MatrixKernels *bf16; /* for training; may be NULL */
 } KernelSet;
 
 extern const KernelSet kernel_sets[];

@@ -13,6 +13,7 @@ Runtime *runtime_create(int kernel_set, int threads) {
         .floats = kernel_sets[kernel_set].floats,
         .training = &kernel_sets[kernel_set].floats->training,
         .int8 = kernel_sets[kernel_set].int8,
+        .bf16 = kernel_sets[kernel_set].bf16,
         .threads = threads,
         .pool = pool_create(threads),
     };

@@ -13,6 +13,7 @@ struct Runtime {
     const FloatKernels *floats;
     const TrainingKernels *training;
     const Int8Kernels *int8;
+    const MatrixKernels *bf16;
     int threads;
     Pool *pool;
     Scratch shared;     /* activations */

@@ -40,7 +40,7 @@ INLINE void product_of(const Product *p, NumberType type) {
     }
 }
 
-static void product(const Product *p) {
+static inline void product(const Product *p) {
     switch (p->type) {
     case FLOAT32: product_of(p, FLOAT32); break;
     case FLOAT16: product_of(p, FLOAT16); break;

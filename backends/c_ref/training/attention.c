@@ -5,9 +5,8 @@
 
 #include "../../native/attention.h"
 #include "projection.h"
-#include "transpose.h"
 
-enum { QUERIES = 24 }; /* in a block */
+enum { QUERIES = 32 }; /* in a block */
 
 /* One KV head of one sequence: a thread's item, and its scratch memory. */
 typedef struct {
@@ -63,6 +62,25 @@ static float *head_in(const Item *item, float *activation, int head, int positio
            (item->kv_head * item->group + head) * item->head_dim;
 }
 
+/* to (columns, rows) = from (rows, columns) */
+static void transpose(const Item *item, float *to, size_t to_stride, const float *from,
+                      size_t stride, int rows, int columns) {
+    item->job->runtime->training->matrices.pack_rows(to, to_stride,
+                                                     (Operand){from, stride, columns, rows, true});
+}
+
+static void pack_by_position(const Item *item, float *panels, float *activation) {
+    item->job->runtime->training->matrices.pack_panels(
+        panels, (Operand){kv_head_in(item, activation), kv_width(item->shape), item->time,
+                          item->head_dim, false});
+}
+
+static void pack_by_feature(const Item *item, float *panels, float *activation) {
+    item->job->runtime->training->matrices.pack_panels(
+        panels, (Operand){kv_head_in(item, activation), kv_width(item->shape), item->head_dim,
+                          item->time, true});
+}
+
 /* RoPE, with the scores' scale folded into the queries. Its gradient turns the other way. */
 static void rotate(const Item *item, Heads heads, const float *sines) {
     const FloatKernels *floats = item->job->runtime->floats;
@@ -102,7 +120,7 @@ static void sum_positions(const Item *item, float *out, const float *weights, co
 /* total (head_dim, positions so far) += the rows of x, summed with each position's weights. */
 static void sum_queries(const Item *item, float *total, const float *weights, const float *x,
                         int first, int rows) {
-    transpose(item->block, QUERIES, x, q_width(item->shape), rows, item->head_dim);
+    transpose(item, item->block, QUERIES, x, q_width(item->shape), rows, item->head_dim);
     Product product = packed_product(total, item->stride, item->block, QUERIES, item->head_dim,
                                      weights, divide_up(first + rows, PANEL), rows);
     product.panel_bytes = PANEL * sizeof(float);
@@ -124,11 +142,9 @@ static void compute_weights(const Item *item, const float *queries, int first, i
 static void forward_item(const void *argument, int index, int thread) {
     Item item = item_of(argument, index, thread);
     Heads heads = item.job->values;
-    size_t width = kv_width(item.shape);
     rotate(&item, heads, item.job->learner->rope_sin);
-    pack_rows(item.keys_by_position, kv_head_in(&item, heads.k), width, item.head_dim, item.time);
-    pack_columns(item.values_by_feature, kv_head_in(&item, heads.v), width, item.time,
-                 item.head_dim);
+    pack_by_position(&item, item.keys_by_position, heads.k);
+    pack_by_feature(&item, item.values_by_feature, heads.v);
     for (int head = 0; head < item.group; head++)
         for (int first = 0; first < item.time; first += QUERIES) {
             int rows = smaller(QUERIES, item.time - first);
@@ -142,9 +158,9 @@ static void backward_item(const void *argument, int index, int thread) {
     Item item = item_of(argument, index, thread);
     Heads heads = item.job->values, d = item.job->gradients;
     size_t width = kv_width(item.shape);
-    pack_rows(item.keys_by_position, kv_head_in(&item, heads.k), width, item.head_dim, item.time);
-    pack_rows(item.values_by_position, kv_head_in(&item, heads.v), width, item.head_dim, item.time);
-    pack_columns(item.keys_by_feature, kv_head_in(&item, heads.k), width, item.time, item.head_dim);
+    pack_by_position(&item, item.keys_by_position, heads.k);
+    pack_by_position(&item, item.values_by_position, heads.v);
+    pack_by_feature(&item, item.keys_by_feature, heads.k);
     memset(item.d_keys, 0, item.head_dim * item.stride * sizeof(float));
     memset(item.d_values, 0, item.head_dim * item.stride * sizeof(float));
 
@@ -165,8 +181,10 @@ static void backward_item(const void *argument, int index, int thread) {
                           item.keys_by_feature, first, rows);
         }
 
-    transpose(kv_head_in(&item, d.k), width, item.d_keys, item.stride, item.head_dim, item.time);
-    transpose(kv_head_in(&item, d.v), width, item.d_values, item.stride, item.head_dim, item.time);
+    transpose(&item, kv_head_in(&item, d.k), width, item.d_keys, item.stride, item.head_dim,
+              item.time);
+    transpose(&item, kv_head_in(&item, d.v), width, item.d_values, item.stride, item.head_dim,
+              item.time);
     rotate(&item, d, item.job->learner->rope_negated_sin);
 }
 

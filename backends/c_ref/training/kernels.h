@@ -2,6 +2,7 @@
  * ../../native/kernels.h says what each does. */
 #pragma once
 #include "../rowwise.h"
+#include "packing.h"
 
 static void add(float *restrict y, const float *restrict x, int n) {
     for (int i = 0; i < n; i++) y[i] += x[i];
@@ -74,4 +75,11 @@ static void adam(float *weights, float *gradient, float *first, float *second, i
 }
 
 #define TRAINING_KERNELS                                                                           \
-    {add, sum_of_squares, rmsnorm_backward, softmax_backward, gate_forward, gate_backward, adam}
+    {{PER_WORD, product, pack_panels, pack_rows},                                                  \
+     add,                                                                                          \
+     sum_of_squares,                                                                               \
+     rmsnorm_backward,                                                                             \
+     softmax_backward,                                                                             \
+     gate_forward,                                                                                 \
+     gate_backward,                                                                                \
+     adam}

@@ -25,8 +25,15 @@ static Norm norm_at(const Pass *p, size_t offset) {
 }
 
 static Projection matrix_at(const Pass *p, size_t offset, int outputs, int inputs) {
-    return (Projection){p->learner->parameters + offset, p->learner->gradients + offset, outputs,
-                        inputs};
+    return (Projection){
+        .runtime = p->runtime,
+        .kernels = p->learner->bf16 ? p->runtime->bf16 : &p->runtime->training->matrices,
+        .scratch = p->tape.shared,
+        .weights = p->learner->parameters + offset,
+        .gradient = p->learner->gradients + offset,
+        .outputs = outputs,
+        .inputs = inputs,
+    };
 }
 
 static Block block_of(const Pass *p, int layer) {
@@ -53,17 +60,17 @@ static void layer_forward(const Pass *p, int layer) {
     int n = p->tokens;
 
     normalize(runtime, w.attention_norm, n, t.input, t.attention_input);
-    project(runtime, w.wq, n, t.attention_input, NULL, t.heads.q);
-    project(runtime, w.wk, n, t.attention_input, NULL, t.heads.k);
-    project(runtime, w.wv, n, t.attention_input, NULL, t.heads.v);
+    project(w.wq, n, t.attention_input, NULL, t.heads.q);
+    project(w.wk, n, t.attention_input, NULL, t.heads.k);
+    project(w.wv, n, t.attention_input, NULL, t.heads.v);
     self_attend(&(SelfAttention){runtime, p->learner, p->sequences, p->time, t.heads, {0}});
-    project(runtime, w.wo, n, t.heads.out, t.input, t.middle);
+    project(w.wo, n, t.heads.out, t.input, t.middle);
 
     normalize(runtime, w.ffn_norm, n, t.middle, t.ffn_input);
-    project(runtime, w.gate, n, t.ffn_input, NULL, t.gate);
-    project(runtime, w.up, n, t.ffn_input, NULL, t.up);
+    project(w.gate, n, t.ffn_input, NULL, t.gate);
+    project(w.up, n, t.ffn_input, NULL, t.up);
     apply_gate(runtime, n, p->shape->hidden_dim, t.gate, t.up, t.hidden);
-    project(runtime, w.down, n, t.hidden, t.middle, t.output);
+    project(w.down, n, t.hidden, t.middle, t.output);
 }
 
 /* d_stream comes in as the gradient of the layer's output, and leaves as that of its input. */
@@ -75,17 +82,17 @@ static void layer_backward(const Pass *p, int layer) {
     float *d_stream = p->tape.d_stream, *d_normed = p->tape.d_normed, *shared = p->tape.shared;
     int n = p->tokens;
 
-    project_backward(runtime, w.down, n, t.hidden, d_stream, NULL, p->tape.d_hidden, shared);
+    project_backward(w.down, n, t.hidden, d_stream, p->tape.d_hidden, false);
     apply_gate_backward(runtime, n, p->shape->hidden_dim, t.gate, t.up, p->tape.d_hidden);
-    project_backward(runtime, w.gate, n, t.ffn_input, t.gate, NULL, d_normed, shared);
-    project_backward(runtime, w.up, n, t.ffn_input, t.up, d_normed, d_normed, shared);
+    project_backward(w.gate, n, t.ffn_input, t.gate, d_normed, false);
+    project_backward(w.up, n, t.ffn_input, t.up, d_normed, true);
     normalize_backward(runtime, w.ffn_norm, n, t.middle, d_normed, d_stream, shared);
 
-    project_backward(runtime, w.wo, n, t.heads.out, d_stream, NULL, d.out, shared);
+    project_backward(w.wo, n, t.heads.out, d_stream, d.out, false);
     self_attend_backward(&(SelfAttention){runtime, p->learner, p->sequences, p->time, t.heads, d});
-    project_backward(runtime, w.wq, n, t.attention_input, d.q, NULL, d_normed, shared);
-    project_backward(runtime, w.wk, n, t.attention_input, d.k, d_normed, d_normed, shared);
-    project_backward(runtime, w.wv, n, t.attention_input, d.v, d_normed, d_normed, shared);
+    project_backward(w.wq, n, t.attention_input, d.q, d_normed, false);
+    project_backward(w.wk, n, t.attention_input, d.k, d_normed, true);
+    project_backward(w.wv, n, t.attention_input, d.v, d_normed, true);
     normalize_backward(runtime, w.attention_norm, n, t.input, d_normed, d_stream, shared);
 }
 
@@ -104,12 +111,11 @@ static double score(const Pass *p, const int32_t *targets, bool backward, float 
             wanted[n++] = targets[next];
         }
         if (n == 0) break;
-        project(p->runtime, w, n, tape->scored, NULL, tape->logits);
+        project(w, n, tape->scored, NULL, tape->logits);
         cross_entropy(p->runtime, n, w.outputs, tape->logits, wanted, weight, tape->losses);
         for (int i = 0; i < n; i++) total += tape->losses[i];
         if (!backward) continue;
-        project_backward(p->runtime, w, n, tape->scored, tape->logits, NULL, tape->scored,
-                         tape->shared);
+        project_backward(w, n, tape->scored, tape->logits, tape->scored, false);
         for (int i = 0; i < n; i++)
             memcpy(tape->d_normed + chosen[i] * dim, tape->scored + i * dim, row_bytes);
     }

@@ -4,6 +4,9 @@
 #include "../../native/runtime.h"
 
 typedef struct {
+    const Runtime *runtime;
+    const MatrixKernels *kernels;
+    void *scratch;        /* of projection_shared_bytes */
     const float *weights; /* (outputs, inputs) */
     float *gradient;      /* the same shape */
     int outputs, inputs;
@@ -13,12 +16,11 @@ size_t projection_thread_bytes(void);
 size_t projection_shared_bytes(int inputs);
 
 /* y = base + W x. base may be y, or NULL for zero. */
-void project(const Runtime *runtime, Projection w, int tokens, const float *x, const float *base,
-             float *y);
+void project(Projection w, int tokens, const float *x, const float *base, float *y);
 
-/* dx = base + transposed(W) dy, and gradient += dy x over the tokens. `shared` is scratch. */
-void project_backward(const Runtime *runtime, Projection w, int tokens, const float *x,
-                      const float *dy, const float *base, float *dx, float *shared);
+/* gradient += dy x over the tokens, and dx = transposed(W) dy, or += if `adding`. dx may be x. */
+void project_backward(Projection w, int tokens, const float *x, const float *dy, float *dx,
+                      bool adding);
 
 /* out (tokens, panels) = x (tokens, depth) times contiguous panels, (panels, depth, PANEL). */
 static inline Product packed_product(float *out, size_t out_stride, const float *x, size_t x_stride,

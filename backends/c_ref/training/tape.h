@@ -19,7 +19,7 @@ typedef struct {
     float *normed, *d_normed, *d_stream, *d_hidden;
     float *d_heads;
     float *scored, *logits, *losses; /* (SCORED_TOKENS, ...) */
-    float *shared;                   /* for project_backward and normalize_backward */
+    float *shared;                   /* for projections and normalize_backward */
     size_t tokens;
 } Tape;
 

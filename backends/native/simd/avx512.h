@@ -8,6 +8,10 @@
 
 INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec vec_zip(vec a, vec b, bool upper) {
+    ivec lanes = vec_lane_numbers(), from = lanes / 2 + lanes % 2 * LANES + upper * LANES / 2;
+    return _mm512_permutex2var_ps(a, (__m512i)from, b);
+}
 INLINE vec vec_load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE vec vec_load_bf16(const void *from) {
     return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);

@@ -8,6 +8,7 @@
 
 INLINE vec vec_fma(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 INLINE vec vec_max(vec a, vec b) { return vmaxq_f32(a, b); }
+INLINE vec vec_zip(vec a, vec b, bool upper) { return upper ? vzip2q_f32(a, b) : vzip1q_f32(a, b); }
 INLINE vec vec_load_f16(const void *from) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 }

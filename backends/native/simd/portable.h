@@ -13,6 +13,9 @@ INLINE uvec load_halves(const void *from) {
     return __builtin_convertvector(bits, uvec);
 }
 
+INLINE vec vec_zip(vec a, vec b, bool upper) {
+    return upper ? (vec){a[2], b[2], a[3], b[3]} : (vec){a[0], b[0], a[1], b[1]};
+}
 INLINE vec vec_load_bf16(const void *from) { return (vec)(load_halves(from) << 16); }
 
 /* Finite values only. Multiplying moves the exponent's bias from 15 to 127, subnormals included. */

@@ -18,11 +18,12 @@ enum { PANEL_VECS = PANEL / LANES };
 #if defined(__clang__)
 #define UNROLLED(i, n) _Pragma("clang loop unroll(full)") for (int i = 0; i < (n); i++)
 #else
-#define UNROLLED(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < (n); i++)
+#define UNROLLED(i, n) _Pragma("GCC unroll 32") for (int i = 0; i < (n); i++)
 #endif
 
 INLINE vec vec_fma(vec a, vec b, vec c); /* a b + c */
 INLINE vec vec_max(vec a, vec b);
+INLINE vec vec_zip(vec a, vec b, bool upper); /* a[0], b[0], a[1]... from one half of each */
 INLINE vec vec_load_f16(const void *from);
 INLINE vec vec_load_bf16(const void *from);
 INLINE halves vec_to_f16(vec x); /* to nearest, ties to even; x is within range */
