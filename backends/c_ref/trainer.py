@@ -14,7 +14,7 @@ TOKENS_PER_PASS = 512
 
 
 class NativeTrainer(Trainer):
-    def __init__(self, checkpoint: Checkpoint, runtime: Pointer, bf16: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, runtime: Pointer, bf16: bool = False) -> None:
         super().__init__(checkpoint)
         config, starts = self.config, {name: span.start for name, span in self.spans.items()}
         cos, sin = checkpoint.rope_tables()

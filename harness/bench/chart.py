@@ -16,6 +16,8 @@ SUFFIXES = (".png", ".svg", ".pdf")
 COLOURS = {
     (True, "float32"): "#1f66b0",
     (True, "int8"): "#e07b18",
+    (True, "bf16"): "#2a8c55",
+    (False, "bf16"): "#aedcc0",
     (False, "float32"): "#a9c3de",
     (False, "int8"): "#f3cda3",
 }

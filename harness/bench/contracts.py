@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Config
-from harness.contracts import Precision
+from harness.contracts import Precision, TrainingPrecision
 from harness.errors import HarnessError
 
 Kind = Literal["decode", "prefill", "batch", "train"]
@@ -42,6 +42,7 @@ class Workload:
     length: int
     depth: int = 0
     batch: int = 1
+    training_precision: TrainingPrecision = "float32"
 
     @property
     def tokens(self) -> int:
@@ -122,6 +123,10 @@ class Peer(ABC):
     def settings(self) -> Sequence[str]:
         """Names of the ways to run it. Each is timed, and a cell keeps and names the fastest."""
         return [""]
+
+    def training_precisions(self) -> Sequence[TrainingPrecision]:
+        """Train workloads in any other are skipped."""
+        return ["float32"]
 
     def refuses(self, config: Config, workload: Workload) -> str | None:
         """Why it cannot do this, if that is known before anything is loaded."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from harness.bench.contracts import Peer, Session, Subject, Workload, prompt_tokens
 from harness.bench.steps import TrainerSession
-from harness.contracts import Backend, Cache, CacheType, Engine, Options
+from harness.contracts import Backend, Cache, CacheType, Engine, Options, TrainingPrecision
 from harness.generation.feeding import feed_in_chunks
 
 
@@ -73,10 +73,15 @@ class BackendPeer(Peer):
     def settings(self) -> Sequence[str]:
         return ["" if self._cache == "float32" else f"{self._cache} cache"]
 
+    def training_precisions(self) -> Sequence[TrainingPrecision]:
+        return self.backend.training_precisions()
+
     def start(
         self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
     ) -> Session:
-        options = Options(threads=threads, cache=self._cache)
+        options = Options(
+            threads=threads, cache=self._cache, training_precision=workloads[0].training_precision
+        )
         if workloads[0].kind == "train":
             return TrainerSession(self.backend.trainer(subject.checkpoint, options))
         return EngineSession(self.backend.load(subject.checkpoint, options))

@@ -52,7 +52,7 @@ class Entrant:
             workload=workload.kind,
             threads=self.threads,
             weights="real" if self._model.path else "random",
-            precision=self.peer.precision,
+            precision="bf16" if workload.training_precision == "bf16" else self.peer.precision,
             length=workload.length,
             depth=workload.depth,
             batch=workload.batch,
@@ -95,6 +95,8 @@ class Entrant:
             with self._guard(kind):
                 if kind not in self.peer.kinds:
                     raise Unsupported(f"it cannot {kind}, only {', '.join(self.peer.kinds)}")
+                if workload.training_precision not in self.peer.training_precisions():
+                    raise Unsupported(f"it cannot train in {workload.training_precision} here")
                 if not workload.length:
                     raise Unsupported(f"the model's context is only {config.seq_len:,} tokens")
                 if reason := self.peer.refuses(config, workload):

@@ -7,6 +7,7 @@ from typing import get_args
 
 from harness.bench.contracts import INFERENCE, Kind, Workload
 from harness.checkpoint import Config
+from harness.contracts import TrainingPrecision
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 FEWEST_REPEATS = 3  # what a slow cell is cut down to, before its length is
@@ -34,6 +35,7 @@ class Plan:
     length: int | None = None
     depth: int = 0
     batch: int | None = None
+    training_precision: TrainingPrecision = "float32"
     repeats: int = 5
     budget: float = 6.0  # seconds for all the samples of one cell
     timeout: float = 60.0  # seconds until a sample counts as hung
@@ -55,4 +57,5 @@ class Plan:
         room = max(0, config.seq_len - depth)
         length = min(self.length or default_length(kind, config), room)
         batch = (self.batch or DEFAULT_BATCHES[kind]) if kind in DEFAULT_BATCHES else 1
-        return Workload(kind, length, depth, batch)
+        precision = self.training_precision if kind == "train" else "float32"
+        return Workload(kind, length, depth, batch, precision)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from harness.bench.contracts import Workload, prompt_tokens
 from harness.bench.steps import training_batch
 from harness.checkpoint import Checkpoint, Tensor
-from harness.contracts import Precision
+from harness.contracts import Precision, TrainingPrecision
 from harness.generation.scoring import log_softmax
 
 Array = NDArray[Any]
@@ -27,7 +27,8 @@ CHECKED_TOKENS = 16
 # unrelated logits about 1.4.
 TOLERANCES: dict[Precision, float] = {"float32": 0.02, "int8": 0.5}
 NEAR_TIE = 3  # a greedy token may trail the best by this many tolerances
-LOSS_TOLERANCE = 1e-4  # nats. Small, since a mean over random targets hides much of an error.
+# In nats. Small, since a mean over random targets hides much of an error.
+LOSS_TOLERANCES: dict[TrainingPrecision, float] = {"float32": 1e-4, "bf16": 5e-3}
 
 
 class Referee:
@@ -68,7 +69,8 @@ class Referee:
         if workload not in self._losses:
             batch = training_batch(self._checkpoint.config, workload, 0)
             self._losses[workload] = reference_loss(self._checkpoint, *batch)
-        if abs(loss - (expected := self._losses[workload])) <= LOSS_TOLERANCE:
+        expected = self._losses[workload]
+        if abs(loss - expected) <= LOSS_TOLERANCES[workload.training_precision]:
             return None
         return f"wrong loss: {loss:.5f}, but should be {expected:.5f}"
 

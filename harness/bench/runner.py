@@ -178,8 +178,8 @@ class Benchmark:
 
 def _set_ceilings(entrant: Entrant, model: BenchModel, limit: Limit) -> None:
     for kind, cell in entrant.cells.items():
-        # An int8 prompt or step is bound by arithmetic whose peak is not measured.
-        if cell.samples and (limit.flops or kind not in ("prefill", "train")):
+        # Prompts and steps are bound by arithmetic, whose peak is measured for float32 alone.
+        if cell.samples and (cell.precision == "float32" or kind not in ("prefill", "train")):
             cell.ceiling_tokens_per_s = limit.ceiling(model.config, entrant.workloads[kind])
 
 

@@ -60,6 +60,7 @@ def sections(results: Results) -> dict[str, list[Cell]]:
     titled: dict[str, list[Cell]] = {}
     for cell in results.cells:
         what = f"Batch of {cell.batch}" if cell.workload == "batch" else cell.workload.capitalize()
+        what += " in bf16" * (cell.precision == "bf16")
         what += f", batch of {cell.batch}" if cell.workload == "train" else ""
         depth = f" at depth {cell.depth:,}" if cell.depth else ""
         threads = f"{cell.threads} thread{'s' * (cell.threads != 1)}"

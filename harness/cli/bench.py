@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
@@ -18,7 +18,7 @@ from harness.bench.plan import KINDS, Plan
 from harness.cli import options
 from harness.cli.output import remark
 from harness.cli.progress import progress_bar
-from harness.contracts import CacheType
+from harness.contracts import CacheType, TrainingPrecision
 from harness.cores import thread_count
 from harness.errors import UsageError
 
@@ -75,6 +75,13 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     help="Thread counts to sweep. [default: one for each usable core]",
 )
 @options.cache
+@click.option(
+    "--precision",
+    "training_precision",
+    type=click.Choice(get_args(TrainingPrecision)),
+    default="float32",
+    help="Of the products in the train workload.",
+)
 @_count("--repeats", type=click.IntRange(1, 1000), default=Plan.repeats, help="Samples in a cell.")
 @click.option(
     "--budget",

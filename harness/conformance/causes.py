@@ -38,5 +38,6 @@ class Cause(Enum):
     IGNORED_TARGETS = "ignored targets. They add no loss, but later tokens still attend to theirs."
     ACCUMULATION = "accumulation. Add `weight` times the gradient to what the buffer holds."
     UPDATE = "the update or the gradient's norm. Follow AdamStep, and clear the gradient."
+    BF16 = "the bf16 products: rounding, or how numbers are paired when the depth is odd."
     STALE_WEIGHTS = "a stale copy of the weights. Read trainer.parameters afresh in every call."
     ERROR = "an error, not the arithmetic. Every case stops before its logits can be compared."

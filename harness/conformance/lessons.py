@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.contracts import TrainingPrecision
 from harness.formats.seeded import seeded_checkpoint
 from harness.trainer import IGNORED, Buffer, Tokens
 
@@ -31,6 +32,7 @@ class Lesson:
     ignoring: bool = False
     scales: tuple[float, ...] = (1.0,)  # one backward call for each, on a batch of its own
     steps: int = 0  # of AdamW
+    precision: TrainingPrecision = "float32"  # of the trainer; golden values are float32's
 
     def checkpoint(self) -> Checkpoint:
         return seeded_checkpoint(self.config)

@@ -11,12 +11,12 @@ from harness import plugins
 from harness.conformance.cases import CASES, QUICK
 from harness.conformance.causes import Cause
 from harness.conformance.tolerances import LIMITS
-from harness.conformance.training_cases import QUICK_TRAINING, TRAINING_CASES
+from harness.conformance.training_cases import BF16_CASE, QUICK_TRAINING, TRAINING_CASES
 from harness.conformance.trial import Mismatch, Trial
 from harness.contracts import Backend
 from harness.errors import BackendError
 
-ALL_CASES = CASES | TRAINING_CASES
+ALL_CASES = CASES | TRAINING_CASES | {BF16_CASE.name: BF16_CASE}
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,17 @@ def check_training(backend: Backend | str, *, quick: bool = False) -> Report:
     chosen = resolve(backend)
     if not chosen.trains:
         raise BackendError(f"The backend {chosen.name} cannot train. Use check_backend for it.")
-    names = QUICK_TRAINING if quick else TRAINING_CASES
+    names = _training_cases(chosen, quick)
     return Report([run_case(chosen, name) for name in names])
 
 
 def cases_for(backend: Backend) -> list[str]:
-    return list(ALL_CASES if backend.trains else CASES)
+    return [*CASES, *(_training_cases(backend) if backend.trains else ())]
+
+
+def _training_cases(backend: Backend, quick: bool = False) -> list[str]:
+    bf16 = [BF16_CASE.name] if "bf16" in backend.training_precisions() else []
+    return [*(QUICK_TRAINING if quick else TRAINING_CASES), *bf16]
 
 
 def make_test(backend: Backend | str) -> Callable[[str], None]:
@@ -91,7 +96,7 @@ def make_test(backend: Backend | str) -> Callable[[str], None]:
     def test(case: str) -> None:
         chosen = resolve(backend)
         if case not in cases_for(chosen):
-            pytest.skip("training is not offered")
+            pytest.skip(f"{'bf16 ' * chosen.trains}training is not offered")
         try:  # any other exception is left to pytest, which shows its traceback
             with Trial(chosen) as trial:
                 ALL_CASES[case].run(trial)

@@ -8,7 +8,7 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from harness.contracts import Precision
+from harness.contracts import Precision, TrainingPrecision
 from harness.generation.scoring import kl_divergence, log_softmax
 
 Rows = NDArray[np.float32]  # (positions, vocab)
@@ -34,7 +34,10 @@ LIMITS: Mapping[Precision, tuple[tuple[str, Measure, float], ...]] = MappingProx
         "int8": (("relative RMS error", _relative_rms, 0.08), ("KL divergence", _kl, 0.005)),
     }
 )
-TRAINING_LIMIT = 1e-4  # the error's norm over the golden values', at any precision
+# The error's norm over the golden values'. bfloat16 rounds each input by up to 0.4%.
+TRAINING_LIMITS: Mapping[TrainingPrecision, float] = MappingProxyType(
+    {"float32": 1e-4, "bf16": 0.04}
+)
 
 
 def first_wrong_row(expected: Rows, actual: Rows, precision: Precision) -> tuple[int, str] | None:
@@ -52,11 +55,13 @@ def first_wrong_row(expected: Rows, actual: Rows, precision: Precision) -> tuple
     return None
 
 
-def training_error(expected: ArrayLike, actual: ArrayLike) -> str | None:
+def training_error(
+    expected: ArrayLike, actual: ArrayLike, precision: TrainingPrecision = "float32"
+) -> str | None:
     """By how much a loss or a tensor is out of tolerance, if it is."""
     if not np.isfinite(actual).all():
         return "NaN or infinity"
     error = np.linalg.norm(np.subtract(actual, expected)) / np.linalg.norm(expected)
-    if error <= TRAINING_LIMIT:
+    if error <= (limit := TRAINING_LIMITS[precision]):
         return None
-    return f"relative error {error:.3g}, over the limit of {TRAINING_LIMIT:g}"
+    return f"relative error {error:.3g}, over the limit of {limit:g}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -27,6 +28,12 @@ def gradients(trainer: Trainer, lesson: Lesson) -> None:
     scales = enumerate(lesson.scales)
     _compare_losses(lesson, [trainer.backward(*lesson.batch(i), scale) for i, scale in scales])
     _compare_tensors(lesson, "gradient", trainer.named(trainer.gradients))
+
+
+def bf16_gradients(trial: Trial) -> None:
+    for name in "odd_gradients", "long_batch", "accumulation":
+        lesson = replace(LESSONS[name], precision="bf16")
+        gradients(trial.trainer(lesson.checkpoint(), lesson.precision), lesson)
 
 
 def adamw(trainer: Trainer, lesson: Lesson) -> None:
@@ -70,7 +77,7 @@ def _clip_and_update(trainer: Trainer, count: int) -> None:
 
 def _compare_losses(lesson: Lesson, losses: list[float]) -> None:
     for index, (expected, actual) in enumerate(zip(lesson.golden("loss"), losses, strict=True)):
-        if error := training_error(expected, actual):
+        if error := training_error(expected, actual, lesson.precision):
             raise Mismatch(f"wrong loss on batch {index}: {error}")
 
 
@@ -79,7 +86,7 @@ def _compare_tensors(lesson: Lesson, quantity: str, tensors: Tensors) -> None:
     for name, values in tensors.items():
         actual = sketch(values)
         expected, golden = np.split(golden, [len(actual)])
-        if error := training_error(expected, actual):
+        if error := training_error(expected, actual, lesson.precision):
             wrong.append(f"{name}: {error}")
     if wrong:  # a backward pass meets the last tensor first, so that one is nearest the fault
         count = f"{len(wrong)} of {len(tensors)} tensors"
@@ -118,6 +125,10 @@ TRAINING_CASES = {
         _case("training_run", training_run, Cause.STALE_WEIGHTS, "accumulation", "adamw"),
     ]
 }
+
+BF16_CASE = Case(
+    "bf16_gradients", bf16_gradients, Cause.BF16, ("odd_gradients", "long_batch", "accumulation")
+)
 
 # Enough to vouch for a timed training step.
 QUICK_TRAINING = (

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from harness.checkpoint import Checkpoint
 from harness.conformance.specimens import Specimen
 from harness.conformance.tolerances import Rows, first_wrong_row
-from harness.contracts import Backend, Cache, Engine, Options, Wanted
+from harness.contracts import Backend, Cache, Engine, Options, TrainingPrecision, Wanted
 from harness.cores import thread_count
 from harness.errors import UsageError
 from harness.trainer import Trainer
@@ -32,8 +32,8 @@ class Trial(ExitStack):
         options = Options(threads=thread_count(threads))
         return self.enter_context(self._backend.load(specimen.checkpoint(), options))
 
-    def trainer(self, checkpoint: Checkpoint) -> Trainer:
-        options = Options(threads=thread_count(2))
+    def trainer(self, checkpoint: Checkpoint, precision: TrainingPrecision = "float32") -> Trainer:
+        options = Options(threads=thread_count(2), training_precision=precision)
         return self.enter_context(self._backend.trainer(checkpoint, options))
 
     def feed(self, engine: Engine, *parts: Part) -> Rows:

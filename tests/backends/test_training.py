@@ -22,8 +22,8 @@ SMALL = {
     "separate": (Config(18, 35, 2, 6, 2, 29, 12, tied=False, head_dim=6), (3, 9)),
     "tied": (Config(16, 17, 2, 2, 1, 33, 7), (2, 7)),
 }
-# Over 512 tokens and wider than 512, with a remainder in every block.
-LARGE = Config(532, 541, 1, 4, 2, 523, 600, head_dim=18), (1, 589)
+# Longer and wider than any block, with a remainder in each.
+LARGE = Config(772, 781, 1, 4, 2, 779, 800, head_dim=18), (1, 789)
 MANY_SEQUENCES = Config(20, 24, 1, 2, 1, 31, 50), (23, 47)
 STEP = AdamStep(0.01, 0.9, 0.99, 100.0, 1e-8)
 
@@ -34,8 +34,11 @@ def batch(config, shape):
     return tokens, targets
 
 
-def start(backend, config, threads=2):
-    return backend.trainer(seeded_checkpoint(config), Options(threads=threads))
+def start(backend, config, threads=2, precision="float32"):
+    if precision not in backend.training_precisions():
+        pytest.skip(f"this CPU cannot train in {precision}")
+    options = Options(threads=threads, training_precision=precision)
+    return backend.trainer(seeded_checkpoint(config), options)
 
 
 @functools.cache
@@ -65,11 +68,30 @@ def test_gradients_are_autograds_across_block_boundaries(parameter, problem, mon
     assert_follows_autograd(select_backend(parameter, monkeypatch), *problem)
 
 
-@pytest.mark.parametrize("parameter", COMPILED)
-def test_threads_and_earlier_batches_change_no_bit(parameter, monkeypatch):
+@pytest.mark.parametrize("problem", [*SMALL.values(), LARGE], ids=[*SMALL, "large"])
+def test_bf16_gradients_are_autograds_but_for_rounding(problem):
+    with start(plugins.installed().backend("c_ref"), problem[0], precision="bf16") as trainer:
+        loss, gradients = autograd(*problem)
+        assert trainer.backward(*batch(*problem)) == pytest.approx(loss, rel=2e-3)
+        for name, actual in trainer.named(trainer.gradients).items():
+            error = np.linalg.norm(actual - gradients[name]) / np.linalg.norm(gradients[name])
+            assert 1e-4 < error < 0.04, name  # float32 would be closer
+
+
+def test_kernels_without_bf16_refuse_it(monkeypatch):
+    backend = select_backend("c_ref:portable", monkeypatch)
+    assert backend.training_precisions() == ("float32",)
+    with pytest.raises(BackendError, match="cannot train in bf16"):
+        backend.trainer(seeded_checkpoint(TINY), Options(training_precision="bf16"))
+
+
+@pytest.mark.parametrize(
+    ("parameter", "precision"), [*((name, "float32") for name in COMPILED), ("c_ref", "bf16")]
+)
+def test_threads_and_earlier_batches_change_no_bit(parameter, precision, monkeypatch):
     backend, (tokens, targets), results = select_backend(parameter, monkeypatch), batch(*LARGE), []
     for threads in (1, 2, 3):
-        with start(backend, LARGE[0], threads) as trainer:
+        with start(backend, LARGE[0], threads, precision) as trainer:
             trainer.loss(tokens[:, :threads], targets[:, :threads])
             loss, gradients = trainer.backward(tokens, targets), trainer.gradients.copy()
             norm = trainer.gradient_norm("embedding")

@@ -44,6 +44,16 @@ def test_train_times_baby_by_default_and_skips_those_that_cannot():
     assert "cannot train" in skipped["reason"]
 
 
+def test_bf16_is_timed_where_it_is_offered_and_labelled():
+    backends = "--backend", "c_ref", "--backend", "pure_python"
+    options = "--workload", "train", "--length", 64, "--repeats", 1, "-j", 1, "--format", "json"
+    cells = json.loads(harness("bench", *backends, *options, "--precision", "bf16").stdout)["cells"]
+    ours, other = sorted(cells, key=lambda cell: cell["backend"])
+    assert ours["status"] == ("ok" if "bf16" in CRef().training_precisions() else "skipped")
+    assert (ours["precision"], ours["share"]) == ("bf16", None)
+    assert "cannot train in bf16" in other["reason"]
+
+
 def test_a_wrong_trainer_gets_no_speed_but_still_decodes():
     peers = [
         BackendPeer(Misreporting("always", 0)),

@@ -102,6 +102,18 @@ class Faulty(CRef):
     def trainer(self, checkpoint, options):
         return self.kind(checkpoint, start_runtime(self.kernels(), 1))
 
+    def training_precisions(self):
+        return ("float32",)
+
+
+class WrongInBf16(Faulty):
+    def trainer(self, checkpoint, options):
+        backend = self if options.training_precision == "bf16" else Faulty(NoFault)
+        return Faulty.trainer(backend, checkpoint, options)
+
+    def training_precisions(self):
+        return "float32", "bf16"
+
 
 FAULTS = {
     NoFault: [],
@@ -132,6 +144,10 @@ def test_a_failure_names_the_tensor():
 
 def test_nan_is_not_within_the_tolerance():
     assert "embedding: NaN" in check_training(Faulty(NotANumber), quick=True).failures["gradients"]
+
+
+def test_a_fault_in_bf16_alone_is_named():
+    assert check_training(WrongInBf16(TransposedGradient), quick=True).causes() == [Cause.BF16]
 
 
 def test_the_whole_suite_trains_and_the_quick_one_does_not():

@@ -7,7 +7,7 @@ from importlib import metadata
 
 from harness.bench.contracts import Peer, Session, Subject, Workload
 from harness.bench.peers.files import gguf_file
-from harness.contracts import Precision
+from harness.contracts import Precision, TrainingPrecision
 
 
 class _Library(Peer):
@@ -73,10 +73,14 @@ class PyTorch(_Library):
     def settings(self) -> Sequence[str]:
         return ["eager", "compiled"]
 
+    def training_precisions(self) -> Sequence[TrainingPrecision]:
+        return ["float32", "bf16"]
+
     def start(
         self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
     ) -> Session:
         from harness.bench.peers.pytorch_session import PyTorchSession, tune_process
 
         tune_process(threads)
-        return PyTorchSession(subject.checkpoint, compiled=setting == "compiled")
+        bf16 = workloads[0].training_precision == "bf16"
+        return PyTorchSession(subject.checkpoint, compiled=setting == "compiled", bf16=bf16)

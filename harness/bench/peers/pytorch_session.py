@@ -1,4 +1,4 @@
-"""Training in PyTorch float32: a bare Llama with merged projections, and fused AdamW."""
+"""Training in PyTorch: a bare Llama with merged projections, and fused AdamW."""
 
 from __future__ import annotations
 
@@ -28,8 +28,9 @@ def tune_process(threads: int) -> None:
 
 
 class PyTorchSession(TrainingSession):
-    def __init__(self, checkpoint: Checkpoint, compiled: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, compiled: bool, bf16: bool = False) -> None:
         super().__init__(checkpoint.config)
+        self._bf16 = bf16
         # Eager RoPE is one complex product. The compiler has no complex kernels, and vectorises
         # best when a head's pairs are split into halves, which leaves the scores as they are.
         model = _Llama(checkpoint, split_pairs=compiled)
@@ -42,7 +43,8 @@ class PyTorchSession(TrainingSession):
         self._optimizer = torch.optim.AdamW(groups, RATE, (BETA1, AdamW.BETA2), EPSILON, fused=True)
 
     def step(self, tokens: Tokens, targets: Tokens) -> float:
-        loss = self._loss(torch.from_numpy(tokens).long(), torch.from_numpy(targets).long())
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._bf16):
+            loss = self._loss(torch.from_numpy(tokens).long(), torch.from_numpy(targets).long())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._weights, CLIP, foreach=True)
         self._optimizer.step()
@@ -105,5 +107,5 @@ class _Llama:
         if self._split_pairs:
             (a, b), cos, sin = x.chunk(2, dim=3), self._cos[:time], self._sin[:time]
             return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=3)
-        pairs = torch.view_as_complex(x.unflatten(3, (-1, 2)))
+        pairs = torch.view_as_complex(x.float().unflatten(3, (-1, 2)))
         return torch.view_as_real(pairs * self._turn[:time]).flatten(3)
