@@ -7,6 +7,11 @@ import os
 from harness.contracts import Backend
 
 KERNELS_VARIABLE = "HARNESS_KERNELS"
+HOW_TO_BUILD = (
+    "Install gcc or clang and Python's headers (Debian: `apt install gcc python3-dev`; macOS: "
+    "`xcode-select --install`), then repeat your `pip install` with "
+    "`--force-reinstall --no-deps --no-cache-dir`."
+)
 
 
 class NativeBackend(Backend):
@@ -16,7 +21,9 @@ class NativeBackend(Backend):
         try:
             supported = kernel_sets()
         except ImportError as error:
-            return f"its C code is not built ({error}). Install a C compiler, then reinstall."
+            if isinstance(error, ModuleNotFoundError) and error.name == f"{__name__}._native":
+                return f"no C compiler worked when llama-harness was installed. {HOW_TO_BUILD}"
+            return f"its C code cannot be loaded ({error}). {HOW_TO_BUILD}"
         if self.kernels() not in supported:
             return (
                 f"{KERNELS_VARIABLE} is {self.kernels()!r}, "

@@ -1,0 +1,18 @@
+# shellcheck shell=bash
+# Sourced by every job: strict mode, the repository as the working folder, and a scratch folder.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+fail() { echo "$0: $*" >&2 && exit 1; }
+
+# need PATH PACKAGE...: install the Debian packages unless the path is there
+need() { [[ -e $1 ]] || { apt-get update -qq && apt-get install -qq -y "${@:2}" >/dev/null; }; }
+
+# enter PYTHON: make a fresh environment in $work, and activate it
+enter() {
+    "$1" -m venv "$work/venv"
+    # shellcheck source=/dev/null
+    source "$work/venv/bin/activate"
+}
