@@ -6,6 +6,7 @@ import functools
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 import numba
@@ -49,6 +50,15 @@ def _compile(function: Any, signature: tuple[Any, ...]) -> Any:
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     function.__qualname__ = f"{function.__name__}_{zlib.crc32(sources):08x}"
     try:
-        return numba.njit(signature, cache=True, **OPTIONS)(function)
+        return _compile_cached(function, signature)
     except (RuntimeError, OSError):  # no folder for the cache, or no room in it
         return numba.njit(signature, **OPTIONS)(function)
+
+
+def _compile_cached(function: Any, signature: tuple[Any, ...]) -> Any:
+    compile_it = numba.njit(signature, cache=True, **OPTIONS)
+    try:
+        return compile_it(function)
+    except (EOFError, UnpicklingError):  # numba does not sync its files, so a crash can cut them
+        numba.njit(cache=True)(function).recompile()  # with no signature, this empties the cache
+        return compile_it(function)
