@@ -5,39 +5,54 @@ from __future__ import annotations
 import shlex
 import signal
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from harness.cli import options
 from harness.cli.output import remark
+from harness.contracts import TrainingPrecision
 from harness.training.settings import MOST_STEPS, TrainingSettings, flag
+
+if TYPE_CHECKING:
+    from harness.training.loop import Ending
+    from harness.training.run import Run
 
 COUNT, WHOLE = click.IntRange(1, 10**9), click.IntRange(0, 2**63)
 POSITIVE, NOT_NEGATIVE = click.FloatRange(0, min_open=True), click.FloatRange(0)
 
 
-def setting(name: str, kind: Any, text: str, default: object = None) -> options.Decorator:
+def setting(
+    name: str, kind: Any, text: str, default: object = None, *aliases: str
+) -> options.Decorator:
     """An option that is None unless given, so that a resume can tell what was asked for."""
     if kind is bool:
         return click.option(flag(name), is_flag=True, default=None, help=text)
     default = default or getattr(TrainingSettings, name)
     shown = "" if default is None else f" [default: {default}]"
-    return click.option(flag(name), type=kind, help=text + shown)
+    return click.option(*aliases, flag(name), type=kind, help=text + shown)
 
 
 @click.command(
     "train", context_settings={"token_normalize_func": lambda token: token.replace("_", "-")}
 )
 @setting(
-    "dataset", click.Path(), "A text file, a folder of them, or JSON Lines with a `text` field."
+    "dataset",
+    click.Path(),
+    "A text file, a folder of them, or JSON Lines with `text` or `messages`.",
 )
 @setting("val_dataset", click.Path(), "Validation text.", "blocks from all over the data")
 @setting(
     "documents", click.Choice(["file", "paragraph", "line"]), "What starts with BOS.", "by the text"
 )
 @setting("encoding", str, "The text's encoding.")
-@setting("tokenizer", str, "`char`, `bpe:SIZE`, or the path of an existing one.")
+@setting("tokenizer", str, "`char`, `bpe:SIZE`, or the path of an existing one.", None, "-z")
+@click.option(
+    "--init-from",
+    metavar="MODEL",
+    help="Fine-tune this model, with its shape and tokenizer. The defaults become adamw, "
+    "--lr 1e-4, --batch 4, --ctx 512 at most, and three passes over the data.",
+)
 @click.option(
     "--out",
     "--save-path",
@@ -60,7 +75,7 @@ def setting(name: str, kind: Any, text: str, default: object = None) -> options.
 @setting("steps", COUNT, "Take exactly this many.", f"up to {MOST_STEPS}, stopping early")
 @setting("minutes", POSITIVE, "A time limit. Without --steps, the schedule is fitted to it.")
 @click.option("--pause-at", type=COUNT, metavar="STEP", help="Save and exit after this step.")
-@setting("batch", click.IntRange(1, 4096), "Sequences in a batch.")
+@setting("batch", click.IntRange(1, 4096), "Sequences in a batch, over all MPI ranks together.")
 @setting("accumulate", click.IntRange(1, 4096), "Batches in a step.")
 @setting("seed", WHOLE, "Decides the first weights, the batches and the validation blocks.")
 @setting("optimizer", click.Choice(["chuck", "adamw"]), "The optimizer.")
@@ -77,12 +92,17 @@ def setting(name: str, kind: Any, text: str, default: object = None) -> options.
 @setting("eval_every", COUNT, "Steps between validations.", "50 to 250")
 @setting("save_every", COUNT, "Steps between saves and samples. A new best is always saved.")
 @setting("log_every", COUNT, "Steps between printed lines.")
+@setting(
+    "precision",
+    click.Choice(get_args(TrainingPrecision)),
+    "Of the inputs of matrix products. Weights, sums and the optimizer stay float32.",
+)
 @options.backend
 @options.threads
 def command(
     out: Path | None, resume: Path | None, pause_at: int | None, threads: int | None, **flags: Any
 ) -> None:
-    """Train a Llama on your own text.
+    """Train a Llama on your own text or conversations.
 
     With no --dataset, a small model trains for two minutes on Python's reference text. The run's
     folder is a MODEL for every other command.
@@ -91,16 +111,28 @@ def command(
     Examples:
       harness train --dataset book.txt --out runs/book
       harness train --resume runs/book
+      harness train --init-from smollm2-135m --dataset chats.jsonl
+      mpiexec -n 2 harness train --dataset book.txt --batch 8
     """
     from harness.cli.train_display import display, reading_bar
-    from harness.training.loop import Ending, train
+    from harness.training.loop import train
+    from harness.training.mpi import join
     from harness.training.start import open_run
 
     given = {name: value for name, value in flags.items() if value is not None}
-    with reading_bar() as (reading, done), open_run(given, out, resume, threads, reading) as run:
-        done()
-        with display(run) as observer:
-            ending = train(run, observer, pause_at)
+    with join(threads) as team:
+        if team is None:
+            return
+        with reading_bar() as (reading, done), open_run(given, out, resume, team, reading) as run:
+            done()
+            with display(run) as observer:
+                ending = train(run, observer, pause_at)
+        _conclude(run, ending)
+
+
+def _conclude(run: Run, ending: Ending) -> None:
+    from harness.training.data.chat_batches import ChatData
+    from harness.training.loop import Ending
 
     progress, folder = run.progress, shlex.quote(str(run.folder.path))
     remark(f"{ending.value} at step {progress.step:,} of {run.total_steps:,}.")
@@ -108,7 +140,12 @@ def command(
         remark(
             f"Best validation loss: {progress.best_val_loss:.4f}, at step {progress.best_step:,}."
         )
-    remark(f"Try it: harness run {folder}" + " -i TEXT" * (run.data.tokenizer.bos_id is None))
+    if isinstance(run.data, ChatData):
+        remark(f"Try it: harness chat {folder}")
+    else:
+        remark(f"Try it: harness run {folder}" + " -i TEXT" * (run.data.tokenizer.bos_id is None))
+    if progress.best_step not in (None, progress.step):
+        remark(f"That is the best checkpoint. The last is {folder}/latest.")
     if ending in (Ending.OUT_OF_TIME, Ending.PAUSED, Ending.INTERRUPTED):
         remark(f"Go on:  harness train --resume {folder}")
     click.echo(run.folder.path)

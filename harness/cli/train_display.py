@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from harness.cli.output import remark
 from harness.cli.progress import Update, progress_bar
 from harness.text.escapes import for_terminal
+from harness.training.memory import in_words
 from harness.training.metrics import Measurement
 from harness.training.run import Run
 
@@ -81,16 +82,24 @@ def display(run: Run) -> Iterator[Display]:
 
 
 def _introduce(run: Run) -> None:
-    settings, config = run.settings, run.trainer.config
+    settings, config, members = run.settings, run.trainer.config, run.team.members
     if settings.dataset is None:
         length = f" for about {settings.minutes:g} minutes" if settings.minutes else ""
         remark(f"No --dataset: training a small model on Python's reference text{length}.")
+    if settings.init_from is not None:
+        remark(f"Fine-tuning {settings.init_from} for {run.total_steps:,} steps.")
     for note in run.notes:
         remark(note)
     remark(
         f"{config.n_parameters:,} parameters, a vocabulary of {config.vocab_size:,}, "
         f"{run.data.train_tokens:,} tokens of text, {run.tokens_per_step:,} a step; "
-        f"{settings.optimizer} on {run.backend.name}, threads: {run.options.threads}."
+        f"{settings.optimizer} in {settings.precision} on {run.backend.name}, "
+        f"threads: {' + '.join(str(member.threads(members)) for member in members)}."
     )
+    if len(members) > 1:
+        remark(
+            f"{len(members)} ranks. Each step, {in_words(run.trainer.parameters.nbytes)} of "
+            "weights go out to each, and as much of gradients come back."
+        )
     start = f"Resuming after step {run.progress.step:,}. " if run.progress.step else ""
     remark(f"{start}Saving in {run.folder.path}; Ctrl-C saves and exits.")

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import enum
 import math
-import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
 from harness.errors import UsageError
+from harness.training.interruption import interruption
 from harness.training.metrics import Measurement
 from harness.training.optimizer import Diverged
 from harness.training.run import Run
@@ -45,13 +44,15 @@ def train(run: Run, observer: Observer, pause_at: int | None = None) -> Ending:
     next_plot = time.monotonic() + PLOT_SECONDS
     eval_every = settings.eval_every or _cheap_interval(run)
 
-    with _interruption() as interrupted, _divergence_explained(run):
+    with interruption() as interrupted, _divergence_explained(run):
         while not (ending := _complete(run)):
             measurement = run.step()
             out_of_time = time.monotonic() > deadline
             if progress.step % eval_every == 0 or progress.step == run.total_steps or out_of_time:
                 measurement.val_loss = run.evaluate()
             run.log.add(measurement)
+            if run.team.asked_to_stop:
+                interrupted.set()
 
             milestone = progress.step % settings.save_every == 0
             if milestone or progress.best_step == progress.step or interrupted.is_set():
@@ -89,27 +90,6 @@ def _cheap_interval(run: Run) -> int:
     """Validating on an eighth as many tokens as are trained on takes about 4% of the time."""
     steps = 8 * run.data.validation()[0].size // run.tokens_per_step
     return max(50, min(250, steps // 50 * 50))
-
-
-@contextmanager
-def _interruption() -> Iterator[threading.Event]:
-    """Ctrl-C, a kill or a hang-up lets the step finish and be saved. A second one does not."""
-    asked = threading.Event()
-
-    def handle(*_: object) -> None:
-        if asked.is_set():
-            raise KeyboardInterrupt
-        asked.set()
-
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield asked
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 @contextmanager

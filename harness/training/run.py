@@ -6,19 +6,19 @@ import math
 import time
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from harness.contracts import Backend, Options
 from harness.generation.continuation import Continuation
 from harness.generation.settings import Settings
 from harness.generation.stream import TextStream
-from harness.trainer import IGNORED, Trainer
+from harness.trainer import Trainer
 from harness.training.data import Data
 from harness.training.metrics import Measurement, MetricsLog
 from harness.training.optimizer import Diverged, Optimizer
+from harness.training.passes import Work
 from harness.training.run_folder import Progress, RunFolder
 from harness.training.schedule import learning_rate
 from harness.training.settings import TrainingSettings
+from harness.training.team import Team
 
 SAMPLE_TOKENS = 200
 
@@ -34,39 +34,38 @@ class Run:
     options: Options
     trainer: Trainer
     optimizer: Optimizer
+    team: Team
     notes: list[str] = field(default_factory=list)  # for the user, at the start
 
     @property
     def tokens_per_step(self) -> int:
-        return self.settings.batch * self.settings.accumulate * self.data.context
+        """On average, without padding."""
+        return self.settings.batch * self.settings.accumulate * self.data.row_tokens
 
     @property
     def total_steps(self) -> int:
         assert self.progress.total_steps is not None
         return self.progress.total_steps
 
-    def backward(self) -> float:
-        """Accumulate the gradient of this step's mean loss, and return that loss."""
-        parts = self.settings.accumulate
-        tokens, targets = self.data.batch(self.progress.step, self.settings.batch * parts)
-        counted, loss = np.count_nonzero(targets != IGNORED), 0.0
-        for inputs, wanted in zip(np.split(tokens, parts), np.split(targets, parts), strict=True):
-            if share := float(np.count_nonzero(wanted != IGNORED) / counted):
-                loss += share * self.trainer.backward(inputs, wanted, share)
-        return loss
+    def backward(self, step: int) -> tuple[float, int]:
+        """Accumulate the gradient of a step's mean loss. Returns that loss, and its tokens."""
+        batch = self.data.batch(step, self.settings.batch * self.settings.accumulate)
+        work = Work.of(batch, self.settings.batch, backward=True)
+        return self.team.run(self.trainer, work), int(work.lengths.sum())
 
     def step(self) -> Measurement:
         start, settings = time.perf_counter(), self.settings
         rate = learning_rate(self.progress.step, self.total_steps, settings.lr, settings.warmup)
-        loss = self.backward()
+        loss, n_tokens = self.backward(self.progress.step)
         norm = self.optimizer.step(rate, loss)
         self.progress.step += 1
-        speed = self.tokens_per_step / (time.perf_counter() - start)
+        speed = n_tokens / (time.perf_counter() - start)
         return Measurement(self.progress.step, loss, rate, norm, round(speed, 1))
 
     def evaluate(self) -> float:
         """The validation loss. If it is the best so far, the caller must save."""
-        loss, progress = _finite(self.trainer.loss(*self.data.validation())), self.progress
+        batch, progress = self.data.validation(), self.progress
+        loss = _finite(self.team.run(self.trainer, Work.of(batch, len(batch[0]), backward=False)))
         progress.stale_evaluations += 1
         if progress.best_val_loss is None or loss < progress.best_val_loss:
             progress.best_step, progress.best_val_loss = progress.step, loss
@@ -84,13 +83,13 @@ class Run:
         self.folder.commit(self.settings, progress)
 
     def sample(self) -> str:
-        """Text from the present weights, started from nothing."""
-        tokenizer = self.data.tokenizer
-        first = self.data.batch(0, 1)[0][0, 0] if tokenizer.bos_id is None else tokenizer.bos_id
+        """Text from the present weights: from nothing, or a conversation's first reply."""
+        tokenizer, prompt = self.data.tokenizer, self.data.sample_prompt()
         settings = Settings(max_tokens=SAMPLE_TOKENS, temperature=0.8, seed=self.progress.step)
         with self.backend.load(self.trainer.checkpoint(), self.options) as engine:
-            continuation = Continuation([int(first)], settings, tokenizer, engine.config)
-            return "".join(TextStream(engine, continuation))
+            continuation = Continuation(prompt, settings, tokenizer, engine.config)
+            asked = tokenizer.decode(prompt) if len(prompt) > 1 else ""
+            return asked + "".join(TextStream(engine, continuation))
 
 
 def _finite(loss: float) -> float:

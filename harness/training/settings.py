@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.checkpoint import Config
+from harness.contracts import TrainingPrecision
 from harness.errors import CheckpointError, UsageError
 from harness.training.data import DataSettings
 
@@ -21,7 +22,7 @@ DEMONSTRATION = {"dim": 128, "layers": 4, "heads": 4, "ctx": 128, "batch": 4, "l
 DEMONSTRATION_MINUTES = 2.0
 
 # What a resume may change. The data's place may change too, but its tokens are checked.
-ADJUSTABLE = {"steps", "minutes", "backend", "save_every", "log_every"}
+ADJUSTABLE = {"steps", "minutes", "backend", "precision", "save_every", "log_every"}
 DATA_PLACES = {"dataset", "val_dataset"}
 
 
@@ -29,6 +30,7 @@ DATA_PLACES = {"dataset", "val_dataset"}
 class TrainingSettings(DataSettings):
     """Field names are the flags of ``harness train``. The default shape is llama2-notorch's."""
 
+    init_from: str | None = None  # a model, which then decides the shape and the tokenizer
     dim: int = 288
     layers: int = 6
     heads: int = 6
@@ -52,6 +54,7 @@ class TrainingSettings(DataSettings):
     chuck_noise: bool = False
 
     backend: str | None = None
+    precision: TrainingPrecision = "float32"
     eval_every: int | None = None  # None: as often as costs a few percent of the time
     save_every: int = 1000
     log_every: int = 100
@@ -72,7 +75,6 @@ class TrainingSettings(DataSettings):
         settings = cls(**defaults | _with_absolute_paths(given))
         if "weight_decay" in given and settings.optimizer != "adamw":
             raise UsageError("Chuck has no weight decay. Add --optimizer adamw.")
-        settings.config(vocab_size=1, context=1)  # refuse a bad shape before reading any data
         return settings
 
     def resumed(self, given: Mapping[str, Any]) -> TrainingSettings:
@@ -90,12 +92,16 @@ class TrainingSettings(DataSettings):
         return dataclasses.replace(self, **given)
 
     def config(self, vocab_size: int, context: int) -> Config:
-        hidden_dim = -(-(8 * self.dim // 3) // self.multiple_of) * self.multiple_of
+        hidden_dim = feed_forward_width(self.dim, self.multiple_of)
         heads = self.heads, self.kv_heads or self.heads
         try:
             return Config(self.dim, hidden_dim, self.layers, *heads, vocab_size, context, self.tied)
         except CheckpointError as error:
             raise UsageError(f"{error} Change --dim, --heads, --kv-heads or --layers.") from None
+
+
+def feed_forward_width(dim: int, multiple_of: int) -> int:
+    return -(-(8 * dim // 3) // multiple_of) * multiple_of
 
 
 def flag(name: str) -> str:
@@ -105,8 +111,8 @@ def flag(name: str) -> str:
 def _with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
     """So that the run resumes from any working folder."""
     absolute = dict(given)
-    for name in given.keys() & {*DATA_PLACES, "tokenizer"}:
+    for name in given.keys() & {*DATA_PLACES, "tokenizer", "init_from"}:
         path = Path(os.path.expanduser(given[name]))  # noqa: PTH111 (Path's can raise)
-        if name in DATA_PLACES or (given[name] != "char" and path.exists()):
+        if name in DATA_PLACES or ((name, given[name]) != ("tokenizer", "char") and path.exists()):
             absolute[name] = str(path.absolute())
     return absolute

@@ -1,4 +1,4 @@
-"""Getting a Run: a new one, a saved one, or one that carries on a llama2-notorch checkpoint."""
+"""Getting a Run: new, from an existing model, saved, or carrying on from llama2-notorch."""
 
 from __future__ import annotations
 
@@ -11,24 +11,29 @@ from typing import Any
 from harness import plugins
 from harness.checkpoint import Checkpoint
 from harness.contracts import Options
-from harness.cores import thread_count
 from harness.errors import UsageError
 from harness.formats import notorch, read_checkpoint
 from harness.text.loading import load_tokenizer
+from harness.text.tokenizer import Tokenizer
 from harness.trainer import Trainer
 from harness.training.chuck import Chuck
 from harness.training.data import prepare
+from harness.training.fitting import require_room
 from harness.training.initial import initial_checkpoint
+from harness.training.memory import in_words
 from harness.training.metrics import MetricsLog
 from harness.training.optimizer import AdamW, Optimizer
+from harness.training.origin import fine_tuning_settings, open_origin, shape_flags
 from harness.training.run import Run
 from harness.training.run_folder import Progress, RunFolder
-from harness.training.settings import MOST_STEPS, TrainingSettings, flag
+from harness.training.settings import MOST_STEPS, TrainingSettings
+from harness.training.team import Team, require_precision
 
 Reading = Callable[[int, int], None]  # bytes of text tokenised, and in all
 
 # Of a time limit. The rest is for updates, validation and saving, and a margin.
 SHARE_FOR_GRADIENTS = 0.8
+FINE_TUNING_PASSES, FEWEST_FINE_TUNING_STEPS = 3, 50
 
 
 @contextmanager
@@ -36,11 +41,10 @@ def open_run(
     given: Mapping[str, Any],
     out: Path | None,
     resume: Path | None,
-    threads: int | None,
+    team: Team,
     reading: Reading,
 ) -> Iterator[Run]:
     """``given`` holds only the settings that the user named."""
-    options = Options(threads=thread_count(threads))
     with ExitStack() as stack:
         if resume and not (resume.is_file() and notorch.is_notorch(resume)):
             if out and out.resolve() != resume.resolve():
@@ -49,7 +53,7 @@ def open_run(
             settings, progress = folder.read()
             settings = settings.resumed(given)
             weights = None if progress.saved_step is None else folder.model(progress.saved_step)
-            run = _assemble(stack, folder, settings, progress, weights, options, reading)
+            run = _assemble(stack, folder, settings, progress, weights, team, reading)
             folder.commit(settings, progress)  # also clears away a save that was cut short
         else:
             settings, progress = _new(given, resume)
@@ -57,7 +61,7 @@ def open_run(
             try:
                 if not resume:  # from here on, a killed run can be resumed
                     folder.commit(settings, progress)
-                run = _assemble(stack, folder, settings, progress, resume, options, reading)
+                run = _assemble(stack, folder, settings, progress, resume, team, reading)
                 folder.commit(settings, progress)
                 if resume:
                     run.save()
@@ -68,16 +72,18 @@ def open_run(
 
 
 def _new(given: Mapping[str, Any], original: Path | None) -> tuple[TrainingSettings, Progress]:
+    if "init_from" in given:
+        if original:
+            raise UsageError("Give --init-from or --resume, not both.")
+        return fine_tuning_settings(given), Progress()
     if original is None:
         return TrainingSettings.for_new_run(given), Progress()
     if "dataset" not in given:
         raise UsageError(f"{original} does not hold its vocabulary. Give its text with --dataset.")
     config = read_checkpoint(original).config
-    fixed = {"dim": config.dim, "layers": config.n_layers, "heads": config.n_heads}
-    fixed |= {"kv_heads": config.n_kv_heads, "ctx": config.seq_len, "tied": config.tied}
-    for name, value in fixed.items():
-        if given.get(name, value) != value:
-            raise UsageError(f"{original} has {flag(name)} {value}. Leave the flag out.")
+    if given.get("ctx", config.seq_len) != config.seq_len:
+        raise UsageError(f"{original} has --ctx {config.seq_len}. Leave the flag out.")
+    fixed = shape_flags(original, config, given) | {"ctx": config.seq_len}
     settings = TrainingSettings.for_new_run({"tokenizer": given["dataset"], **given, **fixed})
     return settings, Progress(step=notorch.steps_completed(original))
 
@@ -88,18 +94,21 @@ def _assemble(
     settings: TrainingSettings,
     progress: Progress,
     weights: Path | None,
-    options: Options,
+    team: Team,
     reading: Reading,
 ) -> Run:
     backend = plugins.installed().training_backend(settings.backend)
-    checkpoint: Checkpoint | None = None
-    tokenizer = None
-    if weights:
-        checkpoint = read_checkpoint(weights)
-        source = weights if weights.is_dir() else Path(settings.tokenizer)
-        tokenizer = load_tokenizer(source, checkpoint.config.vocab_size)
+    options = Options(threads=team.threads, training_precision=settings.precision)
+    require_precision(backend, options)
+    checkpoint, tokenizer = _existing_model(settings, weights)
+    # Refuse a bad shape, or one that no data could make fit, before reading any.
+    least = checkpoint.config if checkpoint else settings.config(vocab_size=1, context=1)
+    require_room(settings, least, 1, team.members)
 
-    data = prepare(settings, folder.data, settings.ctx, settings.seed, reading, tokenizer)
+    fine_tunes = settings.init_from is not None
+    data = prepare(
+        settings, folder.data, settings.ctx, settings.seed, reading, tokenizer, fine_tunes
+    )
     if progress.saved_step is not None and progress.data_fingerprint != data.fingerprint:
         raise UsageError(
             f"{settings.dataset or 'The built-in text'} or the validation text is not what this "
@@ -110,21 +119,28 @@ def _assemble(
     if checkpoint is None:
         config = settings.config(data.tokenizer.vocab_size, data.context)
         checkpoint = initial_checkpoint(config, settings.seed)
+    needed = require_room(settings, checkpoint.config, data.longest_row, team.members)
     try:
         trainer = stack.enter_context(backend.trainer(checkpoint, options))
     except MemoryError:
         raise UsageError(
             f"There is no room to train {checkpoint.config.n_parameters:,} parameters, at 16 "
-            "bytes each. Lower --dim or --layers."
+            "bytes each. Choose a smaller model: lower --dim or --layers, or change --init-from."
         ) from None
+    team.start(trainer, backend, options)
     optimizer = _optimizer(settings, trainer)
     if progress.saved_step is not None and progress.optimizer is not None:
         folder.read_moments(progress.saved_step, trainer)
         optimizer.restore(progress.optimizer)
 
     log = stack.enter_context(closing(MetricsLog(folder.metrics, progress.metrics_bytes)))
-    run = Run(settings, progress, folder, log, data, backend, options, trainer, optimizer)
-    run.notes += data.notes
+    run = Run(settings, progress, folder, log, data, backend, options, trainer, optimizer, team)
+    run.notes += [*data.notes, f"Memory needed: about {in_words(needed)}."]
+    if (rows := settings.batch * settings.accumulate) < (ranks := len(team.members)):
+        run.notes.append(
+            f"The {ranks} ranks share a batch of {rows}, so some have nothing to do. "
+            f"Make --batch a multiple of {ranks}."
+        )
     planned = progress.total_steps
     progress.total_steps = settings.steps or planned or _plan_steps(run)
     if planned and planned != progress.total_steps:
@@ -137,6 +153,16 @@ def _assemble(
     return run
 
 
+def _existing_model(
+    settings: TrainingSettings, weights: Path | None
+) -> tuple[Checkpoint | None, Tokenizer | None]:
+    if weights:
+        checkpoint = read_checkpoint(weights)
+        source = weights if weights.is_dir() else Path(settings.tokenizer)
+        return checkpoint, load_tokenizer(source, checkpoint.config.vocab_size)
+    return (None, None) if settings.init_from is None else open_origin(settings)
+
+
 def _optimizer(settings: TrainingSettings, trainer: Trainer) -> Optimizer:
     if settings.optimizer == "adamw":
         return AdamW(trainer, settings.clip, settings.weight_decay)
@@ -146,13 +172,16 @@ def _optimizer(settings: TrainingSettings, trainer: Trainer) -> Optimizer:
 def _plan_steps(run: Run) -> int:
     """Fit the schedule to a time limit once, so that the weights never depend on the clock."""
     if run.settings.minutes is None:
-        return MOST_STEPS
+        if run.settings.init_from is None:
+            return MOST_STEPS
+        steps = -(-FINE_TUNING_PASSES * run.data.train_tokens // run.tokens_per_step)
+        return max(FEWEST_FINE_TUNING_STEPS, min(MOST_STEPS, steps))
     seconds = 60 * run.settings.minutes
-    run.backward()  # warms up
-    start, passes = time.perf_counter(), 0
+    run.backward(0)  # warms up
+    start, passes, n_tokens = time.perf_counter(), 0, 0
     while not passes or time.perf_counter() - start < min(2, seconds / 50):
-        run.backward()
+        n_tokens += run.backward(passes)[1]
         passes += 1
-    pace = (time.perf_counter() - start) / passes
+    pace = (time.perf_counter() - start) / n_tokens * run.tokens_per_step
     run.trainer.gradients.fill(0)
     return run.progress.step + max(1, int(SHARE_FOR_GRADIENTS * seconds / pace))

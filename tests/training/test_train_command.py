@@ -119,7 +119,7 @@ def test_the_model_handed_over_is_the_best_and_not_the_overfitted_last():
 
 def test_samples_from_a_sorted_list_are_whole_names():
     Path("text.txt").write_text("\n".join(sorted(NAMES * 20)))
-    train("--out", "run", "--steps", 300, "--batch", 4)
+    train("--out", "run", "--steps", 600, "--batch", 4, "--optimizer", "adamw")
     with library.load("run") as model:
         samples = [
             "".join(model.generate(seed=seed, temperature=0.7)).strip() for seed in range(1, 21)

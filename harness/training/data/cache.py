@@ -1,14 +1,14 @@
 """Tokens on disk, mapped into memory.
 
-NAME.tokens holds the ids, NAME.starts the position of each BOS, and NAME.json, which is written
-last, says what they were made from.
+NAME.tokens holds the ids, NAME.starts where each document starts, and NAME.json, which is
+written last, says what they were made from.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,15 +31,19 @@ class Stream:
     tokens: NDArray[Any]
     starts: NDArray[np.int64]  # ascending
     digest: str  # of the tokens
+    tally: Mapping[str, int]  # whatever was counted while tokenising
 
 
 class TokenCache:
-    def __init__(self, stem: Path, text_digest: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, stem: Path, text_digest: str, tokenizer: Tokenizer, opener: int | None = None
+    ) -> None:
+        """A document starts at BOS, or at ``opener``, an id beyond any vocabulary."""
         self._tokens, self._starts, self._index = map(
             stem.with_suffix, (".tokens", ".starts", ".json")
         )
-        self._bos_id = -1 if tokenizer.bos_id is None else tokenizer.bos_id
-        self._dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+        self._opener = opener or (-1 if tokenizer.bos_id is None else tokenizer.bos_id)
+        self._dtype = "<u2" if (opener or tokenizer.vocab_size) <= 1 << 16 else "<u4"
         files = hashlib.sha256(b"".join(data for _, data in sorted(tokenizer.files.items())))
         self._origin = {"version": VERSION, "text": text_digest, "tokenizer": files.hexdigest()}
 
@@ -51,12 +55,13 @@ class TokenCache:
         except (OSError, ValueError, LookupError, TypeError):
             return None
 
-    def write(self, blocks: Iterable[Ids]) -> Stream:
+    def write(self, blocks: Iterable[Ids], tally: Mapping[str, int] | None = None) -> Stream:
+        """``tally`` is read once the blocks have run out."""
         digest, n_tokens, n_starts = hashlib.sha256(), 0, 0
         self._index.unlink(missing_ok=True)
         with atomic_write(self._tokens) as tokens, atomic_write(self._starts) as starts:
             for ids in blocks:
-                stored, found = ids.astype(self._dtype), np.flatnonzero(ids == self._bos_id)
+                stored, found = ids.astype(self._dtype), np.flatnonzero(ids == self._opener)
                 tokens.write(stored.data)
                 digest.update(stored.data)
                 starts.write((found + n_tokens).astype(_POSITION).data)
@@ -66,6 +71,7 @@ class TokenCache:
             "tokens": n_tokens,
             "starts": n_starts,
             "digest": digest.hexdigest(),
+            "tally": tally or {},
         }
         with atomic_write(self._index) as file:
             file.write(json.dumps(index).encode())
@@ -73,7 +79,8 @@ class TokenCache:
 
     def _open(self, index: dict[str, Any]) -> Stream:
         tokens = _mapped(self._tokens, self._dtype, index["tokens"])
-        return Stream(tokens, _mapped(self._starts, _POSITION, index["starts"]), index["digest"])
+        starts = _mapped(self._starts, _POSITION, index["starts"])
+        return Stream(tokens, starts, index["digest"], index.get("tally", {}))
 
 
 def _mapped(path: Path, dtype: str, count: int) -> NDArray[Any]:

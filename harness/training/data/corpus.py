@@ -7,8 +7,9 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from harness.errors import UsageError
 from harness.sources.runs import RECORD
@@ -19,6 +20,26 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 Text = Iterable[str]  # one file or record, in pieces, with no NUL in them
+
+
+@dataclass(frozen=True)
+class Record:
+    """One line of JSON Lines."""
+
+    place: str  # its file and line, for messages
+    fields: dict[str, Any]
+
+    def text(self, value: str) -> str:
+        if found := _NOT_TEXT.search(value):
+            raise self.refusal(f"holds \\u{ord(found[0]):04x}, which is not text")
+        return value.replace("\r\n", "\n")
+
+    def refusal(self, fault: str) -> UsageError:
+        return UsageError(
+            f'{self.place}, {fault}. Every line should be like {{"text": "Once upon"}}, or every '
+            'line like {"messages": [{"role": "user", "content": "Hi"}, '
+            '{"role": "assistant", "content": "Hello"}]}.'
+        )
 
 
 class Corpus:
@@ -47,10 +68,42 @@ class Corpus:
             advance(self.n_bytes)
         for path in self._sizes:
             if _is_json(path):
-                lines = self._read(path, lambda file: file.readline(LONGEST_RECORD + 1), advance)
-                yield from map(_in_pieces, _records(path, lines))
+                yield from map(_record_text, self._records(path, advance))
             else:
                 yield self._read(path, lambda file: file.read(PIECE), advance)
+
+    def first_record(self) -> Record | None:
+        paths = filter(_is_json, self._sizes)
+        return next((each for path in paths for each in self._records(path, lambda n: None)), None)
+
+    def records(self, advance: Callable[[int], None] = lambda n_bytes: None) -> Iterator[Record]:
+        """The lines of a corpus of conversations."""
+        for path in self._sizes:
+            if not _is_json(path):
+                raise UsageError(
+                    f"{path} is not named as JSON Lines, and plain text cannot be mixed with "
+                    "conversations. Name it .jsonl, or leave it out of the data."
+                )
+            yield from self._records(path, advance)
+
+    def _records(self, path: Path, advance: Callable[[int], None]) -> Iterator[Record]:
+        lines = self._read(path, lambda file: file.readline(LONGEST_RECORD + 1), advance)
+        for number, line in enumerate(lines, 1):
+            record = Record(f"{path}, line {number}", {})
+            if len(line) > LONGEST_RECORD:
+                raise record.refusal(
+                    f"is over {LONGEST_RECORD:,} characters long, so needs splitting"
+                )
+            if line.isspace():
+                continue
+            try:
+                fields = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                reason = getattr(error, "msg", error)
+                raise record.refusal(f"is not valid JSON ({reason})") from None
+            if not isinstance(fields, dict):
+                raise record.refusal("is not a JSON object")
+            yield Record(record.place, fields)
 
     def _read(
         self, path: Path, read: Callable[[TextIO], str], advance: Callable[[int], None]
@@ -92,27 +145,10 @@ def _is_json(path: Path) -> bool:
     return path.suffix.lower() in _JSON_SUFFIXES
 
 
-def _records(path: Path, lines: Iterable[str]) -> Iterator[str]:
-    def refusal(fault: str) -> UsageError:
-        return UsageError(
-            f'{path}, line {number}, {fault}. Each line should be like {{"text": "Once upon"}}.'
-        )
-
-    for number, line in enumerate(lines, 1):  # noqa: B007 - refusal reads it
-        if len(line) > LONGEST_RECORD:
-            raise refusal(f"is over {LONGEST_RECORD:,} characters long, so needs splitting")
-        if line.isspace():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise refusal(f"is not valid JSON ({getattr(error, 'msg', error)})") from None
-        text = record.get("text") if isinstance(record, dict) else None
-        if not isinstance(text, str):
-            raise refusal('has no "text" field that holds a string')
-        if "\\u" in line and (found := _NOT_TEXT.search(text)):
-            raise refusal(f"holds \\u{ord(found[0]):04x}, which is not text")
-        yield text.replace("\r\n", "\n")
+def _record_text(record: Record) -> Text:
+    if not isinstance(text := record.fields.get("text"), str):
+        raise record.refusal('has no "text" field that holds a string')
+    return _in_pieces(record.text(text))
 
 
 def _in_pieces(text: str) -> Text:

@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.text.chat import is_chat_model
 from harness.text.tokenizer import Tokenizer
 from harness.training.data import documents
-from harness.training.data.batches import Data
+from harness.training.data.batches import Data, TextData
 from harness.training.data.cache import Stream, TokenCache
+from harness.training.data.chat_batches import ChatData
+from harness.training.data.conversations import Conversations
 from harness.training.data.corpus import Corpus
 from harness.training.data.encoding import encode_blocks
 from harness.training.data.settings import DataSettings
@@ -29,6 +32,7 @@ def prepare(
     seed: int,
     progress: Progress | None = None,
     tokenizer: Tokenizer | None = None,
+    prefer_chats: bool = False,  # where a record has both `text` and `messages`
 ) -> Data:
     """Tokenise into ``folder``, or reuse what is there. It is made once the text proves usable."""
     if context < 1:
@@ -37,30 +41,44 @@ def prepare(
     if settings.val_dataset is not None:
         corpora.append(Corpus(settings.val_dataset, settings.encoding))
     choice = TokenizerChoice(settings.tokenizer, folder, tokenizer)
-    kind, notes = _document_kind(settings, corpora[0], choice.existing)
-
     meter = _Meter(sum(corpus.n_bytes for corpus in corpora), progress)
-    minimums = (FEWEST_TOKENS, FEWEST_VALIDATION_TOKENS)
-    sources = [
-        _Source(c, kind, fewest, meter) for c, fewest in zip(corpora, minimums, strict=False)
-    ]
+
+    notes: list[str]
+    sources: list[Conversations] | list[_Source]
+    if chats := _holds_chats(corpora[0], prefer_chats):
+        if settings.documents:
+            raise UsageError("Each conversation is a row of its own. Leave out --documents.")
+        sources, notes = [Conversations(c, context, meter.advance) for c in corpora], []
+    else:
+        kind, notes = _document_kind(settings, corpora[0], choice.existing)
+        minimums = zip(corpora, (FEWEST_TOKENS, FEWEST_VALIDATION_TOKENS), strict=False)
+        sources = [_Source(corpus, kind, fewest, meter) for corpus, fewest in minimums]
     tokenizer = choice.existing or choice.make(sources[0].blocks(), sources[0].n_characters)
     for source in sources:
-        source.require_enough(tokenizer)
+        if isinstance(source, _Source):
+            source.require_enough(tokenizer)
     if tokenizer.vocab_size < choice.bpe_size:
         notes.append(f"The text yields {tokenizer.vocab_size:,} of the {choice.bpe_size:,} tokens.")
+    if chats and not is_chat_model(tokenizer):
+        notes.append("There is no chat template, so Llama 2's is used, as `harness chat` will.")
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
         choice.keep(tokenizer)
         stems = (folder / "training", folder / "validation")
-        streams = [s.tokenise(stem, tokenizer) for s, stem in zip(sources, stems, strict=False)]
+        streams = [sources[n].tokenise(stems[n], tokenizer) for n in range(len(sources))]
     except OSError as error:
         raise UsageError(
             f"Cannot write {error.filename or folder}: {error.strerror}. "
             "Check that its folder is writable and has room."
         ) from error
-    return Data(tokenizer, streams, context, seed, notes)
+    return (ChatData if chats else TextData)(tokenizer, streams, context, seed, notes)
+
+
+def _holds_chats(corpus: Corpus, prefer_chats: bool) -> bool:
+    record = corpus.first_record()
+    fields = record.fields if record else {}
+    return "messages" in fields and (prefer_chats or not isinstance(fields.get("text"), str))
 
 
 def _document_kind(

@@ -1,0 +1,173 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from harness.contracts import Options
+from harness.errors import HarnessError
+from harness.formats.seeded import seeded_checkpoint
+from harness.plugins import installed
+from harness.text.loading import load_tokenizer
+from harness.trainer import IGNORED
+from harness.training.data import DataSettings, prepare
+from harness.training.passes import Work
+from support.chats import chat
+from support.scripted import CHATML, IM_END, TINY
+from support.vocabularies import write_tokenizer
+
+CHATS = [
+    chat("Hi", "Hello."),
+    chat("What is 2 + 2?", "4", "And twice that?", "It is 8.", system="Be brief."),
+    chat("naïve 東京 🦙", "\n padded \n", "Nothing?", "", "a\tb", "c\n\nd"),
+]
+# SmolLM2's format, with the tags from which transformers makes its masks.
+TAGGED = (
+    "{% for m in messages %}{% if loop.first and m.role != 'system' %}<|im_start|>system\n"
+    "You are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n{% endif %}"
+    "{{ '<|im_start|>' + m.role + '\\n' }}{% if m.role == 'assistant' %}"
+    "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
+    "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}"
+)
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    return load_tokenizer(write_tokenizer(tmp_path / "tokenizer.bin", TINY.vocab_size, CHATML))
+
+
+@pytest.fixture
+def load(tmp_path, tokenizer):
+    def load(lines, context=200, tokenizer=tokenizer, seed=0):
+        texts = (
+            line if isinstance(line, str) else json.dumps({"messages": line}) for line in lines
+        )
+        (tmp_path / "a.jsonl").write_text("\n".join(texts))
+        settings = DataSettings(str(tmp_path / "a.jsonl"))
+        return prepare(settings, tmp_path / "cache", context, seed, tokenizer=tokenizer)
+
+    return load
+
+
+def learnt(data, batch):
+    """Each row's targets as text, with a bar for the end of a turn."""
+
+    def spell(token):
+        return "|" if token == IM_END else data.tokenizer.decode([token])
+
+    return ["".join(map(spell, row[row != IGNORED].tolist())) for row in batch[1]]
+
+
+def test_tokens_and_masks_are_those_of_transformers(load, smollm2):
+    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(smollm2)
+    tokens, targets = load(CHATS, tokenizer=load_tokenizer(smollm2)).validation()
+    for messages, inputs, wanted in zip(CHATS, tokens, targets, strict=True):
+        marked = theirs.apply_chat_template(
+            messages, chat_template=TAGGED, return_dict=True, return_assistant_tokens_mask=True
+        )
+        assert marked["input_ids"] == theirs.apply_chat_template(messages)["input_ids"]
+        ids, mask = marked["input_ids"][:-1], marked["assistant_masks"][:-1]  # less the last "\n"
+        expected = np.where(mask, ids, IGNORED)[1:].tolist()
+        assert inputs[: len(expected)].tolist() == ids[:-1]
+        assert wanted.tolist() == expected + [IGNORED] * (len(wanted) - len(expected))
+
+
+def test_only_replies_and_their_ends_are_learnt(load):
+    unwanted = chat("q", "bad", "q", "good", "unanswered")
+    unwanted[1]["weight"] = 0
+    greeting = [{"role": "assistant", "content": "hello"}, *chat("q", "r")]
+    data = load(
+        [chat("a", "b", "c", "d", system="e"), chat("q", "<|im_end|>x"), unwanted, greeting]
+    )
+    assert learnt(data, data.validation()) == ["b|d|", "<|im_end|>x|", "good|", "r|"]
+
+
+def with_template(tokenizer, template):
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def test_a_template_that_rewrites_earlier_replies_gives_a_row_for_each(load, tokenizer):
+    template = (
+        "{% for m in messages %}<|im_start|>"
+        "{{ m.content if loop.last else m.content.split(':')[-1] }}<|im_end|>{% endfor %}"
+        "<|im_start|>"
+    )
+    data = load([chat("q", "hm:a", "r", "so:b")], tokenizer=with_template(tokenizer, template))
+    assert learnt(data, data.validation()) == ["hm:a|", "so:b|"]
+
+
+def test_a_template_that_never_stops_is_refused(load, tokenizer):
+    template = "{% for m in messages %}{{ m.content }};{% endfor %}"
+    with pytest.raises(HarnessError, match="no stop token"):
+        load([chat("q", "a")], tokenizer=with_template(tokenizer, template))
+
+
+def test_long_conversations_are_cut_or_left_out_and_counted(load):
+    chats = [
+        chat("q", "a"),
+        chat("q", "b" * 99),
+        chat("q" * 99, "c"),
+        chat("q", "d", "q" * 99, "e"),
+    ]
+    for _ in range(2):  # the second time from the cache
+        data = load(chats, context=30)
+        first, second, third = learnt(data, data.validation())
+        assert (first, set(second), third) == ("a|", {"b"}, "d|")
+        assert data.validation()[0].shape == (3, 30)
+        assert "3 of 4" in data.notes[-1] and "2 cut short there, and 1 left" in data.notes[-1]
+    with pytest.raises(HarnessError, match="Raise --ctx"):
+        load(chats, context=5)
+
+
+def test_each_pass_takes_every_conversation_that_is_not_held_out_once(load):
+    data = load([chat("q", str(n)) for n in range(70)])
+    held_out = learnt(data, data.validation())
+    rows = [row for step in range(14) for row in learnt(data, data.batch(step, 9))]
+    assert len(held_out) == 7
+    for one_pass in (rows[:63], rows[63:]):
+        assert Counter(one_pass + held_out) == Counter(f"{n}|" for n in range(70))
+    assert rows[:63] != rows[63:]
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ('{"messages": [', "not valid JSON"),
+        ("[]", "not a JSON object"),
+        ('{"text": "a"}', 'no "messages"'),
+        ('{"messages": "a"}', "needs a list"),
+        ([{"from": "human", "value": "a"}], "needs a role"),
+        ([*chat("q"), {"role": "tool", "content": "a"}], "role 'tool'"),
+        (chat("q", None), "message 2 is of type NoneType"),
+        (chat("q"), "no assistant's reply"),
+        (chat("q", "\ud800"), "not text"),
+        ([*chat("q"), {"role": "assistant", "content": "a", "weight": 0.5}], "0 or 1"),
+    ],
+)
+def test_a_malformed_line_is_reported_with_its_number(load, line, fault):
+    with pytest.raises(HarnessError, match=rf"a\.jsonl, line 3\b.*{fault}"):
+        load([chat("q", "a"), "", line])
+
+
+def test_a_line_that_the_template_refuses_is_reported_with_its_number(load):
+    with pytest.raises(HarnessError, match=r"line 2: .*take turns"):
+        load([chat("q", "a"), chat("q") + chat("q", "a")], tokenizer=None)
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 9])
+def test_trimmed_and_divided_rows_give_the_padded_batchs_gradient_for_less_work(ranks, monkeypatch):
+    lengths = [5, 40, 4, 6, 5, 38, 3]
+    tokens, targets = np.random.default_rng(0).integers(300, size=(2, len(lengths), 40))
+    for row, length in zip(targets, lengths, strict=True):
+        row[: length // 2] = row[length:] = IGNORED
+    backend = installed().training_backend()
+    whole, parts = (backend.trainer(seeded_checkpoint(TINY), Options()) for _ in range(2))
+    sizes, compute = [], parts.compute
+    monkeypatch.setattr(parts, "compute", lambda *a: sizes.append(a[0].size) or compute(*a))
+
+    shares = Work.of((tokens, targets), most_rows=7, backward=True).divided(ranks)
+    loss = sum(share.run(parts) for share in shares)
+    assert loss == pytest.approx(whole.backward(tokens, targets), abs=1e-5)
+    np.testing.assert_allclose(parts.gradients, whole.gradients, atol=1e-6)
+    assert sum(sizes) < 0.6 * tokens.size
