@@ -39,15 +39,19 @@ def draw(results: Results, path: Path) -> None:
         raise UsageError("There are no cells to draw. Run the benchmark again.")
     sections, names = tables.sections(results), tables.contenders(results)
     models = {cell.model: tables.model_label(cell) for cell in results.cells}
-    size = 1.6 + 3.4 * max(2, len(sections)), 1.2 + len(models) * (0.55 + 0.2 * len(names))
+    panels = [(model, title) for model in models for title in sections]
+    columns = len(sections) if len(sections) > 1 else min(3, len(models))
+    rows = -(-len(panels) // columns)
+    size = 1.6 + 3.4 * max(2, columns), 1.2 + rows * (0.55 + 0.2 * len(names))
     backends = {name for name, about in results.contenders.items() if "kernels" in about}
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure(figsize=size, layout="constrained")
-        grid = figure.subplots(len(models), len(sections), squeeze=False, sharey=True)
-        for row, (model, label) in zip(grid, models.items(), strict=True):
-            for axes, (title, cells) in zip(row, sections.items(), strict=True):
-                _panel(axes, [cell for cell in cells if cell.model == model], names, backends)
-                axes.set_title(f"{tables.plain(label)}\n{title}", loc="left", fontsize=9)
+        grid = list(figure.subplots(rows, columns, squeeze=False, sharey=True).flat)
+        for axes, (model, title) in zip(grid, panels, strict=False):
+            _panel(axes, [cell for cell in sections[title] if cell.model == model], names, backends)
+            axes.set_title(f"{tables.plain(models[model])}\n{title}", loc="left", fontsize=9)
+        for axes in grid[len(panels) :]:
+            axes.set_visible(False)
         shown = {(cell.backend in backends, cell.precision) for cell in results.cells}
         keys = [
             Patch(color=colour, label=f"{'backend' if kind[0] else 'peer'}, {kind[1]}")

@@ -38,6 +38,8 @@ def verdict(old: Cell, new: Cell) -> str:
     for what in "length", "depth", "batch", "precision":
         if getattr(old, what) != getattr(new, what):
             return f"not comparable: {what} {getattr(old, what)}, then {getattr(new, what)}"
+    if old.contended or new.contended:
+        return "not comparable: other processes were using the CPU"
     if min(len(old.samples), len(new.samples)) < FEWEST_SAMPLES:
         return "not significant: too few samples"
     before, after = ([math.log(sample) for sample in cell.samples] for cell in (old, new))
@@ -63,10 +65,12 @@ def comparison(old: Results, new: Results, markdown: bool = False) -> str:
         rows.append([*key, _speed(a), _speed(b), ratio, outcome])
     headers = ["model", "contender", "workload", "threads", "old", "new", "ratio", "verdict"]
     lines = [f"Old: {machine_line(old)}", f"New: {machine_line(new)}"]
-    if any(cell.noisy or cell.contended for cell in old.cells + new.cells):
-        lines.append("Trust no verdict on a cell marked noisy (~) or contended (!): run it again.")
+    if any(cell.noisy for cell in old.cells + new.cells):
+        lines.append("Trust no verdict on a cell marked noisy (~): run it again.")
     return "\n\n".join([table(rows, headers, markdown), *(plain(each, markdown) for each in lines)])
 
 
 def _speed(cell: Cell | None) -> str:
-    return f"{figure(cell.tokens_per_s)} {marks(cell)}" if cell and cell.tokens_per_s else ""
+    if not (cell and cell.tokens_per_s):
+        return ""
+    return f"{figure(cell.tokens_per_s)} {marks(cell)}" + f" ({cell.setting})" * bool(cell.setting)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 import subprocess
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -32,10 +33,11 @@ def describe() -> dict[str, Any]:
 
 
 def _cpu() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
+    with suppress(OSError, KeyError):
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        about = dict(re.findall(r"^(.+?)\s*: (.+)$", first, re.MULTILINE))
+        # A virtual machine may give only the brand as the name.
+        return "{model name} (family {cpu family}, model {model})".format_map(about)
     return platform.processor() or platform.machine()
 
 

@@ -149,7 +149,13 @@ def command(
     for path in filter(None, [json_file, chart]):
         if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise UsageError(f"Cannot write {path}. Check that its folder exists and is writable.")
+    if json_file and json_file.is_file() and json_file.stat().st_size:
+        _require_replaceable(json_file)
     if show:
+        if choices["backends"] or choices["peers"] or choices["kinds"]:
+            raise click.UsageError(
+                "--show prints a whole run. Leave out --backend, --peer and --workload."
+            )
         _report(Results.load(show), style, json_file, chart)
         return
     benchmark = _benchmark(names, everything, **choices)
@@ -159,8 +165,31 @@ def command(
         if benchmark.results.cells:
             _report(benchmark.results, style, json_file, chart)
     statuses = {cell.status for cell in benchmark.results.cells}
+    if json_file and "ok" not in statuses:
+        remark(f"Nothing was timed, so any earlier results in {json_file} are kept.")
     if "failed" in statuses and "ok" not in statuses:
         raise click.exceptions.Exit(1)
+
+
+def _require_replaceable(json_file: Path) -> None:
+    from harness.bench.results import Results
+
+    try:
+        Results.load(json_file)
+    except UsageError as error:
+        raise UsageError(
+            f"--json would overwrite {json_file}, which holds no benchmark results. "
+            "Name another file."
+        ) from error
+
+
+def _save(results: Results, json_file: Path | None) -> None:
+    """A run that has timed nothing does not replace an earlier one."""
+    if not json_file or not results.cells:
+        return
+    earlier = json_file.is_file() and json_file.stat().st_size
+    if not earlier or any(cell.samples for cell in results.cells):
+        results.save(json_file)
 
 
 def _benchmark(
@@ -226,16 +255,12 @@ def _run(benchmark: Benchmark, json_file: Path | None) -> None:
     with _ending_like_ctrl_c(), progress_bar("Timing", "cells") as update:
 
         def announce(activity: str) -> None:
-            update(len(results.cells), benchmark.total)
+            update(len(results.cells), benchmark.total, activity)
             if activity != said[0] and not sys.stderr.isatty():
                 remark(f"[{len(results.cells)}/{benchmark.total} cells] {activity}")
             said[0] = activity
 
-        def save() -> None:
-            if json_file and results.cells:
-                results.save(json_file)
-
-        benchmark.run(announce, save)
+        benchmark.run(announce, lambda: _save(results, json_file))
 
 
 @contextmanager
@@ -258,7 +283,6 @@ def _report(results: Results, style: str, json_file: Path | None, chart: Path | 
     try:
         click.echo(render(results, style))
     finally:  # whatever became of stdout
-        if json_file:
-            results.save(json_file)
+        _save(results, json_file)
     if chart:
         draw(results, chart)

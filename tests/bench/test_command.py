@@ -61,6 +61,14 @@ def test_ctrl_c_keeps_finished_cells_and_leaves_nothing_behind(tiny_model, tmp_p
     assert not list(scratch.iterdir())
 
 
+def test_json_overwrites_neither_another_file_nor_figures_with_nothing(tiny_model, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    assert "would overwrite" in harness("bench", tiny_model, "--json", notes, status=1).stderr
+    file = saved(tmp_path / "a.json", cell([1.0]))
+    harness("bench", tiny_model, "--backend", "c_ref", "--depth", 999, "--json", file)
+    assert (notes.read_text(), Results.load(file).cells[0].samples) == ("mine", [1.0])
+
+
 def test_names_stay_text(tmp_path):
     name = "=a|<b>*$\\frac{$\x1b[2J"
     file = saved(tmp_path / "a.json", cell([1.0, 2.0], model=name))
@@ -93,6 +101,10 @@ def test_p_values_match_the_table_of_students_t_for_8_degrees_of_freedom(t, p):
         (cell([70, 130, 190]), "not significant"),
         (cell([500]), "not significant: too few samples"),
         (cell([120, 121, 119], length=4), "not comparable: length 8, then 4"),
+        (
+            cell([120, 121, 119], other_cores=1.0),
+            "not comparable: other processes were using the CPU",
+        ),
         (cell([], status="failed"), "not comparable: ok, then failed"),
     ],
 )

@@ -9,10 +9,9 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.bench.results import without_folders
 from harness.errors import BackendError, UsageError
 from harness.ports.program import split_command
-
-_FOLDERS = re.compile(r"""(?<![^\s'"(=])/(?:[^/'":\n]+/)+""")
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def failure(what: str, output: str) -> BackendError:
     """``what`` went wrong, with the program's last line, or the assertion above a backtrace."""
     lines = output.strip().split("\n")
     telling = next((line for line in lines if "assert" in line.lower()), lines[-1])
-    last_line = _FOLDERS.sub("", telling)[:200]
+    last_line = without_folders(telling)[:200]
     return BackendError(f"The program {what}" + (f": {last_line}" if last_line else "."))
 
 
