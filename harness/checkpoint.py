@@ -64,7 +64,7 @@ class Config:
             value = getattr(self, field)
             if type(value) is not int or not 1 <= value <= limit:
                 raise CheckpointError(
-                    f"{field} is {value!r}, but must be a whole number from 1 to {limit:,}."
+                    f"{field} is {value!r:.40}, but must be a whole number from 1 to {limit:,}."
                 )
         if self.n_heads % self.n_kv_heads:
             raise CheckpointError(
@@ -170,12 +170,16 @@ class Tensor:
             return (values.astype(np.uint32) << 16).view(np.float32)
         if self.dtype == "int8":
             scales = self.scales(start, stop).astype(np.float32).reshape(-1, 1)
-            return np.reshape(values.reshape(-1, self.group_size) * scales, values.shape)
+            with np.errstate(over="ignore"):
+                products = values.reshape(-1, self.group_size) * scales
+            return self._finite(products.reshape(values.shape))
         return values.astype(np.float32, copy=False)
 
     def _read_finite(self, read: RowReader, start: int, stop: int | None) -> NDArray[Any]:
         rows = read(start, self.shape[0] if stop is None else stop)
-        values = np.require(rows, requirements=("C", "A"))
+        return self._finite(np.require(rows, requirements=("C", "A")))
+
+    def _finite(self, values: NDArray[Any]) -> NDArray[Any]:
         if not _all_finite(values):
             raise CheckpointError(
                 f"The tensor {self.name} holds NaN or infinity. The file is damaged or its "

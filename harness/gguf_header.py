@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from harness.errors import CheckpointError
+from harness.reading import starts_with
 
 MAGIC = b"GGUF"
 # Each is many times what any published model needs.
@@ -40,10 +41,7 @@ class Header:
 
 
 def is_gguf(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
+    return starts_with(path, MAGIC)
 
 
 def read_header(path: Path) -> Header:
@@ -52,8 +50,10 @@ def read_header(path: Path) -> Header:
         settings = dict(parser.setting() for _ in range(parser.n_settings))
         entries = dict(parser.tensor() for _ in range(parser.n_tensors))
         alignment = settings.get("general.alignment", 32)
-        if type(alignment) is not int or alignment < 1:
+        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise parser.damaged(f"an alignment of {alignment!r:.40}")
+        if any(entry.offset % alignment for entry in entries.values()):
+            raise parser.damaged(f"a tensor that does not start at a multiple of {alignment}")
         if (len(settings), len(entries)) != (parser.n_settings, parser.n_tensors):
             raise parser.damaged("a name that occurs twice")
         body = file.tell() + -file.tell() % alignment

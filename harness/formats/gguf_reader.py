@@ -13,7 +13,7 @@ from harness import rope
 from harness.checkpoint import Checkpoint, Config, DType, Tensor
 from harness.errors import CheckpointError
 from harness.formats import gguf_names
-from harness.formats.huggingface_config import OTHER_RUNNER
+from harness.formats.huggingface_config import OTHER_RUNNER, positive
 from harness.formats.weights_file import FETCH_AGAIN, WeightsFile
 from harness.gguf_header import Entry, Header, read_header
 
@@ -35,20 +35,27 @@ def read(file: WeightsFile) -> Checkpoint:
         row_bytes = {name: _row_bytes(name, entry) for name, entry in entries.items()}
     except CheckpointError as error:
         raise CheckpointError(f"{file.path}: {error}") from error
-    end = max(e.offset + math.prod(e.shape[:-1]) * row_bytes[name] for name, e in entries.items())
+    end = 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].offset):
+        if entry.offset < end:  # or a small file could stand for any amount of memory
+            raise CheckpointError(f"In {file.path}, {name} overlaps another tensor; {FETCH_AGAIN}.")
+        end = entry.offset + math.prod(entry.shape[:-1]) * row_bytes[name]
     if file.size < end:
         raise file.wrong_size(end, "its header")
 
     tensors = {name: _tensor(file, name, entry, row_bytes[name]) for name, entry in entries.items()}
     if divisors := tensors.pop(gguf_names.ROPE_DIVISORS, None):
-        if not (values := divisors.float32()).min() > 0:
-            raise CheckpointError(
-                f"In {file.path}, {divisors.name} is not positive; {FETCH_AGAIN}."
-            )
         frequencies = rope.frequencies(config.head_dim, config.rope_base)
+        values = divisors.float32().astype(np.float64)
         if config.rope_scaling is not None:
-            values = values * config.rope_scaling.divisors(frequencies)
-        config = replace(config, rope_scaling=rope.scaling_of(values, frequencies))
+            values *= config.rope_scaling.divisors(frequencies)
+        if not 1e-30 < values.min() <= values.max() < 1e30:
+            raise CheckpointError(
+                f"In {file.path}, {divisors.name} is not positive, or is out of range; "
+                f"{FETCH_AGAIN}."
+            )
+        scaling = rope.scaling_of(values.astype(np.float32), frequencies)
+        config = replace(config, rope_scaling=scaling)
     return Checkpoint(config, tensors)
 
 
@@ -81,7 +88,7 @@ def _config(header: Header) -> Config:
     keys = gguf_names.WHOLE_SETTINGS | gguf_names.REAL_SETTINGS
     for key, field in keys.items():
         if key in settings:
-            fields.setdefault(field, _positive(settings, key))
+            fields.setdefault(field, positive(settings, key))
     # What llama.cpp assumes.
     fields |= {
         "vocab_size": embedding.shape[0],
@@ -106,15 +113,8 @@ def _linear_scaling(settings: dict[str, Any]) -> rope.LinearScaling | None:
     if settings.get("llama.rope.scaling.type") != "none":
         for key in ("llama.rope.scaling.factor", "llama.rope.scale_linear"):  # the newer first
             if settings.get(key, 0) not in (0, 1):
-                return rope.LinearScaling(_positive(settings, key))
+                return rope.LinearScaling(positive(settings, key))
     return None
-
-
-def _positive(settings: dict[str, Any], key: str) -> Any:
-    value = settings[key]
-    if type(value) not in (int, float) or not 1e-30 < value < 1e30:
-        raise CheckpointError(f"{key} is {value!r:.40}, but must be a positive number.")
-    return value
 
 
 def _entries(header: Header, config: Config) -> dict[str, Entry]:

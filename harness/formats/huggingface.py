@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Tensor
 from harness.errors import CheckpointError
-from harness.formats.huggingface_config import OTHER_RUNNER, read_config, read_json
+from harness.formats.huggingface_config import OTHER_RUNNER, read_config
 from harness.formats.safetensors_file import read_tensors
 from harness.formats.signatures import PICKLE_REMEDY, is_pickle_name
+from harness.reading import read_json
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -65,14 +66,14 @@ def weights_entry(names: Collection[str], where: object) -> str:
 
 
 def shard_names(index: Path) -> list[str]:
-    weight_map = read_json(index).get("weight_map")
+    weight_map = read_json(index, CheckpointError).get("weight_map")
     if not isinstance(weight_map, dict):
         raise CheckpointError(f"{index} has no weight_map; download it again.")
     for name in weight_map.values():
         plain = isinstance(name, str) and name.isprintable() and not {"/", "\\"} & set(name)
         if not plain or not name.endswith(".safetensors"):
             raise CheckpointError(
-                f"{index} names the shard {name!r}, but shards must be .safetensors files in "
+                f"{index} names the shard {name!r:.80}, but shards must be .safetensors files in "
                 "the same folder. Correct the index, or download it again."
             )
     return sorted(set(weight_map.values()))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import Config
+from harness.checkpoint import LIMITS, Config
 from harness.errors import CheckpointError
+from harness.reading import read_json
 from harness.rope import LinearScaling, Llama3Scaling, RopeScaling
 
 # Config's field: its key in config.json.
@@ -35,18 +35,8 @@ VERSION_KEY, VERSION = "llama_harness_format", 1  # in the folders that we write
 OTHER_RUNNER = "Choose a plain Llama model, or run this one with transformers or llama.cpp."
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON ({error}); download it again.") from error
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object; download it again.")
-    return content
-
-
 def read_config(path: Path) -> Config:
-    settings = DEFAULTS | _without_nulls(read_json(path))
+    settings = DEFAULTS | _without_nulls(read_json(path, CheckpointError))
     try:
         if settings.get(VERSION_KEY, VERSION) != VERSION:
             raise CheckpointError(
@@ -57,6 +47,12 @@ def read_config(path: Path) -> Config:
         settings.setdefault("num_key_value_heads", settings["num_attention_heads"])
         if not isinstance(settings["tie_word_embeddings"], bool):
             raise CheckpointError("tie_word_embeddings must be true or false.")
+        for key in (KEYS[field] for field in LIMITS):
+            if type(settings[key]) is not int:
+                raise CheckpointError(
+                    f"{key} is {settings[key]!r:.40}, but must be a whole number, with no quotes "
+                    "or decimal point."
+                )
         _positive(settings, "rms_norm_eps")
         rope_base, rope_scaling = _rope(settings)
         fields = {field: settings[key] for field, key in KEYS.items()}
@@ -150,10 +146,15 @@ def _rope(settings: dict[str, Any]) -> tuple[float, RopeScaling | None]:
 
 
 def _positive(settings: dict[str, Any], key: str) -> float:
+    return float(positive(settings, key))
+
+
+def positive(settings: dict[str, Any], key: str) -> Any:
+    """A setting that float32 holds with room to spare."""
     value = settings[key]
     if type(value) not in (int, float) or not 1e-30 < value < 1e30:
-        raise CheckpointError(f"{key} is {value!r}, but must be a positive number.")
-    return float(value)
+        raise CheckpointError(f"{key} is {value!r:.40}, but must be a positive number.")
+    return value
 
 
 def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from harness.formats.huggingface import CONFIG, ROTATED, WEIGHTS, interleave_row
 from harness.formats.huggingface_config import config_settings
 from harness.formats.safetensors_file import write_tensors
 from harness.text.saving import as_json, save_tokenizer, special_ids
+from harness.text.settings import GENERATION
 from harness.text.tokenizer import Tokenizer
 
 
@@ -33,7 +34,7 @@ def write_model(folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | Non
     write_tensors(folder / WEIGHTS, tensors)
 
     if tokenizer is None:
-        with atomic_write(folder / "generation_config.json") as file:
+        with atomic_write(folder / GENERATION) as file:
             file.write(as_json({}))
     else:
         save_tokenizer(folder, tokenizer)

@@ -13,6 +13,7 @@ from pathlib import Path
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.errors import CheckpointError
 from harness.formats.weights_file import WeightsFile
+from harness.reading import read_text, starts_with
 
 MAGIC = b"ROTN"
 NORM_EPS = 1e-6  # what its engine computes with, though its configuration says 1e-5
@@ -21,13 +22,7 @@ _LONGEST_META = 4096  # bytes
 
 
 def is_notorch(path: Path) -> bool:
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except OSError:
-        return False
+    return starts_with(path, MAGIC)
 
 
 def steps_completed(path: Path) -> int:
@@ -91,8 +86,8 @@ def _layout(config: Config) -> tuple[dict[str, int], int]:
 def _read_meta(weights: Path) -> dict[str, int]:
     path = weights.with_name(weights.name + ".meta")
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            fields = dict(zip(_META_FIELDS, file.read(_LONGEST_META).split(), strict=True))
+        words = read_text(path, CheckpointError, _LONGEST_META).split()
+        fields = dict(zip(_META_FIELDS, words, strict=True))
         numbers = {name: int(value) for name, value in fields.items() if name != "loss"}
         if numbers["steps"] < 0:
             raise ValueError

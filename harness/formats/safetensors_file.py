@@ -15,8 +15,8 @@ from typing import Any
 from harness.atomic import atomic_write
 from harness.checkpoint import DType, Tensor
 from harness.errors import CheckpointError
-from harness.formats.signatures import refuse_placeholder
 from harness.formats.weights_file import FETCH_AGAIN, WeightsFile
+from harness.reading import read_start
 
 # The file's name for a type: ours, and NumPy's for the stored bits.
 DTYPES: dict[str, tuple[DType, str]] = {
@@ -25,14 +25,14 @@ DTYPES: dict[str, tuple[DType, str]] = {
     "BF16": ("bfloat16", "<u2"),
 }
 LENGTH_BYTES = 8  # the file starts with the length of its JSON header
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_HEADER_BYTES = 16 << 20  # the deepest model that Config allows needs about 1 MB
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     from safetensors import SafetensorError, safe_open
 
     file = WeightsFile(path)
-    refuse_placeholder(file)
+    read_start(path, CheckpointError)
     try:
         body, entries = _read_header(file)
         with safe_open(path, "numpy"):
@@ -78,7 +78,9 @@ def _read_header(file: WeightsFile) -> tuple[int, dict[str, Any]]:
     """Where the data starts, and each tensor's entry."""
     length = int.from_bytes(file.head(LENGTH_BYTES), "little")
     if length > MAX_HEADER_BYTES:
-        raise ValueError(f"its header claims to be {length:,} bytes long")
+        raise ValueError(
+            f"its header claims {length:,} bytes, over the {MAX_HEADER_BYTES:,} allowed"
+        )
     body = LENGTH_BYTES + length
     entries = dict(json.loads(file.head(body)[LENGTH_BYTES:]))
     entries.pop("__metadata__", None)

@@ -6,6 +6,7 @@ A download enters the store by one rename, after every check, so whatever is the
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import shutil
 import sys
@@ -24,15 +25,10 @@ from harness.formats import huggingface
 from harness.formats.huggingface_config import read_config
 from harness.sources import places
 from harness.sources.catalogue import RemoteFile, RemoteFolder
+from harness.text.loading import FOLDER_FILES
+from harness.text.settings import COMPANIONS, GENERATION
 
 TIMEOUT_SECONDS = 30
-SETTINGS_FILES = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
 
 
 def download_file(file: RemoteFile) -> Path:
@@ -79,8 +75,8 @@ def download_folder(folder: RemoteFolder) -> Path:
         read_config(fetch(huggingface.CONFIG))
         entry = fetch(huggingface.weights_entry(names, url))
         shards = huggingface.shard_names(entry) if entry.name == huggingface.INDEX else []
-        tokenizer = "tokenizer.json" if "tokenizer.json" in names else "tokenizer.model"
-        for name in [*shards, *(name for name in (tokenizer, *SETTINGS_FILES) if name in names)]:
+        tokenizer = [name for name in FOLDER_FILES if name in names][:1]
+        for name in [*shards, *tokenizer, *(n for n in (GENERATION, *COMPANIONS) if n in names)]:
             fetch(name)
     return places.stored_path(folder)
 
@@ -94,11 +90,11 @@ def _url(file: RemoteFile) -> str:
 def _fetch_from_hub(file: RemoteFile) -> Path:
     # Asking first also fails at once when the hub is out of reach; a download would keep retrying.
     metadata = hub.get_hf_file_metadata(_url(file))
-    # For a large file the hub's ETag is its SHA-256.
+    # For a large file the hub's ETag is its SHA-256. For a small one it is git's name for it.
     announced = metadata.etag if re.fullmatch("[0-9a-f]{64}", metadata.etag or "") else None
     path = Path(
         hub.hf_hub_download(file.repo, file.name, subfolder=file.folder, revision=file.revision)
-    )
+    ).absolute()
     _check(path, file._replace(size=file.size or metadata.size, sha256=file.sha256 or announced))
     return path
 
@@ -113,23 +109,30 @@ def _fetch_url(file: RemoteFile, path: Path) -> None:
         tqdm.wrapattr(output, "write", file.size, desc=file.name, disable=None) as counted,
     ):
         shutil.copyfileobj(response, counted)
+        output.flush()
+        os.fsync(output.fileno())  # or a power cut could leave the name without the contents
     _check(path, file)
 
 
 def _check(path: Path, file: RemoteFile) -> None:
     """Delete a damaged file, from the hub's cache too, so that the next try starts afresh."""
     size = path.stat().st_size
-    with path.open("rb") as content:
-        digest = hashlib.file_digest(content, "sha256").hexdigest()
+    digest = _sha256(path)
     if file.size not in (None, size):
         fault = f"is {size:,} bytes, but should be {file.size:,}"
-    elif file.sha256 not in (None, digest):
+    elif file.sha256 not in (None, digest) and file.sha256 != _sha256(path, b"blob %d\0" % size):
         fault = f"has the SHA-256 {digest}, but should have {file.sha256}"
     else:
         return
     path.resolve().unlink()
     path.unlink(missing_ok=True)
     raise ValueError(f"{file.name} {fault}, so it was discarded")
+
+
+def _sha256(path: Path, prefix: bytes = b"") -> str:
+    """git, in a repository that uses SHA-256, hashes a file after a prefix."""
+    with path.open("rb") as content:
+        return hashlib.file_digest(content, lambda: hashlib.sha256(prefix)).hexdigest()
 
 
 @contextmanager

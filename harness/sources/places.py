@@ -23,8 +23,8 @@ def store() -> Path:
     takes longer than a small model's whole run.
     """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    home = Path(os.environ.get("HF_HOME") or cache / "huggingface")
-    return home.expanduser() / "assets" / "llama-harness" / "v1"
+    home = os.path.expandvars(Path(os.environ.get("HF_HOME") or cache / "huggingface").expanduser())
+    return Path(home).absolute() / "assets" / "llama-harness" / "v1"
 
 
 def stored_path(remote: RemoteFile | RemoteFolder) -> Path:

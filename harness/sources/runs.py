@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
 from harness.errors import CheckpointError
+from harness.reading import read_json
 
 RECORD = "run.json"
 FORMAT, VERSION = "llama-harness run", 1
@@ -15,14 +15,15 @@ FORMAT, VERSION = "llama-harness run", 1
 def read_record(run: Path) -> dict[str, Any]:
     path = run / RECORD
     try:
-        record: dict[str, Any] = json.loads(path.read_bytes())
+        record = read_json(path, CheckpointError)
         known = record["format"] == FORMAT and record["version"] <= VERSION
         steps = [record["progress"][which] for which in ("best_step", "saved_step")]
-        if not all(step is None or isinstance(step, int) for step in steps):
+        if not all(step is None or type(step) is int for step in steps):
             raise TypeError("a step is not a whole number")
-    except (ValueError, KeyError, TypeError) as error:
+    except (CheckpointError, KeyError, TypeError) as error:
+        cause = error.__context__ or error
         raise CheckpointError(
-            f"{path} is damaged or is not a training run's record ({error!r}). "
+            f"{path} is damaged or is not a training run's record ({cause!s:.200}). "
             f"The folders in {run / 'checkpoints'} are still models that can be run."
         ) from None
     if not known:

@@ -11,10 +11,8 @@ from harness.gguf_header import is_gguf, read_setting
 from harness.sources import places
 from harness.sources.catalogue import RemoteFile, load_catalogue
 from harness.sources.models import ModelSource
-from harness.text.loading import count_tokens, load_tokenizer
-
-FOLDER_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
-PASS_ONE = "Pass the model's tokenizer with -z (tokenizer= in Python)."
+from harness.text.loading import FOLDER_FILES, count_tokens, load_tokenizer
+from harness.text.tokenizer import PASS_ONE
 
 
 def locate_tokenizer(source: ModelSource, vocab_size: int) -> Path:
@@ -27,7 +25,7 @@ def locate_tokenizer(source: ModelSource, vocab_size: int) -> Path:
             "vocabulary. Pass the text that it was trained on with -z (tokenizer= in Python)."
         )
     own_folder = folder_of(source.weights)
-    if own_folder and any((own_folder / name).exists() for name in FOLDER_TOKENIZERS):
+    if own_folder and any((own_folder / name).exists() for name in FOLDER_FILES):
         return own_folder
 
     folders = [own_folder or source.weights.parent, *source.search_folders]
@@ -73,7 +71,7 @@ def _embeds_tokenizer(path: Path) -> bool:
 
 def _candidates(folder: Path, weights: Path) -> list[Path]:
     """Tokenizer files by name: those named after the model, then the usual names, then others."""
-    usual = ("tokenizer.bin", *FOLDER_TOKENIZERS)
+    usual = ("tokenizer.bin", *FOLDER_FILES)
     found = [*folder.glob("*tok*.bin"), *folder.glob("*tok*.model"), *folder.glob("tokenizer.json")]
     return sorted(
         (path for path in found if path.is_file() and not path.name.startswith(".")),

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from harness.errors import UsageError
-from harness.text.tokenizer import Tokenizer
+from harness.text.tokenizer import Tokenizer, any_of
 
 Message = Mapping[str, str]  # a role and its content
 
 ROLES = ("system", "user", "assistant")
 MAX_TEMPLATE_LENGTH = 1 << 18  # characters; long published templates have under 20,000
 MAX_CHAT_LENGTH = 1 << 24  # characters; several times what the longest context holds
+MAX_SPECIAL_LENGTH = 256  # characters; _Disguise's pattern grows with the square of it
 
 CHATML = """\
 {% for message in messages %}
@@ -72,6 +73,11 @@ class ChatTemplate:
             )
         self._tokenizer = tokenizer
         self._specials = {text: token for text, token in tokenizer.special_tokens.items() if text}
+        if len(longest := max(self._specials, key=len, default="")) > MAX_SPECIAL_LENGTH:
+            raise UsageError(
+                f"The special token {longest[:40]!r}... is over {MAX_SPECIAL_LENGTH} characters "
+                "long, too long for a chat. Check that the tokenizer is the model's own."
+            )
         # As in transformers, a template writes its own BOS. ChatML leaves that to the model's rule.
         self._bos = tokenizer.bos_id if choice == "chatml" and tokenizer.adds_bos else None
 
@@ -97,7 +103,7 @@ class ChatTemplate:
         # Splitting on a group puts the special tokens at the odd places.
         ids = tokenizer.encode_parts(
             self._specials[piece] if place % 2 else disguise.take_off(piece)
-            for place, piece in enumerate(re.split(f"({_any_of(self._specials)})", text))
+            for place, piece in enumerate(re.split(f"({any_of(self._specials)})", text))
         )
         if not ids:
             raise UsageError(f"{self._name} gave no text for these messages. Choose another.")
@@ -122,19 +128,13 @@ class _Disguise:
         self._originals = {ord(stand_in): first for first, stand_in in self._stand_ins.items()}
         # A message may also end with part of a spelling, which the text after it could complete.
         starts = {special[:size] for special in specials for size in range(1, len(special))}
-        self._pattern = re.compile(rf"(?={_any_of(specials)}|(?:{_any_of(starts)})\s*\Z)(?s:.)")
+        self._pattern = re.compile(rf"(?={any_of(specials)}|(?:{any_of(starts)})\s*\Z)(?s:.)")
 
     def put_on(self, text: str) -> str:
         return self._pattern.sub(lambda first: self._stand_ins[first[0]], text)
 
     def take_off(self, text: str) -> str:
         return text.translate(self._originals)
-
-
-def _any_of(spellings: Iterable[str]) -> str:
-    """A pattern for the longest of ``spellings``. With none, it matches nowhere."""
-    longest_first = sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
-    return "|".join(map(re.escape, longest_first)) or "(?!)"
 
 
 def _read(path: Path) -> str:

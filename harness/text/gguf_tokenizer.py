@@ -13,11 +13,12 @@ from typing import Any
 
 from harness.errors import TokenizerError
 from harness.text import pipelines
+from harness.text.llama2c import FIXED_KINDS
 from harness.text.merging import MergingTokenizer
-from harness.text.saving import CONFIG, PIPELINE, PLAIN_CLASS, as_json
-from harness.text.settings import Settings
-from harness.text.tokenizer import END_OF_TURN, MARKER, Tokenizer
-from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary
+from harness.text.saving import PIPELINE, PLAIN_CONFIG, as_json
+from harness.text.settings import CONFIG, Settings
+from harness.text.tokenizer import END_OF_TURN, MARKER, PASS_ONE, Tokenizer
+from harness.text.vocabulary import BYTE_PIECES, LONGEST_PIECE, Kind, Vocabulary
 
 PREFIX, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 UNUSED = 5  # the token type of an embedding's spare rows
@@ -31,7 +32,7 @@ _END_PIECES = (
     "<|eom_id|>",
     "<|end_of_text|>",
 )
-_PASS_ONE = "Pass the model's own tokenizer with -z (tokenizer= in Python)."
+_SPELT_KINDS = dict(zip(("<unk>", "<s>", "</s>", *BYTE_PIECES), FIXED_KINDS, strict=True))
 
 
 def from_settings(path: Path, settings: Mapping[str, Any]) -> Tokenizer:
@@ -51,7 +52,7 @@ def from_settings(path: Path, settings: Mapping[str, Any]) -> Tokenizer:
         fault = str(error)
     except (LookupError, TypeError, ValueError) as error:
         fault = f"has a tokenizer with a missing or malformed field ({error!s:.100})"
-    raise TokenizerError(f"{path} {fault}. {_PASS_ONE}")
+    raise TokenizerError(f"{path} {fault}. {PASS_ONE}")
 
 
 class _Unknown(Exception):
@@ -71,7 +72,12 @@ class _Tokens:
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> _Tokens:
         pieces = _listed(fields, "tokens", str)
-        types = _listed(fields, "token_type", int)
+        if max(map(len, pieces)) > LONGEST_PIECE:
+            raise ValueError(f"a token is over {LONGEST_PIECE:,} characters long")
+        if "token_type" in fields:
+            types = _listed(fields, "token_type", int)
+        else:  # the format makes the types optional
+            types = [_SPELT_KINDS.get(piece, Kind.NORMAL).value for piece in pieces]
         if len(types) != len(pieces) or not isinstance(fields.get(TEMPLATE, ""), str):
             raise ValueError("the token types or the chat template")
         known = {kind.value: kind for kind in Kind} | {0: Kind.NORMAL, UNUSED: Kind.UNKNOWN}
@@ -92,25 +98,24 @@ class _Tokens:
         """The contents of tokenizer_config.json."""
         ends = {"bos_token": self.bos_id, "eos_token": next(iter(self.end_ids), None)}
         return {
-            "tokenizer_class": PLAIN_CLASS,
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
+            **PLAIN_CONFIG,
             "add_bos_token": adds_bos,
             "chat_template": self.chat_template,
             **{role: self.pieces[token] for role, token in ends.items() if token is not None},
         }
 
 
-def _listed(fields: Mapping[str, Any], key: str, kind: type) -> list[Any]:
+def _listed(fields: Mapping[str, Any], key: str, *kinds: type) -> list[Any]:
     values = fields[key]
-    if not isinstance(values, list) or set(map(type, values)) != {kind}:
-        raise TypeError(f"{key} should be an array of {kind.__name__}")
+    if not isinstance(values, list) or not values or not set(map(type, values)) <= set(kinds):
+        raise TypeError(f"{key} should be an array of {kinds[0].__name__}")
     return values
 
 
 class _ScoredTokenizer(MergingTokenizer):
     def __init__(self, tokens: _Tokens, fields: Mapping[str, Any]) -> None:
-        scores = _listed(fields, "scores", float)[: len(tokens.pieces)]
+        # The format makes them optional, but without them the ids would not be the model's.
+        scores = list(map(float, _listed(fields, "scores", float, int)[: len(tokens.pieces)]))
         if len(scores) != len(tokens.pieces) or any(map(math.isnan, scores)):
             raise ValueError("the scores")
         if not set(BYTE_PIECES) == {
@@ -169,6 +174,10 @@ def _byte_level(path: Path, tokens: _Tokens, fields: Mapping[str, Any]) -> Token
     merges = [merge.split(" ") for merge in _listed(fields, "merges", str)]
     bos = tokens.bos_id if adds_bos else None
     pipeline = pipelines.byte_level(tokens.pieces, tokens.kinds, merges, splitter, bos)
-    config = tokens.config(adds_bos)
-    settings = Settings(config, {"eos_token_id": tokens.end_ids}, {}, {}, {CONFIG: as_json(config)})
+    settings = Settings(
+        names={"bos": [] if tokens.bos_id is None else [tokens.bos_id], "eos": [*tokens.end_ids]},
+        add_bos=adds_bos,
+        chat_template=tokens.chat_template,
+        companions={CONFIG: as_json(tokens.config(adds_bos))},
+    )
     return JsonTokenizer(path, settings, pipeline)

@@ -12,11 +12,10 @@ from pathlib import Path
 
 from harness.atomic import atomic_write
 from harness.errors import TokenizerError
-from harness.text.tokenizer import MARKER, SPACE_MARK
-from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary
+from harness.text.tokenizer import MARKER, MAX_TOKENS, SPACE_MARK
+from harness.text.vocabulary import BYTE_PIECES, LONGEST_PIECE, Kind, Vocabulary
 
 _RECORD = struct.Struct("<fI")
-_LONGEST_PIECE = 4096  # far above any real piece; it bounds what a wrong file makes us read
 _FIRST_BYTE = 3
 FIXED_KINDS = (Kind.UNKNOWN, Kind.CONTROL, Kind.CONTROL, *[Kind.BYTE] * 256)
 
@@ -77,8 +76,8 @@ def _require_storable(vocabulary: Vocabulary) -> None:
         raise refusal("it does not start with unknown, BOS, EOS and the 256 bytes")
     for token in range(fixed, len(vocabulary)):
         piece = vocabulary.pieces[token]
-        if not 0 < len(piece.encode()) <= _LONGEST_PIECE:
-            raise refusal(f"token {token:,} is empty or over {_LONGEST_PIECE:,} bytes long")
+        if not 0 < len(piece.encode()) <= LONGEST_PIECE:
+            raise refusal(f"token {token:,} is empty or over {LONGEST_PIECE:,} bytes long")
         if vocabulary.kinds[token] is not kind_of(piece):
             raise refusal(f"exactly the pieces shaped <|name|> are special there, unlike {piece!r}")
 
@@ -98,8 +97,10 @@ def _read_records(path: Path) -> tuple[list[str], list[float]]:
         while record := file.read(_RECORD.size):
             if len(record) < _RECORD.size:
                 raise refusal("is cut short")
+            if len(texts) == MAX_TOKENS:
+                raise refusal("is past the limit of a vocabulary")
             score, length = _RECORD.unpack(record)
-            if length > _LONGEST_PIECE or math.isnan(score):
+            if length > LONGEST_PIECE or math.isnan(score):
                 raise refusal("has an impossible length or score")
             data = file.read(length)
             if len(data) < length:

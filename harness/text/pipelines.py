@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from harness.text.saving import merging_model
+from harness.text.saving import bos_processor, merging_model, scored_decoder
 from harness.text.tokenizer import SPACE_MARK
 from harness.text.vocabulary import Kind, Vocabulary
 
@@ -55,7 +55,7 @@ def splitter_name(pipeline: dict[str, Any]) -> str | None:
     """GGUF's name for the way that a byte-level pipeline splits text, if it has one."""
     stage = pipeline.get("pre_tokenizer") or {}
     steps = [
-        _bytes(step.get("use_regex", True)) | {"add_prefix_space": step["add_prefix_space"]}
+        _bytes(step.get("use_regex", True)) | {"add_prefix_space": step.get("add_prefix_space")}
         if step.get("type") == "ByteLevel"
         else step
         for step in stage.get("pretokenizers", [stage])
@@ -82,13 +82,6 @@ def byte_level(
 
 def scored(vocabulary: Vocabulary, adds_bos: bool, adds_space: bool) -> dict[str, Any]:
     """As transformers builds a Llama tokenizer."""
-    decoders: list[Step] = [
-        {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-    ]
-    if adds_space:
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     bos = vocabulary.bos_id if adds_bos else None
     return _pipeline(vocabulary.pieces, vocabulary.kinds, bos, merging_model(vocabulary)) | {
         "pre_tokenizer": {
@@ -97,7 +90,7 @@ def scored(vocabulary: Vocabulary, adds_bos: bool, adds_space: bool) -> dict[str
             "prepend_scheme": "first" if adds_space else "never",
             "split": False,
         },
-        "decoder": {"type": "Sequence", "decoders": decoders},
+        "decoder": scored_decoder(adds_space),
     }
 
 
@@ -112,14 +105,5 @@ def _pipeline(
     ]
     pipeline = {"version": "1.0", "added_tokens": added, "model": {"type": "BPE", **model}}
     if bos is not None:
-        start = {"SpecialToken": {"id": pieces[bos], "type_id": 0}}
-        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-        pipeline["post_processor"] = {
-            "type": "TemplateProcessing",
-            "single": [start, first],
-            "pair": [start, first, start, second],
-            "special_tokens": {
-                pieces[bos]: {"id": pieces[bos], "ids": [bos], "tokens": [pieces[bos]]}
-            },
-        }
+        pipeline["post_processor"] = bos_processor(pieces[bos], bos)
     return pipeline

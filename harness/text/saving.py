@@ -15,23 +15,31 @@ from pathlib import Path
 from typing import Any
 
 from harness.atomic import atomic_write
+from harness.errors import TokenizerError
+from harness.reading import read_json, require_small
 from harness.text.byte_level import BYTE_SPELLINGS
 from harness.text.byte_vocabulary import ByteTokenizer
 from harness.text.llama2c import read_vocabulary, vocabulary_bytes
 from harness.text.merging import MergingTokenizer
-from harness.text.settings import read_json
-from harness.text.tokenizer import SPACE_MARK, Tokenizer
+from harness.text.settings import CONFIG as CONFIG
+from harness.text.settings import GENERATION
+from harness.text.tokenizer import MAX_FILE_BYTES, SPACE_MARK, Tokenizer
 from harness.text.vocabulary import Kind, Vocabulary
 
-CONFIG, PIPELINE, SCORED = "tokenizer_config.json", "tokenizer.json", "tokenizer.bin"
+PIPELINE, SCORED = "tokenizer.json", "tokenizer.bin"
 OWN, VERSION = "llama_harness", 1
 # transformers takes this class's pipeline from the file. It would rebuild a LlamaTokenizer's.
 PLAIN_CLASS = "PreTrainedTokenizerFast"
+PLAIN_CONFIG = {
+    "tokenizer_class": PLAIN_CLASS,
+    "clean_up_tokenization_spaces": False,
+    "model_input_names": ["input_ids", "attention_mask"],
+}
 
 
 def save_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     """Write into an existing folder. CONFIG comes last, so it vouches for the rest."""
-    files = {"generation_config.json": as_json(special_ids(tokenizer)), **tokenizer.files}
+    files = {GENERATION: as_json(special_ids(tokenizer)), **tokenizer.files}
     for name in sorted(files, key=lambda name: name == CONFIG):
         with atomic_write(folder / name) as file:
             file.write(files[name])
@@ -39,16 +47,23 @@ def save_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
 
 def load_own(folder: Path) -> Tokenizer | None:
     """The tokenizer that was saved here in its own form, unless the folder has changed since."""
-    own = read_json(folder / CONFIG).get(OWN) if (folder / CONFIG).exists() else None
+    own = (
+        read_json(folder / CONFIG, TokenizerError).get(OWN) if (folder / CONFIG).exists() else None
+    )
     if not isinstance(own, dict) or own.get("version") != VERSION:
         return None
     names = [PIPELINE] if "bytes" in own else [PIPELINE, SCORED]
-    files = {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+    files = {}
+    for path in filter(Path.exists, map(folder.joinpath, names)):
+        require_small(path, TokenizerError, MAX_FILE_BYTES)
+        files[path.name] = path.read_bytes()
     if own.get("crc32") != _checksums(files):
         return None
-    if "bytes" in own:
-        return ByteTokenizer(bytes.fromhex(own["bytes"]))
-    return MergingTokenizer(read_vocabulary(folder / SCORED))
+    if "bytes" not in own:
+        return MergingTokenizer(read_vocabulary(folder / SCORED))
+    if not (isinstance(own["bytes"], str) and re.fullmatch("([0-9a-f]{2}){1,256}", own["bytes"])):
+        return None
+    return ByteTokenizer(bytes.fromhex(own["bytes"]))
 
 
 def special_ids(tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -82,6 +97,25 @@ def merging_model(vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
+def bos_processor(piece: str, token: int) -> dict[str, Any]:
+    """A pipeline's post-processor that puts BOS before every text."""
+    start = {"SpecialToken": {"id": piece, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [start, first],
+        "pair": [start, first, start, second],
+        "special_tokens": {piece: {"id": piece, "ids": [token], "tokens": [piece]}},
+    }
+
+
+def scored_decoder(adds_space: bool) -> dict[str, Any]:
+    steps = [_replace({"String": SPACE_MARK}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if adds_space:
+        steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {"type": "Sequence", "decoders": steps}
+
+
 def scored_files(vocabulary: Vocabulary) -> dict[str, bytes]:
     unknown, bos, eos = vocabulary.pieces[:3]
     markers = vocabulary.ids_of(Kind.USER_DEFINED)
@@ -89,8 +123,6 @@ def scored_files(vocabulary: Vocabulary) -> dict[str, bytes]:
     prefix: dict[str, Any] = {"type": "Prepend", "prepend": SPACE_MARK}
     if markers:
         prefix = _replace({"Regex": rf"\A(?!{'|'.join(map(re.escape, markers))})"}, SPACE_MARK)
-    start = {"SpecialToken": {"id": bos, "type_id": 0}}
-    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
     pipeline = {
         "added_tokens": [
             _added(token, piece, special=piece not in markers)
@@ -100,21 +132,8 @@ def scored_files(vocabulary: Vocabulary) -> dict[str, bytes]:
             "type": "Sequence",
             "normalizers": [prefix, _replace({"String": " "}, SPACE_MARK)],
         },
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": [start, first],
-            "pair": [start, first, start, second],
-            "special_tokens": {bos: {"id": bos, "ids": [1], "tokens": [bos]}},
-        },
-        "decoder": {
-            "type": "Sequence",
-            "decoders": [
-                _replace({"String": SPACE_MARK}, " "),
-                {"type": "ByteFallback"},
-                {"type": "Fuse"},
-                {"type": "Strip", "content": " ", "start": 1, "stop": 0},
-            ],
-        },
+        "post_processor": bos_processor(bos, 1),
+        "decoder": scored_decoder(adds_space=True),
         "model": {"type": "BPE", **merging_model(vocabulary)},
     }
     # split_special_tokens: the name of BOS, typed in a prompt, is plain text.
@@ -140,9 +159,7 @@ def _files(
 ) -> dict[str, bytes]:
     files = {PIPELINE: json.dumps({"version": "1.0", **pipeline}).encode(), **files}
     config = {
-        "tokenizer_class": PLAIN_CLASS,
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
+        **PLAIN_CONFIG,
         **config,
         OWN: {"version": VERSION, "crc32": _checksums(files), **own},
     }

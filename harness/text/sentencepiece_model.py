@@ -29,16 +29,17 @@ class SentencePieceTokenizer(Tokenizer):
         try:
             model = SentencePieceProcessor(model_proto=contents)
             self._unspaced = SentencePieceProcessor(model_proto=contents + _NO_PREFIX_SPACE)
-        except RuntimeError:
+            self._own_size = model.get_piece_size()
+            self._pieces = dict(enumerate(model.id_to_piece(list(range(self._own_size)))))
+            spaced = model.normalize("a").startswith(SPACE_MARK)
+        except (RuntimeError, UnicodeDecodeError):
             raise TokenizerError(
                 f"{path} is not a whole SentencePiece model. Download or export it again."
             ) from None
         self._model, self._contents, self._settings = model, contents, settings
         self._prefix_space = settings.prefix_space
-        self._adds_space = self._prefix_space != "never" and model.normalize("a")[0] == SPACE_MARK
+        self._adds_space = self._prefix_space != "never" and spaced
 
-        self._own_size = model.get_piece_size()
-        self._pieces = dict(enumerate(model.id_to_piece(list(range(self._own_size)))))
         added = {piece: token for piece, token in settings.added.items() if token >= self._own_size}
         self._pieces |= {token: piece for piece, token in added.items()}
         ids = {piece: token for token, piece in self._pieces.items()}
@@ -46,12 +47,12 @@ class SentencePieceTokenizer(Tokenizer):
 
         self.vocab_size = max(self._pieces) + 1
         self.markers = added | {piece: ids[piece] for piece in ids if MARKER.fullmatch(piece)}
-        self.bos_id = settings.bos_id(ids.get, bos)
+        self.bos_id = settings.token("bos", ids.get, self.vocab_size, bos)
         self.adds_bos = self.bos_id is not None and settings.adds_bos(default=True)
-        self.eos_id = settings.eos_id(ids.get, eos)
+        self.eos_id = settings.token("eos", ids.get, self.vocab_size, eos)
         self.chat_template = settings.chat_template
         self.stop_ids = settings.stop_ids(ids.get, eos)
-        if bos is not None and not (settings.tokenizer or settings.model):
+        if bos is not None and not settings.in_model_folder:
             self.stop_ids |= {bos}  # outside a Hugging Face folder, llama2.c's rules hold
 
     @cached_property
@@ -78,7 +79,7 @@ class SentencePieceTokenizer(Tokenizer):
     def files(self) -> Mapping[str, bytes]:
         # transformers would convert the model its own way, and drop a leading space.
         settings = self._settings
-        if not (settings.companions or settings.model or settings.generation) and self.vocabulary:
+        if not settings.any_stated and self.vocabulary:
             return MergingTokenizer(self.vocabulary).files
         return settings.files("LlamaTokenizer") | {"tokenizer.model": self._contents}
 

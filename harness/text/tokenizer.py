@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from harness.checkpoint import LIMITS
 from harness.errors import UsageError
 from harness.text.stream import StreamDecoder
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 SPACE_MARK = "▁"  # how SentencePiece spells a space
 MARKER = re.compile(r"<\|[^\s|]+\|>")  # a special token that a raw prompt may hold
 END_OF_TURN = "<|im_end|>"
+MAX_TOKENS = LIMITS["vocab_size"]
+MAX_FILE_BYTES = 256 << 20  # the largest published tokenizers are about an eighth of this
+PASS_ONE = "Pass the model's own tokenizer with -z (tokenizer= in Python)."
 
 
 class Tokenizer(ABC):
@@ -99,8 +103,13 @@ class Tokenizer(ABC):
 
     @cached_property
     def _marker_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self.markers, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        return re.compile(f"({any_of(self.markers)})")
+
+
+def any_of(spellings: Iterable[str]) -> str:
+    """A pattern for the longest of ``spellings``. With none, it matches nowhere."""
+    longest_first = sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
+    return "|".join(map(re.escape, longest_first)) or "(?!)"
 
 
 def _require_unicode(text: str) -> None:

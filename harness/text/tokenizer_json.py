@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,11 @@ from typing import Any
 import tokenizers
 
 from harness.errors import TokenizerError
+from harness.reading import parse_json, read_text
 from harness.text.byte_level import TO_LATIN_1
 from harness.text.saving import PIPELINE, PLAIN_CLASS
-from harness.text.settings import Settings, read_json
-from harness.text.tokenizer import MARKER, SPACE_MARK, Tokenizer
+from harness.text.settings import Settings
+from harness.text.tokenizer import MARKER, MAX_FILE_BYTES, SPACE_MARK, Tokenizer
 from harness.text.vocabulary import BYTE_PIECES, Kind, piece_bytes
 
 _TEXT_IN_A_PROMPT = {"<s>", "</s>", "<unk>"}
@@ -25,18 +28,15 @@ class JsonTokenizer(Tokenizer):
 
     def __init__(self, path: Path, settings: Settings, spec: dict[str, Any] | None = None) -> None:
         """``spec`` is the pipeline, where ``path`` holds it in another form than JSON."""
-        contents = path.read_bytes() if spec is None else json.dumps(spec).encode()
-        self._spec = spec = spec or read_json(path)
-        self._files = settings.files(PLAIN_CLASS) | {PIPELINE: contents}
-        _adapt(spec, settings)
-        try:
-            self._library = library = _build(spec)
-        except Exception as error:  # the library raises nothing narrower
-            raise TokenizerError(
-                f"{path} is not a usable tokenizer ({error}). Download or export it again."
-            ) from None
+        text = read_text(path, TokenizerError, MAX_FILE_BYTES) if spec is None else json.dumps(spec)
+        self._path, self._spec = path, spec or parse_json(text, path, TokenizerError)
+        self._files = settings.files(PLAIN_CLASS) | {PIPELINE: text.encode()}
+        _adapt(self._spec, settings)
+        with self._refusals():
+            self._library = library = _build(self._spec)
+            own_bos = _leading_special(library)
 
-        decoders = {step["type"]: step for step in _steps(spec.get("decoder"))}
+        decoders = {step["type"]: step for step in _steps(self._spec.get("decoder"))}
         if not decoders.keys() & {"ByteLevel", "ByteFallback", "Metaspace", "Replace"}:
             raise TokenizerError(
                 f"{path} is neither a SentencePiece-style nor a byte-level tokenizer, "
@@ -50,18 +50,20 @@ class JsonTokenizer(Tokenizer):
         self._added = library.get_added_tokens_decoder()
         self._decoded: dict[int, bytes] = {}
 
-        self.vocab_size = max(library.get_vocab().values()) + 1
+        self.vocab_size = max(library.get_vocab().values(), default=-1) + 1
+        if not self.vocab_size:
+            raise TokenizerError(f"{path} holds no tokens. Download or export it again.")
         self.markers = {
             added.content: token
             for token, added in self._added.items()
             if added.special and added.content not in _TEXT_IN_A_PROMPT
         }
-        lookup = library.token_to_id
-        own_bos = _leading_special(library)
-        self.bos_id = settings.bos_id(lookup, lookup("<s>") if own_bos is None else own_bos)
+        lookup, size = library.token_to_id, self.vocab_size
+        usual_bos = lookup("<s>") if own_bos is None else own_bos
+        self.bos_id = settings.token("bos", lookup, size, usual_bos)
         self.adds_bos = self.bos_id is not None and settings.adds_bos(default=own_bos is not None)
         self.stop_ids = settings.stop_ids(lookup, lookup("</s>"))
-        self.eos_id = settings.eos_id(lookup, lookup("</s>"))
+        self.eos_id = settings.token("eos", lookup, size, lookup("</s>"))
         self.chat_template = settings.chat_template
 
     @property
@@ -79,8 +81,25 @@ class JsonTokenizer(Tokenizer):
     def _encode_plain(self, text: str, after: int | None) -> list[int]:
         if after in self._added and self._added[after].rstrip:
             text = text.lstrip()
-        library = self._library if after is None else self._continuing
-        return list(library.encode(text, add_special_tokens=False).ids)
+        with self._refusals():
+            library = self._library if after is None else self._continuing
+            return list(library.encode(text, add_special_tokens=False).ids)
+
+    @contextmanager
+    def _refusals(self) -> Iterator[None]:
+        """The library finds some faults only on meeting a text.
+
+        It raises plain Exception, or panics with a BaseException that cannot be imported.
+        """
+        try:
+            yield
+        except BaseException as error:
+            if not (isinstance(error, Exception) or type(error).__name__ == "PanicException"):
+                raise
+            raise TokenizerError(
+                f"{self._path} is not a usable tokenizer ({error!s:.200}). "
+                "Download or export it again."
+            ) from None
 
     @cached_property
     def _continuing(self) -> Any:
@@ -116,11 +135,13 @@ class JsonTokenizer(Tokenizer):
 def _adapt(spec: dict[str, Any], settings: Settings) -> None:
     """Make the file's pipeline fit for prompts."""
     spec["truncation"] = spec["padding"] = None
-    for added in spec.get("added_tokens", ()):
-        if added["content"] in _TEXT_IN_A_PROMPT or MARKER.fullmatch(added["content"]):
-            added["special"] = True
+    listed = spec.get("added_tokens")
+    for added in listed if isinstance(listed, list) else ():  # the library refuses other shapes
+        match added:
+            case {"content": str(text)} if text in _TEXT_IN_A_PROMPT or MARKER.fullmatch(text):
+                added["special"] = True
     # Older Llama files put a space after every special token. transformers overrules them so.
-    is_llama = settings.tokenizer.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    is_llama = settings.tokenizer_class in ("LlamaTokenizer", "LlamaTokenizerFast")
     if is_llama and any(step["type"] == "Prepend" for step in _steps(spec.get("normalizer"))):
         spec["normalizer"] = None
         spec["pre_tokenizer"] = {
@@ -132,20 +153,27 @@ def _adapt(spec: dict[str, Any], settings: Settings) -> None:
 
 
 def _build(spec: dict[str, Any]) -> Any:
+    for step in _steps(spec.get("normalizer")):
+        if step["type"] == "Precompiled":
+            # The library allocates what the table's first word asks for, and aborts if it cannot.
+            table = base64.b64decode(step["precompiled_charsmap"] + "==")
+            if not 4 < 4 + int.from_bytes(table[:4], "little") <= len(table):
+                raise ValueError("its normaliser's table is cut short")
     library = tokenizers.Tokenizer.from_str(json.dumps(spec))
     library.encode_special_tokens = True  # as text, that is: Tokenizer.encode matches them
     return library
 
 
-def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """The steps of a normaliser, pre-tokenizer or decoder, which may be nested sequences."""
-    if stage and stage["type"] == "Sequence":
-        for step in (
-            stage.get("normalizers") or stage.get("pretokenizers") or stage.get("decoders", ())
-        ):
+def _steps(stage: Any) -> Iterator[dict[str, Any]]:
+    """The named steps of a normaliser, pre-tokenizer or decoder, which may be nested sequences."""
+    if isinstance(stage, list):
+        for step in stage:
             yield from _steps(step)
-    elif stage:
-        yield stage
+    elif isinstance(stage, dict):
+        if stage.get("type") == "Sequence":
+            yield from _steps([stage.get(k) for k in ("normalizers", "pretokenizers", "decoders")])
+        elif isinstance(stage.get("type"), str):
+            yield stage
 
 
 def _leading_special(library: Any) -> int | None:

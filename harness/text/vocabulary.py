@@ -9,6 +9,7 @@ from enum import IntEnum
 from harness.text.tokenizer import SPACE_MARK
 
 BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
+LONGEST_PIECE = 4096  # far above any real piece; finding its merges takes the square of this
 
 
 class Kind(IntEnum):

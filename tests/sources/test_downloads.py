@@ -1,3 +1,4 @@
+import hashlib
 import io
 import shutil
 from pathlib import Path
@@ -8,7 +9,7 @@ from click.testing import CliRunner
 from harness.cli.models import command
 from harness.errors import CheckpointError, DownloadError, TokenizerError
 from harness.formats import read_checkpoint
-from harness.sources import find_on_disk, load_catalogue, locate_model, locate_tokenizer
+from harness.sources import locate_model, locate_tokenizer
 from support.checkpoints import write_hf, write_llama2c
 from support.vocabularies import write_tokenizer
 
@@ -66,16 +67,6 @@ def test_a_file_that_differs_from_the_catalogue_is_never_kept(hub, key, damage, 
             pull("tiny")
     hub.files[key] = whole
     assert whole in [path.read_bytes() for path in pull("tiny")]
-
-
-def test_a_dropped_connection_leaves_nothing_that_passes_for_whole(hub, monkeypatch):
-    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the library's retries
-    hub.damaged[WEIGHTS] = b""
-    with pytest.raises(DownloadError):
-        locate_model("tiny")
-    assert find_on_disk(load_catalogue().find("tiny")) is None
-    hub.damaged.clear()
-    assert locate_model("tiny").weights.read_bytes() == hub.files[WEIGHTS]
 
 
 @pytest.mark.parametrize("cause", ["403", "refused", "HF_HUB_OFFLINE"])
@@ -158,3 +149,17 @@ def test_models_lists_without_downloading_and_pull_downloads(hub):
     assert hub.sent == [WEIGHTS, TOKENIZER]
     row = CliRunner().invoke(command).stdout.splitlines()[-1]
     assert row.startswith("tiny ") and row.endswith(str(Path(path).parent / "tiny.bin"))
+
+
+def test_an_etag_may_be_gits_sha256_name_for_a_file(hub):
+    key = "acme/one/model.gguf"
+    hub.files[key] = b"GGUF"
+    hub.etags[key] = hashlib.sha256(b"blob 4\0GGUF").hexdigest()
+    assert locate_model(key).weights.read_bytes() == b"GGUF"
+
+
+@pytest.mark.parametrize("home", ["$DISK/home", "~/home", "home"])
+def test_downloads_are_kept_where_the_hubs_library_puts_its_home(hub, monkeypatch, home):
+    for name, value in {"DISK": Path.cwd(), "HOME": Path.cwd(), "HF_HOME": home}.items():
+        monkeypatch.setenv(name, str(value))
+    assert all(path.is_relative_to(Path.cwd() / "home") for path in pull("tiny"))

@@ -17,6 +17,9 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {}  # "owner/repo/path", or "plain/name" for /plain/name: content
         self.damaged = {}  # the same keys: what is sent instead, under the true headers
+        self.cuts = {}  # the same keys: for each next answer, the bytes sent before the line drops
+        self.etags = {}  # the same keys: in place of the content's SHA-256
+        self.starts = []  # the offset that each request for content began at
         self.refusal = None  # a status to answer everything with
         self.requests = []
         self.sent = []  # the keys of the files whose content was asked for
@@ -44,11 +47,20 @@ class _Handler(BaseHTTPRequestHandler):
         key = re.sub(r"/resolve/[^/]+", "", path)[1:]
         if key not in hub.files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
-        if self.command == "GET":
-            hub.sent.append(key)
         content = hub.files[key]
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
-        return self.answer(200, headers, content, hub.damaged.get(key))
+        etag = hub.etags.get(key) or hashlib.sha256(content).hexdigest()
+        headers = {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT}
+        if self.command == "HEAD":
+            return self.answer(200, headers, content)
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")[0])
+        hub.sent.append(key)
+        hub.starts.append(start)
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        sent = hub.damaged.get(key, content)[start:]
+        if hub.cuts.get(key):
+            sent = sent[: hub.cuts[key].pop(0)]
+        return self.answer(206 if start else 200, headers, content[start:], sent)
 
     do_HEAD = do_GET
 

@@ -1,0 +1,62 @@
+"""What a user does with a file once it opens. Each raises HarnessError or sees it work."""
+
+from contextlib import suppress
+
+import numpy as np
+
+import harness
+from harness.bench import compare, tables
+from harness.bench.results import Results
+from harness.errors import HarnessError
+from harness.sources import locate_model
+from harness.text import exporting, saving
+from harness.text.chat import chat_ids
+from harness.text.loading import load_tokenizer
+from harness.training.start import open_run
+
+TEXTS = ["", "a", " ab  abc\n東京 🦙 12<s>", "<|im_start|>ab<|im_end|> a"]
+MESSAGES = [{"role": "system", "content": "ab"}, {"role": "user", "content": " a <|im_end|>"}]
+
+
+def model(path):
+    with harness.load(path, "c_ref", threads=1) as loaded:
+        assert loaded.logits([0]).shape == (1, loaded.config.vocab_size)
+        assert np.isfinite(loaded._files.checkpoint.rope_tables()).all()
+
+
+def tokenizer(path, rng):
+    loaded = load_tokenizer(path)
+    size = loaded.vocab_size
+    ids = [token for text in TEXTS for token in loaded.encode(text, bos=True)]
+    named = [*loaded.special_tokens.values(), loaded.eos_id or 0]
+    assert all(type(token) is int and 0 <= token < size for token in [*ids, *named])
+    loaded.decode([*ids, *named, *loaded.stop_ids, *range(min(size, 320))]).encode()
+    # These cost the most, so a case gets only one of them, or none.
+    with suppress(HarnessError):
+        match rng.randrange(12):
+            case 0 | 1:
+                assert all(0 <= token < size for token in chat_ids(loaded, MESSAGES))
+            case 2 if size < 2000:
+                exporting.gguf_settings(loaded, size)
+            case 3 if size < 2000:
+                exporting.llama2c_file(loaded, size)
+            case 4:
+                assert loaded.files and saving.as_json(saving.special_ids(loaded))
+
+
+def template(path, plain):
+    ids = chat_ids(plain, MESSAGES, str(path))
+    assert ids and all(0 <= token < plain.vocab_size for token in ids)
+
+
+def results(path, rng):
+    loaded = Results.load(path)
+    tables.render(loaded, rng.choice(["table", "markdown", "csv", "json"]))
+    compare.comparison(loaded, loaded)
+
+
+def run(folder):
+    """As ``harness run`` finds its model, and as ``harness train --resume`` begins."""
+    locate_model(folder)
+    with open_run({}, None, folder, 1, lambda done, total: None):
+        pass
