@@ -40,12 +40,13 @@ class Settings:
     def read(cls, folder: Path) -> Settings:
         present = (name for name in (*COMPANIONS, GENERATION, _MODEL) if (folder / name).exists())
         texts = {name: read_text(folder / name, TokenizerError) for name in present}
-        config, special, added, generation, model = (
-            _File(folder / name, texts.get(name))
-            for name in (CONFIG, _MAP, _ADDED, GENERATION, _MODEL)
+        config, added, generation, model = (
+            _File(folder / name, texts.get(name)) for name in (CONFIG, _ADDED, GENERATION, _MODEL)
         )
         # As in transformers, the map counts only in folders from before added_tokens_decoder.
-        namers = [config] if "added_tokens_decoder" in config.fields else [special, config]
+        namers = [config]
+        if "added_tokens_decoder" not in config.fields:
+            namers.insert(0, _File(folder / _MAP, texts.get(_MAP)))
         names: dict[str, list[str | int]] = {}
         for role in _ROLES:
             pieces = [piece for file in namers if (piece := file.piece(f"{role}_token"))]

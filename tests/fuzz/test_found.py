@@ -6,8 +6,8 @@ import os
 import struct
 
 import pytest
-
 from fuzz import binary_files, readers
+
 from harness.errors import CheckpointError, HarnessError, TokenizerError, UsageError
 from harness.formats import read_checkpoint
 from harness.sources import locate_model

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from fuzz.__main__ import fuzz
 from fuzz.readers import READERS, Seed
+
 from harness.errors import UsageError
 
 CASES = 50

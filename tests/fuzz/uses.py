@@ -1,6 +1,7 @@
 """What a user does with a file once it opens. Each raises HarnessError or sees it work."""
 
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from harness.text import exporting, saving
 from harness.text.chat import chat_ids
 from harness.text.loading import load_tokenizer
 from harness.training.start import open_run
+from harness.training.team import Member, Team
 
 TEXTS = ["", "a", " ab  abc\n東京 🦙 12<s>", "<|im_start|>ab<|im_end|> a"]
 MESSAGES = [{"role": "system", "content": "ab"}, {"role": "user", "content": " a <|im_end|>"}]
@@ -55,8 +57,13 @@ def results(path, rng):
     compare.comparison(loaded, loaded)
 
 
+@cache
+def alone():
+    return Team([Member.here(1)])
+
+
 def run(folder):
     """As ``harness run`` finds its model, and as ``harness train --resume`` begins."""
     locate_model(folder)
-    with open_run({}, None, folder, 1, lambda done, total: None):
+    with open_run({}, None, folder, alone(), lambda done, total: None):
         pass
