@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -67,6 +68,8 @@ class SentencePieceTokenizer(Tokenizer):
         if tuple(pieces[3 : len(FIXED_KINDS)]) != BYTE_PIECES or self.bos_id != 1 or "" in pieces:
             return None
         scores = [self._model.get_score(t) if t in own else 0.0 for t in range(self.vocab_size)]
+        if any(map(math.isnan, scores)):  # merging needs them in order
+            return None
         rest = pieces[len(FIXED_KINDS) :]
         kinds = [Kind.USER_DEFINED if piece in self.markers else Kind.NORMAL for piece in rest]
         vocabulary = Vocabulary(pieces, scores, [*FIXED_KINDS, *kinds])

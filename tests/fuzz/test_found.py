@@ -12,6 +12,7 @@ from harness.errors import CheckpointError, HarnessError, TokenizerError, UsageE
 from harness.formats import read_checkpoint
 from harness.sources import locate_model
 from harness.text.chat import chat_ids
+from harness.text.exporting import llama2c_file
 from harness.text.loading import load_tokenizer
 
 SIZE = len(readers.PIECES)
@@ -122,6 +123,13 @@ def test_a_pipeline_that_upsets_the_library_is_refused(folder, fields):
     edit(folder / "tokenizer.json", **fields)
     with pytest.raises(TokenizerError, match=r"tokenizer\.json"):
         load_tokenizer(folder).encode("東")
+
+
+def test_a_sentencepiece_score_that_is_not_a_number_cannot_be_exported(tmp_path):
+    pieces = [(p, float("nan") if p == "ab" else score, kind) for p, score, kind in readers.PIECES]
+    (tmp_path / "tokenizer.model").write_bytes(binary_files.sentencepiece(pieces))
+    with pytest.raises(TokenizerError):
+        llama2c_file(load_tokenizer(tmp_path), SIZE)
 
 
 def test_a_very_long_special_token_is_refused_in_a_chat(folder):
