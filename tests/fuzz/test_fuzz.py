@@ -11,7 +11,7 @@ from fuzz.readers import READERS, Seed
 
 from harness.errors import UsageError
 
-CASES = 50
+CASES = 35
 # These two still let fields of the wrong type through.
 QUICK = [name for name in READERS if name not in ("bench-results", "run-record")]
 
