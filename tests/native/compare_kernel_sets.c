@@ -108,24 +108,27 @@ static void run_model(int set, Format format, int threads, int chunk, float *log
 /* The gradients of one layer, then its weights after an update: TENSOR floats for each tensor. */
 enum { N_TRAINED = 11 * TENSOR };
 
-static void train_model(int set, int threads, float *out) {
+static void train_model(int set, int threads, bool bf16, float *out) {
     start_again();
     Runtime *runtime = runtime_create(set, threads);
     LayerOffsets layer = {0,          TENSOR,     2 * TENSOR, 3 * TENSOR, 4 * TENSOR,
                           5 * TENSOR, 6 * TENSOR, 7 * TENSOR, 8 * TENSOR};
     size_t bytes = N_TRAINED * sizeof(float);
-    Learner learner = {shape_with(FLOAT32),
-                       random_floats(N_TRAINED, 0, 0.5f),
-                       zeros(bytes),
-                       zeros(bytes),
-                       zeros(bytes),
-                       9 * TENSOR,
-                       10 * TENSOR,
-                       9 * TENSOR,
-                       &layer,
-                       rope_table(cosf, 1),
-                       rope_table(sinf, 1),
-                       rope_table(sinf, -1)};
+    Learner learner = {
+        .shape = shape_with(FLOAT32),
+        .parameters = random_floats(N_TRAINED, 0, 0.5f),
+        .gradients = zeros(bytes),
+        .first_moments = zeros(bytes),
+        .second_moments = zeros(bytes),
+        .embedding = 9 * TENSOR,
+        .final_norm = 10 * TENSOR,
+        .classifier = 9 * TENSOR,
+        .layers = &layer,
+        .rope_cos = rope_table(cosf, 1),
+        .rope_sin = rope_table(sinf, 1),
+        .rope_negated_sin = rope_table(sinf, -1),
+        .bf16 = bf16,
+    };
     learner.shape.n_layers = 1;
     for (int norm = 0; norm <= 10; norm += 5)
         memset(learner.parameters + norm * TENSOR + DIM, 0, PANEL * sizeof(float));
@@ -165,10 +168,13 @@ int main(void) {
             run_model(set, *f, 2, 1, again);
             failures += !report(set, f->name, expected, actual, again, N_LOGITS, f->tolerance);
         }
-        train_model(portable, 1, expected);
-        train_model(set, 3, actual);
-        train_model(set, 1, again);
-        failures += !report(set, "training", expected, actual, again, 2 * N_TRAINED, 1e-5);
+        train_model(portable, 1, false, expected);
+        for (int bf16 = 0; bf16 <= kernel_set_has_bf16(set); bf16++) {
+            train_model(set, 3, bf16, actual);
+            train_model(set, 1, bf16, again);
+            failures += !report(set, bf16 ? "bf16 training" : "training", expected, actual, again,
+                                2 * N_TRAINED, bf16 ? 4e-2 : 1e-5);
+        }
     }
     return failures > 0;
 }
