@@ -134,7 +134,8 @@ def test_each_pass_takes_every_conversation_that_is_not_held_out_once(load):
     ("line", "fault"),
     [
         ('{"messages": [', "not valid JSON"),
-        ("[]", "not a JSON object"),
+        ("[", "opens a JSON array"),
+        ("1", "not a JSON object"),
         ('{"text": "a"}', 'no "messages"'),
         ('{"messages": "a"}', "needs a list"),
         ([{"from": "human", "value": "a"}], "needs a role"),

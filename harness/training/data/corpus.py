@@ -96,6 +96,8 @@ class Corpus:
                 )
             if line.isspace():
                 continue
+            if line.lstrip().startswith("["):
+                raise record.refusal("opens a JSON array, but JSON Lines has one object to a line")
             try:
                 fields = json.loads(line)
             except (ValueError, RecursionError) as error:
@@ -113,17 +115,17 @@ class Corpus:
                 done, piece = 0, read(file).removeprefix("\ufeff")
                 while piece:
                     if "\0" in piece:
-                        raise UnicodeError
+                        raise UnicodeError("it holds a NUL character")
                     if (position := os.lseek(file.fileno(), 0, os.SEEK_CUR)) > done:
                         advance(position - done)
                         done = position
                     yield piece
                     piece = read(file)
-        except UnicodeError:
+        except UnicodeError as error:
             raise UsageError(
-                f"{path} is not {self._encoding} text. If it is text in another encoding, name "
-                "that, as in --encoding utf-16 or --encoding cp1252. If it is a binary file, "
-                "leave it out of the data."
+                f"{path} is not {self._encoding} text ({getattr(error, 'reason', error)}). If it "
+                "is text in another encoding, name that, as in --encoding utf-16 or --encoding "
+                "cp1252. If it is a binary file, leave it out of the data."
             ) from None
         except OSError as error:
             raise _unreadable(path, error) from None
