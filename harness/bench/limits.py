@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from harness.bench import usage
 from harness.bench.contracts import Probe, Workload
 from harness.checkpoint import Checkpoint, Config
 from harness.contracts import Precision
+from harness.control_groups import available_bytes
 from harness.errors import HarnessError
 
 LARGEST_BUFFER = 1 << 31  # far beyond any cache, so a larger one would read no differently
@@ -57,7 +57,7 @@ class Limits:
         # The fewest bytes that a contender could keep, so that the limit is a true ceiling.
         halved = checkpoint.layer(0, "up").dtype in ("float16", "bfloat16")
         size = _weights_read(checkpoint.config) * (1 if precision == "int8" else 2 if halved else 4)
-        buffer = min(size, LARGEST_BUFFER, usage.free_memory() // 2)
+        buffer = min(size, LARGEST_BUFFER, available_bytes() // 2)
         bandwidth = self._bandwidth[size, threads] = max(
             self._bandwidth.get((size, threads), 0),
             self._best(lambda probe: probe.read_bandwidth(buffer, threads)),

@@ -9,14 +9,14 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import psutil
 
+from harness.bench.results import Machine
 from harness.cores import usable_cores
 
 
-def describe() -> dict[str, Any]:
+def describe() -> Machine:
     versions = {"python": platform.python_version()}
     for package in "llama-harness", "numpy", "numba", "cffi":
         with suppress(metadata.PackageNotFoundError):

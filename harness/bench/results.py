@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 import statistics
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
+
+import msgspec
 
 from harness.atomic import atomic_write
 from harness.errors import UsageError
+from harness.reading import read_json
 
 VERSION = 1
 NOISY_SPREAD = 0.05
 CONTENDED_CORES = 0.25
 
 Status = Literal["ok", "skipped", "failed"]
+# The bounds are checked as a file is read. They keep every derived figure finite.
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+Rate = Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
 FOLDERS = re.compile(r"(?<![\w.~/])/(?:[^/\s:'\"]+/)+|/(?:[^/\s:'\"]+/){3,}")
 
 
@@ -28,26 +35,26 @@ class Cell:
     model: str
     backend: str
     workload: str
-    threads: int
+    threads: Count
     status: Status = "ok"
     reason: str | None = None
-    samples: list[float] = field(default_factory=list)
+    samples: list[Rate] = field(default_factory=list)
     weights: Literal["real", "random"] = "real"
     precision: str = "float32"
-    length: int = 0
-    depth: int = 0
-    batch: int = 1
-    shortened_from: int | None = None
+    length: Count = 0
+    depth: Count = 0
+    batch: Count = 1
+    shortened_from: Count | None = None
     setting: str = ""
     settings_tried: dict[str, float | str | None] = field(default_factory=dict)
     checked: Literal["logits", "tokens", "loss"] | None = None
     own_clock: bool = False
     other_cores: float = 0.0
     group: int = 0
-    load_s: float | None = None
-    warmup_s: float | None = None
-    peak_memory_bytes: int | None = None
-    ceiling_tokens_per_s: float | None = None
+    load_s: Amount | None = None
+    warmup_s: Amount | None = None
+    peak_memory_bytes: Count | None = None
+    ceiling_tokens_per_s: Rate | None = None
 
     @property
     def key(self) -> tuple[str, str, str, int]:
@@ -98,11 +105,37 @@ def without_folders(text: str) -> str:
     return FOLDERS.sub("", text)
 
 
+class Machine(TypedDict, total=False):
+    date: str
+    cpu: str
+    cores: int
+    memory_bytes: int
+    system: str
+    versions: dict[str, str]
+    commit: str | None
+
+
+class Contender(TypedDict, total=False):
+    precision: str
+    kernels: str | None  # of a backend
+    compile_and_check_s: Amount
+    version: str | None  # of a peer
+
+
+class MeasuredLimit(TypedDict):
+    model: str
+    precision: str
+    threads: int
+    weight_bytes: Count
+    bytes_per_s: Amount
+    flops: Amount | None
+
+
 @dataclass
 class Results:
-    machine: dict[str, Any]
-    contenders: dict[str, dict[str, Any]] = field(default_factory=dict)  # in column order
-    limits: list[dict[str, Any]] = field(default_factory=list)
+    machine: Machine
+    contenders: dict[str, Contender] = field(default_factory=dict)  # in column order
+    limits: list[MeasuredLimit] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
     complete: bool = False
 
@@ -117,6 +150,10 @@ class Results:
                 return
         self.cells.append(cell)
 
+    def set_limit(self, limit: MeasuredLimit) -> None:
+        which = itemgetter("model", "precision", "threads")
+        self.limits = [*(each for each in self.limits if which(each) != which(limit)), limit]
+
     def as_json(self) -> str:
         cells = [cell.as_dict() for cell in self.cells]
         return json.dumps({"version": VERSION, **vars(self), "cells": cells}, indent=1)
@@ -128,14 +165,13 @@ class Results:
     @classmethod
     def load(cls, path: Path) -> Results:
         try:
-            saved = json.loads(path.read_text(encoding="utf-8-sig"))
+            saved = read_json(path, UsageError)
             if (version := saved["version"]) == VERSION:
-                cells = [_cell(each) for each in saved["cells"]]
-                machine, contenders = dict(saved["machine"]), dict(saved["contenders"])
-                return cls(machine, contenders, list(saved["limits"]), cells, saved["complete"])
-        except (ValueError, KeyError, TypeError) as error:
+                return msgspec.convert(saved, cls)
+        except (UsageError, KeyError, ValueError, msgspec.ValidationError) as error:
+            cause = error.__context__ or error
             raise UsageError(
-                f"{path} does not hold benchmark results ({type(error).__name__}: {error}). "
+                f"{path} does not hold benchmark results ({type(cause).__name__}: {cause}). "
                 "Give a file that `harness bench --json` wrote."
             ) from error
         raise UsageError(
@@ -146,10 +182,3 @@ class Results:
 
 def _merit(cell: Cell) -> tuple[bool, bool, int, float]:
     return cell.status == "ok", cell.status == "failed", cell.length, cell.tokens_per_s or 0
-
-
-def _cell(saved: dict[str, Any]) -> Cell:
-    cell = Cell(**{each.name: saved[each.name] for each in fields(Cell) if each.name in saved})
-    if not all(0 < sample < math.inf for sample in cell.samples):
-        raise ValueError("a sample is not a positive number")
-    return cell

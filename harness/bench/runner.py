@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from harness.bench import machine, tasks, usage
+from harness.bench import machine, tasks
 from harness.bench.contracts import Kind, Peer, Probe
 from harness.bench.engines import BackendPeer
 from harness.bench.entrant import Entrant
@@ -17,8 +17,9 @@ from harness.bench.limits import Limit, Limits
 from harness.bench.models import BenchModel
 from harness.bench.plan import Plan
 from harness.bench.referee import Referee
-from harness.bench.results import Results, Status, without_folders
+from harness.bench.results import Contender, MeasuredLimit, Results, Status, without_folders
 from harness.bench.worker import Failure, Worker
+from harness.control_groups import available_bytes
 from harness.errors import UsageError
 
 MEMORY_SHARE = 0.8  # of what is free: the contenders' needs are estimates
@@ -68,7 +69,7 @@ class Benchmark:
         return self.results
 
     def _admit(self, peer: Peer) -> None:
-        about = self.results.contenders[peer.name] = dict[str, object](precision=peer.precision)
+        about = self.results.contenders[peer.name] = Contender(precision=peer.precision)
         if reason := peer.unavailable():
             self._barred[peer.name] = "skipped", reason
         elif reason := tasks.unsendable(peer):
@@ -111,7 +112,7 @@ class Benchmark:
         self, model: BenchModel, kinds: Sequence[Kind], entrants: list[Entrant]
     ) -> Iterator[tuple[list[Entrant], Sequence[Kind]]]:
         """Yield entrants, and which of their cells have just become final."""
-        groups = _groups(entrants, int(usage.free_memory() * MEMORY_SHARE))
+        groups = _groups(entrants, int(available_bytes() * MEMORY_SHARE))
         yield [entrant for entrant in entrants if not entrant.running], kinds
         referee = Referee(model.open())
         for number, group in enumerate(groups):
@@ -133,9 +134,16 @@ class Benchmark:
         for precision, threads in dict.fromkeys((e.peer.precision, e.threads) for e in group):
             if not (limit := self._limits.measure(model.open(), precision, threads)):
                 continue
-            row = {"model": model.name, "precision": precision, "threads": threads}
-            others = [each for each in self.results.limits if not row.items() <= each.items()]
-            self.results.limits = [*others, row | limit._asdict()]
+            self.results.set_limit(
+                MeasuredLimit(
+                    model=model.name,
+                    precision=precision,
+                    threads=threads,
+                    weight_bytes=limit.weight_bytes,
+                    bytes_per_s=limit.bytes_per_s,
+                    flops=limit.flops,
+                )
+            )
             for entrant in group:
                 if (entrant.peer.precision, entrant.threads) == (precision, threads):
                     _set_ceilings(entrant, model, limit)

@@ -157,7 +157,8 @@ class _Report:
         for limit in self._results.limits:
             sizes = limit["weight_bytes"] / 1e6, limit["bytes_per_s"] / 1e9
             flops = figure(limit["flops"] / 1e9) if limit["flops"] else ""
-            yield [limit["model"], limit["precision"], limit["threads"], *map(figure, sizes), flops]
+            which = limit["model"], limit["precision"], str(limit["threads"])
+            yield [*which, *map(figure, sizes), flops]
 
     def _legend(self) -> Iterator[str]:
         results = self._results
@@ -169,8 +170,8 @@ class _Report:
         about = results.contenders.items()
         if int8 := [name for name, each in about if each.get("precision") == "int8"]:
             yield f"With int8 weights: {', '.join(int8)}."
-        key = "compile_and_check_s"
-        if checks := [f"{name} {each[key]:.1f} s" for name, each in about if key in each]:
+        times = {name: each.get("compile_and_check_s") for name, each in about}
+        if checks := [f"{name} {time:.1f} s" for name, time in times.items() if time is not None]:
             yield f"Compiling and the conformance check, once a run: {', '.join(checks)}."
 
 

@@ -37,12 +37,3 @@ def peak_memory() -> int:
     with suppress(OSError, IndexError):  # Linux's ru_maxrss starts from the parent's
         own = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     return max(own, programs)
-
-
-def free_memory() -> int:
-    """Available bytes, or a container's limit if that is less."""
-    limits = [int(psutil.virtual_memory().available)]
-    for name in "memory.max", "memory/memory.limit_in_bytes":
-        with suppress(OSError, ValueError):  # no such file, or a limit of "max"
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from harness.training.loop import Ending
     from harness.training.run import Run
 
-COUNT, WHOLE = click.IntRange(1, 10**9), click.IntRange(0, 2**63)
+COUNT, WHOLE = click.IntRange(1, 10**9), click.IntRange(0, 2**63 - 1)
 POSITIVE, NOT_NEGATIVE = click.FloatRange(0, min_open=True), click.FloatRange(0)
 
 

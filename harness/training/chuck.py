@@ -9,11 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from harness.trainer import Trainer
 from harness.training.noise import FIRST_STATE, shake
 from harness.training.optimizer import Optimizer, adam_step
+from harness.training.settings import Whole
 
 BETA2 = 0.999
 SHORTEST_HISTORY, LONGEST_HISTORY = 8, 16
@@ -50,7 +53,7 @@ class LossWatch:
     gain: float = 1.0
     noise: float = 0.0
     flat_count: int = 0
-    rng: int = FIRST_STATE
+    rng: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = FIRST_STATE
     macro_ema: float = 0.0
     macro_best: float = 1e9
     macro_strikes: int = 0
@@ -90,7 +93,7 @@ class LossWatch:
 
 @dataclass
 class TensorWatch:
-    updates: int = 0
+    updates: Whole = 0
     norms: list[float] = field(default_factory=list)
     gain: float = 1.0
     quiet_count: int = 0
@@ -134,5 +137,6 @@ class Chuck(Optimizer):
         return {"shared": asdict(self._loss), "tensors": tensors}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._loss = LossWatch(**state["shared"])
-        self._tensors = {name: TensorWatch(**state["tensors"][name]) for name in self._tensors}
+        self._loss = msgspec.convert(state["shared"], LossWatch)
+        saved = msgspec.convert(state["tensors"], dict)
+        self._tensors = {name: msgspec.convert(saved[name], TensorWatch) for name in self._tensors}

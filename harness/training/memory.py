@@ -1,13 +1,8 @@
-"""How much memory a run will need, and whether there is that much."""
+"""How much memory a run will need."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-
-import psutil
 
 from harness.checkpoint import Config
 
@@ -39,30 +34,6 @@ def estimate(config: Config, context: int, rows: int, leads: bool = True) -> Nee
     # Every layer is kept for the way back, which needs about one more for its gradients.
     activations = tokens * (config.n_layers + 1) * layer + SCORED_TOKENS * config.vocab_size
     return Need(4 * model, 4 * activations, BATCH_BYTES * rows * context)
-
-
-def available_bytes() -> int:
-    """What can be had without swapping, within every control group that holds this process."""
-    return max(0, min([int(psutil.virtual_memory().available), *_room_in_groups(Path("/"))]))
-
-
-def _room_in_groups(root: Path) -> Iterator[int]:
-    """A group's cached files give way, so only its other pages count as taken."""
-    membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controller, group = line.split(":", 2)
-        if controller == "memory":  # version 1
-            limit, taken = "memory.limit_in_bytes", ("total_rss", "total_shmem")
-        elif not controller:
-            limit, taken = "memory.max", ("anon", "shmem")
-        else:
-            continue
-        mount = root / "sys/fs/cgroup" / controller
-        for level in (Path(group), *Path(group).parents):
-            folder = mount / level.relative_to("/")
-            with suppress(OSError, ValueError):  # no such level, or a limit of "max"
-                usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield int((folder / limit).read_text()) - sum(int(usage.get(k, 0)) for k in taken)
 
 
 def in_words(n_bytes: int) -> str:

@@ -7,8 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from harness.errors import HarnessError
 from harness.trainer import AdamStep, Trainer
+from harness.training.settings import Whole
 
 BETA1, EPSILON = 0.9, 1e-8
 
@@ -69,4 +72,4 @@ class AdamW(Optimizer):
         return {"updates": self._updates}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._updates = state["updates"]
+        self._updates = msgspec.convert(state["updates"], Whole)

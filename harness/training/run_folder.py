@@ -20,11 +20,13 @@ import os
 import re
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import safetensors.numpy
 
 from harness.atomic import atomic_write
@@ -33,7 +35,7 @@ from harness.formats.huggingface_writer import write_model
 from harness.sources import runs
 from harness.text.tokenizer import Tokenizer
 from harness.trainer import Buffer, Trainer
-from harness.training.settings import TrainingSettings
+from harness.training.settings import TrainingSettings, Whole
 
 # What saves leave behind. Anything else in the folder is the user's.
 OURS = re.compile(r"checkpoints/step-\d+|state/(step-\d+\.safetensors|\.tmp\w+)|\.\w+\.partial")
@@ -41,14 +43,14 @@ OURS = re.compile(r"checkpoints/step-\d+|state/(step-\d+\.safetensors|\.tmp\w+)|
 
 @dataclass
 class Progress:
-    step: int = 0  # steps completed
-    total_steps: int | None = None  # the length of the schedule
-    saved_step: int | None = None
-    best_step: int | None = None
+    step: Whole = 0  # steps completed
+    total_steps: Whole | None = None  # the length of the schedule
+    saved_step: Whole | None = None
+    best_step: Whole | None = None
     best_val_loss: float | None = None
-    stale_evaluations: int = 0  # since the best
+    stale_evaluations: Whole = 0  # since the best
     data_fingerprint: str | None = None
-    metrics_bytes: int = 0  # how much of metrics.jsonl the save covers
+    metrics_bytes: Whole = 0  # how much of metrics.jsonl the save covers
     optimizer: dict[str, Any] | None = None
 
 
@@ -106,9 +108,15 @@ class RunFolder:
 
     def read(self) -> tuple[TrainingSettings, Progress]:
         record = runs.read_record(self.path)
+        with self.reading_record():
+            settings = msgspec.convert(record["settings"], TrainingSettings)
+            return settings, msgspec.convert(record["progress"], Progress)
+
+    @contextmanager
+    def reading_record(self) -> Iterator[None]:
         try:
-            return TrainingSettings(**record["settings"]), Progress(**record["progress"])
-        except (KeyError, TypeError) as error:
+            yield
+        except (KeyError, ValueError, msgspec.ValidationError) as error:
             raise CheckpointError(
                 f"{self.path / runs.RECORD} is damaged ({error}). Restore it, or start a new run."
             ) from None

@@ -8,7 +8,9 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from harness.checkpoint import Config
 from harness.contracts import TrainingPrecision
@@ -16,6 +18,11 @@ from harness.errors import CheckpointError, UsageError
 from harness.training.data import DataSettings
 
 MOST_STEPS = 12_000
+
+# These bounds are checked as a saved run is read. The command line has its own, which are no wider.
+Count = Annotated[int, Meta(ge=1, le=2**62)]
+Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Amount = Annotated[float, Meta(ge=0)]
 
 # Without a data set: a model that learns something of the built-in text in two minutes.
 DEMONSTRATION = {"dim": 128, "layers": 4, "heads": 4, "ctx": 128, "batch": 4, "lr": 2e-3}
@@ -31,35 +38,36 @@ class TrainingSettings(DataSettings):
     """Field names are the flags of ``harness train``. The default shape is llama2-notorch's."""
 
     init_from: str | None = None  # a model, which then decides the shape and the tokenizer
-    dim: int = 288
-    layers: int = 6
-    heads: int = 6
-    kv_heads: int | None = None
-    multiple_of: int = 32
-    ctx: int = 256
+    dim: Count = 288
+    layers: Count = 6
+    heads: Count = 6
+    kv_heads: Count | None = None
+    multiple_of: Count = 32
+    ctx: Count = 256
     tied: bool = False
 
-    steps: int | None = None  # None: up to MOST_STEPS, or as many as fit in `minutes`
-    minutes: float | None = None
-    batch: int = 1
-    accumulate: int = 1
-    seed: int = 0
+    steps: Count | None = None  # None: up to MOST_STEPS, or as many as fit in `minutes`
+    minutes: Amount | None = None
+    batch: Count = 1
+    accumulate: Count = 1
+    seed: Whole = 0
 
-    optimizer: str = "chuck"
-    lr: float = 3e-4
-    warmup: int | None = None  # None: a tenth of the steps
-    clip: float = 1.0  # 0 is off
-    weight_decay: float = 0.1  # AdamW's
+    optimizer: Literal["chuck", "adamw"] = "chuck"
+    lr: Amount = 3e-4
+    warmup: Whole | None = None  # None: a tenth of the steps
+    clip: Amount = 1.0  # 0 is off
+    weight_decay: Amount = 0.1  # AdamW's
     chuck_freeze: bool = False
     chuck_noise: bool = False
 
     backend: str | None = None
     precision: TrainingPrecision = "float32"
-    eval_every: int | None = None  # None: as often as costs a few percent of the time
-    save_every: int = 1000
-    log_every: int = 100
+    eval_every: Count | None = None  # None: as often as costs a few percent of the time
+    save_every: Count = 1000
+    log_every: Count = 100
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in ("lr", "clip", "weight_decay", "minutes"):
             if not math.isfinite(getattr(self, name) or 0):
                 raise UsageError(f"{flag(name)} must be a finite number.")

@@ -131,7 +131,8 @@ def _assemble(
     optimizer = _optimizer(settings, trainer)
     if progress.saved_step is not None and progress.optimizer is not None:
         folder.read_moments(progress.saved_step, trainer)
-        optimizer.restore(progress.optimizer)
+        with folder.reading_record():
+            optimizer.restore(progress.optimizer)
 
     log = stack.enter_context(closing(MetricsLog(folder.metrics, progress.metrics_bytes)))
     run = Run(settings, progress, folder, log, data, backend, options, trainer, optimizer, team)

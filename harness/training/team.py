@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.contracts import Backend, Options
-from harness.cores import cpu_quotas, thread_count
+from harness.control_groups import available_bytes, cpu_quotas
+from harness.cores import thread_count
 from harness.errors import BackendError
 from harness.trainer import Trainer
-from harness.training.memory import available_bytes
 from harness.training.passes import Work
 
 

@@ -1,6 +1,7 @@
 import pytest
 
-from harness.cores import cpu_quotas, thread_count, usable_cores
+from harness.control_groups import cpu_quotas
+from harness.cores import thread_count, usable_cores
 
 
 @pytest.mark.parametrize(

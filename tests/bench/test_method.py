@@ -6,7 +6,6 @@ import numpy as np
 import psutil
 import pytest
 
-from harness.bench import usage
 from harness.bench.models import BenchModel
 from harness.bench.plan import Plan
 from harness.bench.referee import reference_logits
@@ -75,7 +74,7 @@ def test_settings_take_turns_and_the_best_is_kept_with_its_share(tmp_path):
 
 
 def test_cells_are_shortened_or_skipped_to_fit_time_and_memory(monkeypatch):
-    monkeypatch.setattr(usage, "free_memory", lambda: 10**10)
+    monkeypatch.setattr("harness.bench.runner.available_bytes", lambda: 10**10)
     peers = [
         Clocked("slow", ("1",), offset=None, size=5 * 10**9),
         Clocked("glacial", ("0.01",), size=5 * 10**9),

@@ -12,20 +12,18 @@ from fuzz.readers import READERS, Seed
 from harness.errors import UsageError
 
 CASES = 35
-# These two still let fields of the wrong type through.
-QUICK = [name for name in READERS if name not in ("bench-results", "run-record")]
 
 
 def test_every_damaged_file_works_or_is_refused():
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     done = subprocess.run(
-        [sys.executable, "-P", "-m", "fuzz", "--cases", str(CASES), *QUICK],
+        [sys.executable, "-P", "-m", "fuzz", "--cases", str(CASES)],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert [line.split()[0] for line in done.stdout.splitlines()] == QUICK
+    assert [line.split()[0] for line in done.stdout.splitlines()] == list(READERS)
     # Cases reach past each reader's first check, and do damage.
     assert "worked=0 " not in done.stdout and "refused=0 " not in done.stdout
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.control_groups import memory_rooms
 from harness.errors import HarnessError
-from harness.training import memory
 from harness.training.fitting import require_room
 from harness.training.settings import TrainingSettings
 from harness.training.team import Member
@@ -55,4 +55,4 @@ def test_an_enclosing_control_group_limits_the_room(tmp_path, membership, mount,
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(memory._room_in_groups(tmp_path)) == [8600]
+    assert list(memory_rooms(tmp_path)) == [8600]

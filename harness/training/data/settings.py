@@ -27,7 +27,7 @@ class DataSettings:
             raise UsageError("--dataset, --val-dataset and --tokenizer cannot be empty.")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
-        except LookupError:
+        except (LookupError, ValueError):
             raise UsageError(
                 f"--encoding {self.encoding!r} is not a text encoding. "
                 "Give one such as utf-8, utf-16 or cp1252."
