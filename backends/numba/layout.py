@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-import mmap
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from harness.checkpoint import Checkpoint, Config, Tensor
-from harness.errors import BackendError
 from harness_backends.numba.intrinsics import LANES
 from harness_backends.numba.jit import Array
 from harness_backends.numba.product import TILE_ROWS, pack
+from harness_backends.pages import zeroed_pages
 
 
 class Weights(NamedTuple):
@@ -57,17 +55,7 @@ def padded(width: int) -> int:
 
 def zeros(*shape: int, huge: bool = False) -> Array:
     """An array aligned to cache lines, which costs nothing until written."""
-    size = 4 * math.prod(shape)
-    try:
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise BackendError(
-            f"There is no room for another {size / 1e6:,.0f} MB ({error.strerror}). "
-            "Free some memory, or use a smaller model or fewer tokens."
-        ) from None
-    if huge:
-        with suppress(AttributeError, OSError):  # only a hint, and only Linux takes it
-            pages.madvise(mmap.MADV_HUGEPAGE)
+    pages = zeroed_pages(4 * math.prod(shape), "arrays", huge)
     return np.frombuffer(pages, np.float32).reshape(shape)
 
 
