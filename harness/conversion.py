@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from harness.atomic import atomic_write
+from harness.atomic import atomic_folder, atomic_write
 from harness.checkpoint import Checkpoint, Tensor
 from harness.errors import UsageError
 from harness.formats import huggingface, huggingface_writer, llama2c_writer
@@ -109,7 +106,7 @@ class Conversion:
         """``progress`` is told how many of how many weights have been read."""
         checkpoint, path = _watched(self._checkpoint, progress), self._destination
         if self._format == "hf":
-            with _atomic_folder(path) as folder:
+            with atomic_folder(path) as folder:
                 huggingface_writer.write_model(folder, checkpoint, self._tokenizer)
         elif self._format in LLAMA2C_VERSIONS:
             llama2c_writer.write_checkpoint(path, checkpoint, LLAMA2C_VERSIONS[self._format])
@@ -153,28 +150,3 @@ def _watched(checkpoint: Checkpoint, progress: Callable[[int, int], None]) -> Ch
         return replace(tensor, read_rows=read_rows)
 
     return Checkpoint(checkpoint.config, {n: watch(t) for n, t in checkpoint.tensors.items()})
-
-
-@contextmanager
-def _atomic_folder(path: Path) -> Iterator[Path]:
-    """A folder that takes the place of ``path`` once the block ends without an error."""
-    target = Path(os.path.realpath(path))
-    partial, old = (target.parent / f".{os.urandom(8).hex()}.{use}" for use in ("partial", "old"))
-    try:
-        partial.mkdir()
-        yield partial
-        if target.exists():
-            target.rename(old)
-        try:
-            partial.rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
-        shutil.rmtree(old, ignore_errors=True)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write {path}: {error.strerror}. "
-            "Check that its folder exists, is writable and has room."
-        ) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
