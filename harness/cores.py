@@ -19,5 +19,11 @@ def thread_count(requested: int | None) -> int:
 
 def usable_cores() -> int:
     """The cores that this process may run on, or its CPU quota if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, round(min([cores or 1, *cpu_quotas()])))
+    return max(1, round(min([len(allowed_cores()), *cpu_quotas()])))
+
+
+def allowed_cores() -> set[int]:
+    """The numbers of the cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):  # macOS has no affinity
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))

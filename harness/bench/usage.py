@@ -10,15 +10,15 @@ from pathlib import Path
 
 import psutil
 
+from harness.cores import allowed_cores
+
 BUSY = ("user", "nice", "system", "irq", "softirq", "steal")  # steal: taken by other guests
 
 
 def others_cpu() -> float:
     """A counter of the CPU seconds that other processes spend on the cores that we may use."""
-    cores = psutil.cpu_times(percpu=True)
-    if hasattr(os, "sched_getaffinity"):
-        allowed = os.sched_getaffinity(0)
-        cores = [core for number, core in enumerate(cores) if number in allowed] or cores
+    cores, allowed = psutil.cpu_times(percpu=True), allowed_cores()
+    cores = [core for number, core in enumerate(cores) if number in allowed] or cores
     busy = sum(getattr(core, state, 0.0) for core in cores for state in BUSY)
     own = sum(os.times()[:4])  # with the programs that have ended
     for child in psutil.Process().children(recursive=True):
