@@ -16,12 +16,13 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Config
+from harness.closing import Closable
 from harness.errors import BackendError, UsageError
 from harness.trainer import Trainer
 
@@ -84,7 +85,7 @@ class Step(NamedTuple):
     n_logits: int  # logits are wanted for this many tokens, counted from the end
 
 
-class Engine(ABC):
+class Engine(Closable):
     """A loaded model. Calls from several threads take turns."""
 
     def __init__(self, config: Config) -> None:
@@ -106,7 +107,7 @@ class Engine(ABC):
         """Independent storage that holds the first ``length`` positions of ``state``."""
         return copy.deepcopy(state)
 
-    def release(self) -> None:  # noqa: B027 - optional
+    def release(self) -> None:
         """Drop the weights and any threads. Called once, on closing."""
 
     def new_cache(self, capacity: int | None = None) -> Cache:
@@ -145,12 +146,6 @@ class Engine(ABC):
                     cache.close()
                 self.release()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def _require_open(self) -> None:
         if self._closed:
             raise UsageError("The model is closed. Load it again.")
@@ -173,7 +168,7 @@ class Engine(ABC):
         return Step(cache._state, cache._length, ids, n_logits)
 
 
-class Cache:
+class Cache(Closable):
     """One sequence's keys and values. Made by ``Engine.new_cache``."""
 
     def __init__(self, engine: Engine, state: Any, capacity: int, length: int) -> None:
@@ -206,12 +201,6 @@ class Cache:
     def close(self) -> None:
         with self._engine._lock:
             self._closed, self._state = True, None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _require_open(self) -> None:
         if self._closed:

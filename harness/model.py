@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from numbers import Integral
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness import plugins
 from harness.checkpoint import Config
+from harness.closing import Closable
 from harness.contracts import CacheType
 from harness.errors import UsageError
 from harness.generation.continuation import Completion, Continuation, Prompt
@@ -46,7 +47,7 @@ def load(
     return Model(ModelFiles(model, tokenizer), backend, threads, cache)
 
 
-class Model:
+class Model(Closable):
     """A loaded model, made by ``harness.load``. Threads may share it."""
 
     def __init__(
@@ -159,12 +160,6 @@ class Model:
     def close(self) -> None:
         """Free the weights, caches and threads. This also happens when the model is collected."""
         self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def _many(items: Iterable[Any]) -> Iterable[Any]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import threading
-from abc import ABC, abstractmethod
-from typing import NamedTuple, Self
+from abc import abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from harness.checkpoint import Checkpoint, Tensor
+from harness.closing import Closable
 from harness.errors import UsageError
 
 Buffer = NDArray[np.float32]
@@ -38,7 +39,7 @@ class AdamStep(NamedTuple):
     gradient_scale: float = 1.0  # clipping
 
 
-class Trainer(ABC):
+class Trainer(Closable):
     """A model in training. Calls from several threads take turns.
 
     Its four flat buffers are laid out alike: each tensor is row-major at ``spans[name]``, which
@@ -77,7 +78,7 @@ class Trainer(ABC):
     def apply(self, span: slice, step: AdamStep) -> None:
         """Update that span of all four buffers."""
 
-    def release(self) -> None:  # noqa: B027 - optional
+    def release(self) -> None:
         """Drop scratch memory and any threads. Called once, on closing."""
 
     def loss(self, tokens: ArrayLike, targets: ArrayLike) -> float:
@@ -116,12 +117,6 @@ class Trainer(ABC):
             if not self._closed:
                 self._closed = True
                 self.release()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _require_open(self) -> None:
         if self._closed:

@@ -11,11 +11,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
 from harness.bench.contracts import Unsupported
+from harness.closing import Closable
 from harness.errors import HarnessError
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Failure(Exception):
     """A contender raised, died, hung or answered wrongly."""
 
 
-class Worker:
+class Worker(Closable):
     """Runs functions in a fresh interpreter. Between calls it is stopped, so it cannot spin."""
 
     def __init__(self, scratch: Path) -> None:
@@ -73,12 +74,6 @@ class Worker:
             self._signal(signal.SIGKILL)
             self._process.communicate()
             self._connection.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):  # it has already ended

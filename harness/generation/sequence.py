@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from numbers import Integral
-from typing import Self, Unpack
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.closing import Closable
 from harness.contracts import Engine
 from harness.errors import UsageError
 from harness.generation.continuation import Continuation, Prompt
@@ -19,7 +20,7 @@ from harness.generation.stream import TextStream
 from harness.text.tokenizer import Tokenizer
 
 
-class Sequence:
+class Sequence(Closable):
     """Tokens that the model has read. Made by ``Model.sequence``, for one thread at a time."""
 
     def __init__(self, history: History, tokenizer: Callable[[], Tokenizer]) -> None:
@@ -76,12 +77,6 @@ class Sequence:
         """Free the memory. This also happens when the sequence is collected."""
         self._known = None
         self._history.cache.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _moment(self) -> tuple[int, int]:
         return self._history.edits, self._history.cache.length
