@@ -28,7 +28,7 @@ def run_samples(
     for index, done in enumerate(model.stream_batch((row for _ in range(count)), **keywords)):
         tally.add(done, f"Sample {index + 1}", done.error)
         if as_json:
-            click.echo(json.dumps(as_record(done, echo) | {"error": done.error}))
+            click.echo(json.dumps({"prompt": echo} | as_record(done) | {"error": done.error}))
         elif not done.error:
             print_pieces(["\n" if index else "", echo, done.text, "\n"])
     tally.finish()
@@ -49,7 +49,7 @@ def run_prompts(model: Model, file: BinaryIO, **keywords: Any) -> None:
         error = problem or done.error
         tally.add(done, f"Line {number}", error)
         prompt = row.get("prompt") if isinstance(row, dict) else None
-        record = as_record(done, prompt if isinstance(prompt, str) else "")
+        record = {"prompt": prompt if isinstance(prompt, str) else ""} | as_record(done)
         click.echo(json.dumps({"line": number} | record | {"error": error}))
     if not tally.texts:
         raise UsageError(f"The --prompts file has no rows. {HOW_TO_WRITE}")
@@ -63,7 +63,7 @@ def _read_rows(file: BinaryIO) -> Iterable[tuple[int, Any, str | None]]:
         if len(line) == MAX_PROMPT_BYTES:
             while line and not line.endswith(b"\n"):
                 line = next(lines, b"")
-            yield number, None, f"The line is over {MAX_PROMPT_BYTES >> 20} MB. Shorten it."
+            yield number, None, f"The line is over {MAX_PROMPT_BYTES >> 20} MiB. Shorten it."
             continue
         try:
             if text := line.decode("utf-8-sig").strip():

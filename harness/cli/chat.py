@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import click
 
 from harness.cli import options
-from harness.cli.output import print_pieces, remark
+from harness.cli.output import as_record, print_pieces, remark
 from harness.cli.sampling import sampling_options, sampling_settings
 from harness.contracts import CacheType
 from harness.errors import HarnessError, UsageError
@@ -29,7 +29,7 @@ PROMPT = "> "
 @click.argument("name", metavar="MODEL")
 @options.prompt
 @click.option("-y", "--system", help="The system prompt, with escapes as in -i.")
-@click.option("--template", metavar="chatml|llama2|FILE", help="[default: the model's own]")
+@options.template
 @sampling_options
 @options.backend
 @options.tokenizer
@@ -62,8 +62,7 @@ def command(
     settings = sampling_settings(values)
     given = prompt is not None or prompt_file is not None
     message = options.prompt_text(prompt, prompt_file, no_escape) if given else None
-    if system is not None:
-        system = options.prompt_text(system, None, no_escape)
+    system = options.system_text(system, no_escape)
     with Model(ModelFiles(name, tokenizer), backend, threads, cache) as model:
         converse(
             model,
@@ -158,6 +157,4 @@ def _turn(conversation: Conversation, message: str, as_json: bool) -> None:
 
 
 def _described(reply: TextStream, dropped: int) -> str:
-    fields = ["prompt_tokens", "text", "tokens", "finish_reason", "seed", "tokens_per_s"]
-    fields += [] if reply.logprobs is None else ["logprobs"]
-    return json.dumps({name: getattr(reply, name) for name in fields} | {"dropped_turns": dropped})
+    return json.dumps(as_record(reply) | {"dropped_turns": dropped})

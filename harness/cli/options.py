@@ -36,6 +36,11 @@ cache = click.option(
 tokenizer = click.option(
     "-z", "--tokenizer", metavar="PATH", help="A tokenizer file or folder. [default: the model's]"
 )
+template = click.option(
+    "--template",
+    metavar="chatml|llama2|FILE",
+    help="The chat template; a file holds Jinja. [default: the model's own]",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
@@ -71,10 +76,14 @@ def prompt_text(prompt: str | None, prompt_file: BinaryIO | None, no_escape: boo
     return text
 
 
+def system_text(system: str | None, no_escape: bool) -> str | None:
+    return None if system is None else prompt_text(system, None, no_escape)
+
+
 def read_text(file: BinaryIO) -> str:
     data = file.read(MAX_PROMPT_BYTES + 1)
     if len(data) > MAX_PROMPT_BYTES:
-        raise UsageError(f"{file.name} is over {MAX_PROMPT_BYTES >> 20} MB. Shorten it.")
+        raise UsageError(f"{file.name} is over {MAX_PROMPT_BYTES >> 20} MiB. Shorten it.")
     try:
         return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:

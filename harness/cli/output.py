@@ -40,11 +40,13 @@ def remark(message: str) -> None:
     click.echo(for_terminal(message), err=True)
 
 
-def as_record(done: Completion | TextStream, prompt: str) -> dict[str, Any]:
+def as_record(done: Completion | TextStream) -> dict[str, Any]:
     fields = ["prompt_tokens", "text", "tokens", "finish_reason", "seed"]
     if done.logprobs is not None:
         fields.append("logprobs")
-    return {"prompt": prompt} | {field: getattr(done, field) for field in fields}
+    if isinstance(done, TextStream):
+        fields.append("tokens_per_s")
+    return {field: getattr(done, field) for field in fields}
 
 
 def remark_on_full_context(model: Model) -> None:

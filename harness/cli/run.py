@@ -47,8 +47,10 @@ from harness.sources.models import demo_folder
     help=f"Texts in progress at once, for --samples and --prompts. [default: {BATCH_SIZE}]",
 )
 @click.option("-m", "--mode", type=click.Choice(["generate", "chat"]), help="As in llama2.c.")
-@click.option("-y", "--system", metavar="TEXT", help="The system prompt; implies -m chat.")
-@click.option("--template", metavar="NAME", help="For chat: chatml, llama2 or a Jinja file.")
+@click.option(
+    "-y", "--system", help="The system prompt, with escapes as in -i. It implies -m chat."
+)
+@options.template
 @options.backend
 @options.tokenizer
 @options.threads
@@ -92,6 +94,7 @@ def command(
       harness run stories15M -t 0.8 -i "One day, Lily met a dragon"
     """
     text = options.prompt_text(prompt, prompt_file, no_escape)
+    system = options.system_text(system, no_escape)
     settings = sampling_settings(sampling)
     has_prompt = prompt is not None or prompt_file is not None
     chatting = mode == "chat" or system is not None
@@ -172,7 +175,7 @@ def _run_one(
     if as_json:
         for _ in stream:
             pass
-        click.echo(json.dumps(as_record(stream, echo) | {"tokens_per_s": stream.tokens_per_s}))
+        click.echo(json.dumps({"prompt": echo} | as_record(stream)))
     else:
         print_pieces([echo])
         try:

@@ -56,6 +56,13 @@ def test_each_piped_line_is_a_turn_however_it_was_saved(parrot):
     assert "UTF-8" in harness("chat", parrot, stdin=b"caf\xe9\n", status=1).stderr
 
 
+@pytest.mark.parametrize("command", ["chat", "run"])
+@pytest.mark.parametrize(("flags", "system"), [((), "x\ny"), (("--no-escape",), r"x\ny")])
+def test_a_system_prompt_has_the_escapes_of_a_prompt(parrot, command, flags, system):
+    result = harness(command, parrot, "-t", 0, "-y", r"x\ny", "-i", "a", "--json", *flags)
+    assert prompts(parrot, result)[0].startswith(f"<|im_start|>system\n{system}<|im_end|>")
+
+
 def test_each_turn_computes_only_what_is_new(parrot, monkeypatch):
     fed, feed = [], History.feed
     monkeypatch.setattr(History, "feed", lambda self, ids: fed.append(len(ids)) or feed(self, ids))
