@@ -116,11 +116,16 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def from_home(path: str | Path) -> Path:
+    """With ~ expanded, which a shell does not do in ``--out=~/run``."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's can raise)
+
+
 def _with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
     """So that the run resumes from any working folder."""
     absolute = dict(given)
     for name in given.keys() & {*DATA_PLACES, "tokenizer", "init_from"}:
-        path = Path(os.path.expanduser(given[name]))  # noqa: PTH111 (Path's can raise)
+        path = from_home(given[name])
         if name in DATA_PLACES or ((name, given[name]) != ("tokenizer", "char") and path.exists()):
             absolute[name] = str(path.absolute())
     return absolute

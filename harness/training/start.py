@@ -26,7 +26,7 @@ from harness.training.optimizer import AdamW, Optimizer
 from harness.training.origin import fine_tuning_settings, open_origin, shape_flags
 from harness.training.run import Run
 from harness.training.run_folder import Progress, RunFolder
-from harness.training.settings import MOST_STEPS, TrainingSettings
+from harness.training.settings import MOST_STEPS, TrainingSettings, from_home
 from harness.training.team import Team, require_precision
 
 Reading = Callable[[int, int], None]  # bytes of text tokenised, and in all
@@ -45,6 +45,7 @@ def open_run(
     reading: Reading,
 ) -> Iterator[Run]:
     """``given`` holds only the settings that the user named."""
+    out, resume = (path and from_home(path) for path in (out, resume))
     with ExitStack() as stack:
         if resume and not (resume.is_file() and notorch.is_notorch(resume)):
             if out and out.resolve() != resume.resolve():

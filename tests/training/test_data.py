@@ -227,6 +227,7 @@ def test_a_bad_json_line_is_named(load, monkeypatch, line):
         ({"tokenizer": "bpe:12"}, "from 300"),
         ({"tokenizer": "bpe:300"}, r"Use bpe:3\d\d or more"),
         ({"tokenizer": "chars"}, "not char, bpe:SIZE or a path"),
+        ({"tokenizer": "~no-such-user/a"}, "not char, bpe:SIZE or a path"),
         ({"encoding": "hex"}, "not a text encoding"),
         ({"documents": "page"}, "file, paragraph or line"),
         ({"val_dataset": "absent.txt"}, r"Cannot read absent\.txt"),

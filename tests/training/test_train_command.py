@@ -165,6 +165,13 @@ def test_a_users_files_in_the_run_are_left_alone_and_a_copied_link_is_noticed():
     assert "would go stale" in harness("train", "--resume", "copy", status=1).stderr
 
 
+def test_a_tilde_that_the_shell_left_means_home(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    train("--out=~/run", "--steps", 2, "--pause-at", 1)
+    harness("train", "--resume=~/run")
+    assert len(metrics("home/run")) == 2 and not Path("~").exists()
+
+
 def test_the_working_folder_can_be_the_data_set():
     first, second = (harness("train", "--dataset", ".", *SMALL, "--steps", 1) for _ in range(2))
     assert weights(first.stdout.strip()) == weights(second.stdout.strip())

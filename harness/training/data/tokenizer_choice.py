@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,7 +32,8 @@ class TokenizerChoice:
             return
         self._home = home
         if setting != "char" and not self.bpe_size:
-            if not (path := Path(setting).expanduser()).exists():
+            path = Path(os.path.expanduser(setting))  # noqa: PTH111 (Path's can raise)
+            if not path.exists():
                 raise UsageError(
                     f"--tokenizer {setting} is not char, bpe:SIZE or a path that exists. "
                     "Give one of those."
