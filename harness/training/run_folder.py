@@ -75,6 +75,8 @@ class RunFolder:
             made = True
         except FileExistsError:
             made = False
+        except OSError as error:
+            raise UsageError(f"Cannot make {path}: {error.strerror}. Change --out.") from None
         # Only now is it certain which folder the path means: it may go through "new/..".
         if (path / runs.RECORD).exists():
             raise UsageError(f"{path} holds a run. Go on with --resume {path}, or change --out.")
@@ -85,9 +87,10 @@ class RunFolder:
     @classmethod
     def open(cls, path: Path) -> RunFolder:
         if not (path / runs.RECORD).is_file():
-            raise UsageError(
-                f"There is no run to resume in {path}. Name the folder that holds {runs.RECORD}."
-            )
+            advice = f"Name the folder that holds {runs.RECORD}."
+            if path.is_file() or (path / "config.json").is_file():
+                advice += " To start a new run from a model, use --init-from."
+            raise UsageError(f"There is no run to resume in {path}. {advice}")
         for link in (path / "best", path / "latest"):
             if link.exists() and not link.is_symlink():
                 raise UsageError(

@@ -150,6 +150,11 @@ def _assemble(
             f"The learning-rate schedule was {planned:,} steps long, and is now refitted to "
             f"{progress.total_steps:,}. (--pause-at splits a run without changing it.)"
         )
+    if (settings.warmup or 0) >= progress.total_steps:
+        run.notes.append(
+            f"--warmup {settings.warmup} takes all {progress.total_steps:,} steps, so the rate "
+            "never reaches --lr."
+        )
     if progress.total_steps < progress.step:
         raise UsageError(f"The run has already taken {progress.step:,} steps. Raise --steps.")
     return run

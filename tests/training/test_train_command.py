@@ -62,6 +62,11 @@ def test_ten_steps_equal_five_and_a_resume(flags, monkeypatch):
     assert weights(".") == weights("../parts")
 
 
+@pytest.mark.parametrize("warmup", [1, 2])
+def test_a_warm_up_that_never_ends_is_pointed_out(warmup):
+    assert ("never reaches --lr" in train("--steps", 2, "--warmup", warmup).stderr) == (warmup == 2)
+
+
 def test_accumulating_equals_a_larger_batch():
     train("--steps", 5, "--out", "a", "--batch", 4)
     train("--steps", 5, "--out", "b", "--batch", 2, "--accumulate", 2)
@@ -132,6 +137,8 @@ def test_samples_from_a_sorted_list_are_whole_names():
     ("flags", "message"),
     [
         (["--resume", "missing"], "no run to resume"),
+        (["--resume", "run/latest"], "use --init-from"),
+        (["--out", "other.txt/new"], "Cannot make other.txt/new: Not a directory"),
         (["--resume", "run", "--dim", 64], "started with --dim 32"),
         (["--resume", "run", "--dataset", "other.txt"], "not what this run was trained on"),
         (["--resume", "run", "--steps", 1], "already taken 2 steps"),
