@@ -210,6 +210,20 @@ def test_each_json_record_is_a_document(load, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("line", "name", "noted"),
+    [
+        ('{"messages": []}', "a.jsonl.txt", True),
+        ('{"text": "Once"}', "a", True),
+        ('{"text": "Once"}', "a.jsonl", False),
+        ('{"level": "info"}', "a.log", False),
+        ("{ int text; }", "a.c", False),
+    ],
+)
+def test_json_lines_under_another_name_are_pointed_out(load, line, name, noted):
+    assert ("looks like JSON Lines" in load(f"{line}\n" * 50, name).notes[-1]) == noted
+
+
+@pytest.mark.parametrize(
     "line",
     ['{"text": "cut', '{"body": "a"}', '{"text": 3}', "[]", r'{"text": "\ud800"}', "1" * 99],
     ids=["cut", "no-field", "number", "list", "surrogate", "long"],

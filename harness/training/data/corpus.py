@@ -76,6 +76,17 @@ class Corpus:
         paths = filter(_is_json, self._sizes)
         return next((each for path in paths for each in self._records(path, lambda n: None)), None)
 
+    def misnamed(self) -> Path | None:
+        """The first plain text file, if it opens with a record, as chats.jsonl.txt would."""
+        path = next((path for path in self._sizes if not _is_json(path)), None)
+        if path is None:
+            return None
+        try:
+            record = next(self._records(path, lambda n: None, PIECE), None)
+        except UsageError:
+            return None
+        return path if record and record.fields.keys() & {"text", "messages"} else None
+
     def records(self, advance: Callable[[int], None] = lambda n_bytes: None) -> Iterator[Record]:
         """The lines of a corpus of conversations."""
         for path in self._sizes:
@@ -86,14 +97,15 @@ class Corpus:
                 )
             yield from self._records(path, advance)
 
-    def _records(self, path: Path, advance: Callable[[int], None]) -> Iterator[Record]:
-        lines = self._read(path, lambda file: file.readline(LONGEST_RECORD + 1), advance)
+    def _records(
+        self, path: Path, advance: Callable[[int], None], longest: int | None = None
+    ) -> Iterator[Record]:
+        longest = longest or LONGEST_RECORD
+        lines = self._read(path, lambda file: file.readline(longest + 1), advance)
         for number, line in enumerate(lines, 1):
             record = Record(f"{path}, line {number}", {})
-            if len(line) > LONGEST_RECORD:
-                raise record.refusal(
-                    f"is over {LONGEST_RECORD:,} characters long, so needs splitting"
-                )
+            if len(line) > longest:
+                raise record.refusal(f"is over {longest:,} characters long, so needs splitting")
             if line.isspace():
                 continue
             if line.lstrip().startswith("["):

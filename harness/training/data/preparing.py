@@ -51,6 +51,12 @@ def prepare(
         sources, notes = [Conversations(c, context, meter.advance) for c in corpora], []
     else:
         kind, notes = _document_kind(settings, corpora[0], choice.existing)
+        notes += [
+            f"{path} looks like JSON Lines, but is read as plain text, braces and all. "
+            "Name it .jsonl to use its records."
+            for corpus in corpora
+            if (path := corpus.misnamed())
+        ]
         minimums = zip(corpora, (FEWEST_TOKENS, FEWEST_VALIDATION_TOKENS), strict=False)
         sources = [_Source(corpus, kind, fewest, meter) for corpus, fewest in minimums]
     tokenizer = choice.existing or choice.make(sources[0].blocks(), sources[0].n_characters)
