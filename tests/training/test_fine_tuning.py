@@ -7,6 +7,7 @@ import pytest
 
 import harness as library
 from harness.plugins import installed
+from support.chats import chat
 from support.commands import harness
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -57,6 +58,14 @@ def test_a_resume_is_bit_identical_and_needs_neither_the_model_nor_the_cache(tin
     harness("train", "--resume", "parts")
     assert weights("whole") == weights("parts")
     tune("parts", "--steps", 1, out="again")  # a run is a model too
+
+
+def test_conversations_longer_than_the_models_context_are_cut_or_left_out(tiny_model):
+    chats = [chat("a", "ok " * 99), chat("a " * 99, "ok"), chat("a", "ok")]
+    Path("long.jsonl").write_text("\n".join(json.dumps({"messages": c}) for c in chats))
+    said = tune(tiny_model, "--steps", 2, dataset="long.jsonl").stderr
+    assert "longer than --ctx 40: 1 cut short there, and 1 left out" in said
+    assert "Sample at step 2" in said
 
 
 def test_a_new_model_trains_on_conversations():
