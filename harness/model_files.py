@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.formats import read_checkpoint
+from harness.paths import from_home
 from harness.sources import locate_model, locate_tokenizer
 from harness.text.loading import load_tokenizer
 from harness.text.tokenizer import Tokenizer
@@ -22,7 +23,7 @@ class ModelFiles:
         self.checkpoint = read_checkpoint(self.source.weights)
         self.config = self.checkpoint.config
         if tokenizer is not None:
-            self.tokenizer_path = Path(tokenizer).expanduser()
+            self.tokenizer_path = from_home(tokenizer)
             self.tokenizer = load_tokenizer(self.tokenizer_path, self.config.vocab_size)
 
     @cached_property

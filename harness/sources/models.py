@@ -12,6 +12,7 @@ import harness_models
 from harness.errors import CheckpointError
 from harness.formats.huggingface import CONFIG
 from harness.formats.signatures import PICKLE_SUFFIXES
+from harness.paths import from_home
 from harness.sources import places, runs
 from harness.sources.catalogue import CatalogueModel, RemoteFile, RemoteFolder, load_catalogue
 
@@ -53,7 +54,7 @@ def find_on_disk(model: CatalogueModel) -> Path | None:
 
 
 def _locate(text: str) -> ModelSource:
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
+    path = from_home(text)
     bare = path.name == text
     remote = _on_hub(text)
     candidates = _in_search_folders([text]) if bare or remote else [path.absolute()]

@@ -6,13 +6,14 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from harness.paths import from_home
 from harness.sources.catalogue import RemoteFile, RemoteFolder
 
 
 def search_folders() -> list[Path]:
     """The user's own folders, in the order in which they are searched."""
     named = os.environ.get("HARNESS_MODELS")
-    folders = [Path(), Path("models"), *([Path(named).expanduser()] if named else [])]
+    folders = [Path(), Path("models"), *([from_home(named)] if named else [])]
     return [folder.absolute() for folder in folders]
 
 
@@ -23,7 +24,7 @@ def store() -> Path:
     takes longer than a small model's whole run.
     """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    home = os.path.expandvars(Path(os.environ.get("HF_HOME") or cache / "huggingface").expanduser())
+    home = os.path.expandvars(from_home(os.environ.get("HF_HOME") or cache / "huggingface"))
     return Path(home).absolute() / "assets" / "llama-harness" / "v1"
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -15,6 +13,7 @@ from msgspec import Meta
 from harness.checkpoint import Config
 from harness.contracts import TrainingPrecision
 from harness.errors import CheckpointError, UsageError
+from harness.paths import from_home
 from harness.training.data import DataSettings
 
 MOST_STEPS = 12_000
@@ -114,11 +113,6 @@ def feed_forward_width(dim: int, multiple_of: int) -> int:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def from_home(path: str | Path) -> Path:
-    """With ~ expanded, which a shell does not do in ``--out=~/run``."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's can raise)
 
 
 def _with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from harness.checkpoint import Checkpoint
 from harness.contracts import Options
 from harness.errors import UsageError
 from harness.formats import notorch, read_checkpoint
+from harness.paths import from_home
 from harness.text.loading import load_tokenizer
 from harness.text.tokenizer import Tokenizer
 from harness.trainer import Trainer
@@ -26,7 +27,7 @@ from harness.training.optimizer import AdamW, Optimizer
 from harness.training.origin import fine_tuning_settings, open_origin, shape_flags
 from harness.training.run import Run
 from harness.training.run_folder import Progress, RunFolder
-from harness.training.settings import MOST_STEPS, TrainingSettings, from_home
+from harness.training.settings import MOST_STEPS, TrainingSettings
 from harness.training.team import Team, require_precision
 
 Reading = Callable[[int, int], None]  # bytes of text tokenised, and in all

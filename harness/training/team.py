@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from harness.contracts import Backend, Options
 from harness.control_groups import available_bytes, cpu_quotas
-from harness.cores import thread_count
+from harness.cores import allowed_cores, thread_count
 from harness.errors import BackendError
 from harness.trainer import Trainer
 from harness.training.passes import Work
@@ -27,10 +27,8 @@ class Member:
 
     @classmethod
     def here(cls, threads: int | None) -> Member:
-        count = os.cpu_count() or 1
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(count)
-        most = round(min([threads or count, *cpu_quotas()]))
-        return cls(socket.gethostname(), frozenset(cores), most, available_bytes())
+        most = round(min([threads or os.cpu_count() or 1, *cpu_quotas()]))
+        return cls(socket.gethostname(), frozenset(allowed_cores()), most, available_bytes())
 
     def threads(self, members: Sequence[Member]) -> int:
         """Its share of its host. ``members`` includes it."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from harness.errors import UsageError
+from harness.paths import from_home
 from harness.sources.runs import RECORD
 
 PIECE = 1 << 16  # characters
@@ -49,7 +50,7 @@ class Corpus:
         self.name = dataset or "The Python reference"
         self._encoding = encoding
         try:
-            files = list(_files(Path(dataset).expanduser())) if dataset else []
+            files = list(_files(from_home(dataset))) if dataset else []
             self._sizes = {path: path.stat().st_size for path in files}
         except OSError as error:
             raise _unreadable(error.filename, error) from None

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.paths import from_home
 from harness.text.loading import load_tokenizer
 from harness.text.merging import MergingTokenizer
 from harness.text.saving import CONFIG, save_tokenizer
@@ -32,7 +32,7 @@ class TokenizerChoice:
             return
         self._home = home
         if setting != "char" and not self.bpe_size:
-            path = Path(os.path.expanduser(setting))  # noqa: PTH111 (Path's can raise)
+            path = from_home(setting)
             if not path.exists():
                 raise UsageError(
                     f"--tokenizer {setting} is not char, bpe:SIZE or a path that exists. "
