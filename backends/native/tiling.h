@@ -32,9 +32,14 @@ INLINE void product_of(const Product *p, NumberType type) {
     Prefetch prefetch = {p->ahead, divide_up(p->column_bytes, rows)};
     for (int token = 0; rows > 0; rows--) {
         int tokens = divide_up(p->tokens - token, rows);
-        UNROLLED (fewer, TILE_TOKENS)
-            if (tokens == TILE_TOKENS - fewer)
-                tile_row(p, token, prefetch, TILE_TOKENS - fewer, type);
+        switch (tokens) { /* as an unrolled loop, clang loses the constants */
+        case 1: tile_row(p, token, prefetch, 1, type); break;
+        case 2: tile_row(p, token, prefetch, 2, type); break;
+        case 3: tile_row(p, token, prefetch, 3, type); break;
+        case 4: tile_row(p, token, prefetch, 4, type); break;
+        case 5: tile_row(p, token, prefetch, 5, type); break;
+        case TILE_TOKENS: tile_row(p, token, prefetch, TILE_TOKENS, type); break;
+        }
         token += tokens;
         prefetch.start += prefetch.step * p->depth;
     }
