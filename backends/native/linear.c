@@ -8,14 +8,16 @@
 enum { ITEM_PANELS = 4, ITEM_WIDTH = ITEM_PANELS * PANEL, BLOCK_TOKENS = 264 };
 enum { BLOCK_BYTES = 48 * 1024 }; /* of one panel */
 
-/* With this few tokens each weight is used once, so it is fetched just before it is needed. */
-enum { STREAMING_TOKENS = 1, STREAMING_AHEAD = 512 };
+/* With one token each weight is used once, so it is fetched just before it is needed. Memory is
+ * read fastest as a few long streams, so a stream runs on through neighbouring panels. */
+enum { STREAM_AHEAD = 512, STREAM_BYTES = 32 * 1024, MOST_STREAM_PANELS = 8 };
 
 /* What the items share is worked out once: on a small model an item takes under a microsecond. */
 typedef struct {
     const Runtime *runtime;
     Linear linear;
     int items, units;
+    void (*product)(const Product *product);
     Product whole;           /* all tokens by all panels */
     int block, column_words; /* the columns in a block, and the words of input for each */
 } Job;
@@ -65,10 +67,23 @@ static void multiply(const Job *job, float *sums, int token, int tokens, int pan
         part.panels = whole->panels + panel * whole->panel_bytes + done;
         part.depth = last ? whole->depth - column : job->block;
         part.resume = column > 0;
-        part.ahead = whole->tokens <= STREAMING_TOKENS ? STREAMING_AHEAD
-                     : last                            ? panels * whole->panel_bytes - done
-                                                       : job->block * whole->column_bytes;
-        (whole->group ? job->runtime->int8->product : job->runtime->floats->product)(&part);
+        part.ahead = last ? panels * whole->panel_bytes - done : job->block * whole->column_bytes;
+        job->product(&part);
+    }
+}
+
+/* The same for a single token, and more panels: they are cut into ITEM_PANELS streams. */
+static void multiply_streams(const Job *job, float *sums, int panel, int panels) {
+    int length = divide_up(panels, ITEM_PANELS);
+    float heads[ITEM_PANELS][PANEL];
+    Product part = job->whole;
+    part.panels += panel * part.panel_bytes;
+    part.out = (float *)heads, part.panel_bytes *= length, part.ahead = STREAM_AHEAD;
+    for (int step = 0; step < length; step++, part.panels += job->whole.panel_bytes) {
+        part.n_panels = divide_up(panels - step, length);
+        job->product(&part);
+        for (int stream = 0; stream < part.n_panels; stream++)
+            memcpy(sums + (stream * length + step) * PANEL, heads[stream], sizeof heads[stream]);
     }
 }
 
@@ -91,6 +106,11 @@ static void run_item(const void *argument, int item, int thread) {
     int panel = (int)((int64_t)job->units * item / job->items) * unit;
     int panels = (int)((int64_t)job->units * (item + 1) / job->items) * unit - panel;
     float *sums = thread_scratch(job->runtime, thread);
+    if (linear->tokens == 1) {
+        multiply_streams(job, sums, panel, panels);
+        finish(job, sums, 0, panel, panels);
+        return;
+    }
     for (int token = 0; token < linear->tokens; token += BLOCK_TOKENS) {
         int tokens = smaller(BLOCK_TOKENS, linear->tokens - token);
         multiply(job, sums, token, tokens, panel, panels);
@@ -117,14 +137,15 @@ void linear(const Runtime *runtime, Linear linear) {
         .panel_bytes = panel_bytes(matrix),
         .column_bytes = column_bytes(matrix),
     };
-    int blocks =
-        linear.tokens <= STREAMING_TOKENS ? 1 : divide_up(job.whole.panel_bytes, BLOCK_BYTES);
-    job.block = divide_up(job.whole.depth, blocks);
+    job.product = matrix->group ? runtime->int8->product : runtime->floats->product;
+    job.block = divide_up(job.whole.depth, divide_up(job.whole.panel_bytes, BLOCK_BYTES));
     job.column_words = matrix->group ? runtime->int8->group_words(matrix->group) : 1;
 
     /* The same number of items for each thread, of sizes that differ by one unit at most. */
     int threads = threads_for(runtime, work);
-    job.items = smaller(job.units, divide_up(matrix->n_panels, ITEM_PANELS * threads) * threads);
+    int stream = smaller(MOST_STREAM_PANELS, divide_up(STREAM_BYTES, job.whole.panel_bytes));
+    int item_panels = ITEM_PANELS * (linear.tokens == 1 ? stream : 1);
+    job.items = smaller(job.units, divide_up(matrix->n_panels, item_panels * threads) * threads);
 
     if (needs_preparing(&linear)) parallel(runtime, prepare_token, &job, linear.tokens, 8 * inputs);
     parallel(runtime, run_item, &job, job.items, work);
