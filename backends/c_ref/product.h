@@ -26,7 +26,8 @@ INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int 
                 prefetch_line((uintptr_t)out + 4 * ((tokens + t) * p->out_stride + i * PANEL),
                               true);
 
-    for (const float *end = x + p->depth; x < end; x++) {
+    /* Unrolled, since the loop's own instructions compete with the multiply-adds. */
+    _Pragma("GCC unroll 4") for (const float *end = x + p->depth; x < end; x++) {
         UNROLLED (i, panels) prefetch_line(next + i * p->panel_bytes, tokens == 1);
         UNROLLED (i, panels) {
             vec weights[PANEL_VECS];
