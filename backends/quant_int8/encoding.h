@@ -53,7 +53,7 @@ INLINE const float *whole_group(const float *x, int left, int group, float spare
 INLINE void quantize_group(uint32_t *restrict out, const float *restrict x, int group) {
     float scale = scale_of(x, group), inverse = inverse_of(scale);
     uint32_t offset_sum = 0;
-    _Pragma("GCC unroll 1") for (int quad = 0; quad < group / 4; quad++) {
+    ROLLED (quad, group / 4) {
         int32_t values[4];
         UNROLLED (i, 4) {
             values[i] = nearest(x[quad + i * (group / 4)] * inverse);
@@ -92,7 +92,7 @@ static void quantize_row(const Matrix *matrix, int row, const float *weights) {
         /* Rounded up to bfloat16 before it is used, so the short scale costs no accuracy. */
         uint32_t scale = (bits_of(scale_of(x, OWN_GROUP)) + 0xffff) >> 16, quads[QUADS];
         float inverse = inverse_of(float_of(scale << 16));
-        _Pragma("GCC unroll 1") for (int quad = 0; quad < QUADS; quad++) {
+        ROLLED (quad, QUADS) {
             int32_t values[4];
             UNROLLED (k, 4) values[k] = nearest(x[quad + k * QUADS] * inverse);
             quads[quad] = quad_of(values) ^ OFFSET_BYTES;

@@ -11,6 +11,8 @@ INLINE void tile_of_groups(const Product *p, int token, int panel, Prefetch pref
     const char *column = p->panels + panel * p->panel_bytes;
     const size_t x_stride = p->x_stride, panel_bytes = p->panel_bytes;
     const int quad_step = divide_up(prefetch.step, quads);
+    /* Unrolling helps a tile that is bound by arithmetic, and slows one that is bound by memory. */
+    const int unrolled = tokens > 2 && type == BFLOAT16 ? OWN_GROUP / 4 : 1;
     uintptr_t next = (uintptr_t)column + prefetch.start;
 
     vec sums[TILE_TOKENS][TILE_PANELS * PANEL_VECS];
@@ -27,23 +29,25 @@ INLINE void tile_of_groups(const Product *p, int token, int panel, Prefetch pref
         x += HEADER_WORDS;
         column += PANEL * number_bytes(type);
 
-        _Pragma("GCC unroll 1") for (int quad = 0; quad < quads; quad++, x += PARTS) {
-            UNROLLED (i, panels) prefetch_line(next + i * panel_bytes, tokens == 1);
-            UNROLLED (i, panels)
-                UNROLLED (part, PARTS) {
-                    uvec weights[PANEL_VECS];
-                    UNROLLED (v, PANEL_VECS)
-                        weights[v] = weight_part(
-                            (uvec)vec_widen(column + i * panel_bytes, v, FLOAT32), part);
-                    UNROLLED (t, tokens) {
-                        uvec input = (uvec){0} + x[t * x_stride + part];
-                        uvec *dot = &dots[t][i * PANEL_VECS];
-                        UNROLLED (v, PANEL_VECS) dot[v] = add_dot(dot[v], weights[v], input);
+        ROLLED (turn, quads / unrolled)
+            UNROLLED (k, unrolled) {
+                UNROLLED (i, panels) prefetch_line(next + i * panel_bytes, tokens == 1);
+                UNROLLED (i, panels)
+                    UNROLLED (part, PARTS) {
+                        uvec weights[PANEL_VECS];
+                        UNROLLED (v, PANEL_VECS)
+                            weights[v] = weight_part(
+                                (uvec)vec_widen(column + i * panel_bytes, v, FLOAT32), part);
+                        UNROLLED (t, tokens) {
+                            uvec input = (uvec){0} + x[t * x_stride + part];
+                            uvec *dot = &dots[t][i * PANEL_VECS];
+                            UNROLLED (v, PANEL_VECS) dot[v] = add_dot(dot[v], weights[v], input);
+                        }
                     }
-                }
-            column += 4 * PANEL;
-            next += quad_step;
-        }
+                x += PARTS;
+                column += 4 * PANEL;
+                next += quad_step;
+            }
 
         UNROLLED (v, panels * PANEL_VECS) {
             vec scale = vec_widen(scales + v / PANEL_VECS * panel_bytes, v % PANEL_VECS, type);

@@ -20,6 +20,7 @@ enum { PANEL_VECS = PANEL / LANES };
 #else
 #define UNROLLED(i, n) _Pragma("GCC unroll 32") for (int i = 0; i < (n); i++)
 #endif
+#define ROLLED(i, n) _Pragma("GCC unroll 1") for (int i = 0; i < (n); i++)
 
 INLINE vec vec_fma(vec a, vec b, vec c); /* a b + c */
 INLINE vec vec_max(vec a, vec b);
