@@ -1,9 +1,11 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from harness.cores import usable_cores
 from harness.errors import DownloadError
 from harness.formats.seeded import seeded_checkpoint
 from harness.sources import locate_model
@@ -18,6 +20,14 @@ settings.load_profile("seeded")
 REFERENCE_DATA = Path(
     os.environ.get("HARNESS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")
 )
+
+# A shell starts background jobs with SIGINT ignored, which the Ctrl-C tests' children would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Benchmarks need the machine to themselves. A worker may hold a gigabyte."""
+    return 0 if config.getoption("benchmark_only") else min(usable_cores(), 4)
 
 
 @pytest.fixture(scope="session")
