@@ -21,7 +21,7 @@ REFERENCE_DATA = Path(
     os.environ.get("HARNESS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")
 )
 
-# A shell starts background jobs with SIGINT ignored, which the Ctrl-C tests' children would inherit.
+# A shell's background jobs ignore SIGINT, and the Ctrl-C tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
