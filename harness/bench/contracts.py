@@ -110,6 +110,7 @@ class Peer(ABC):
     name: str  # its column in the tables
     precision: Precision = "float32"
     kinds: tuple[Kind, ...] = INFERENCE  # its other cells are skipped
+    rounds_inputs = False  # to bf16, where the weights are bf16; its check then allows for that
     compile_timeout = 0.0  # further seconds that loading and the check may take
 
     def unavailable(self) -> str | None:

@@ -26,6 +26,7 @@ CHECKED_TOKENS = 16
 # rounding grows with depth and peers keep 16-bit caches. Honest int8 scores 0.2 on SmolLM2, and
 # unrelated logits about 1.4.
 TOLERANCES: dict[Precision, float] = {"float32": 0.02, "int8": 0.5}
+ROUNDED_TOLERANCE = 0.2  # rounding each product's input to bf16 scores 0.06 on SmolLM2
 NEAR_TIE = 3  # a greedy token may trail the best by this many tolerances
 # In nats. Small, since a mean over random targets hides much of an error.
 LOSS_TOLERANCES: dict[TrainingPrecision, float] = {"float32": 1e-4, "bf16": 5e-3}
@@ -44,10 +45,14 @@ class Referee:
         if new := list({self._input(each) for each in evidence} - self._known.keys()):
             self._known.update(zip(new, reference_logits(self._checkpoint, new), strict=True))
 
-    def objection(self, evidence: Evidence, precision: Precision) -> str | None:
+    def objection(
+        self, evidence: Evidence, precision: Precision, rounds_inputs: bool = False
+    ) -> str | None:
         self.study([evidence])
         expected = self._known[self._input(evidence)][: len(evidence)]
         spreads, limit = expected.std(axis=1), TOLERANCES[precision]
+        if rounds_inputs and self._checkpoint.layer(0, "up").dtype == "bfloat16":
+            limit = max(limit, ROUNDED_TOLERANCE)
         if isinstance(evidence, list):
             for at, (token, row) in enumerate(zip(evidence, expected, strict=False)):
                 best = int(row.argmax())

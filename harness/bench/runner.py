@@ -159,7 +159,8 @@ class Benchmark:
         for entrant, evidence in outputs.items():
             for cell in entrant.cells.values():
                 cell.checked = "tokens" if isinstance(evidence, list) else "logits"
-            if objection := referee.objection(evidence, entrant.peer.precision):
+            peer = entrant.peer
+            if objection := referee.objection(evidence, peer.precision, peer.rounds_inputs):
                 entrant.end("failed", objection)
 
     def _load_and_check_losses(

@@ -8,9 +8,9 @@ import pytest
 
 from harness.bench.models import BenchModel
 from harness.bench.plan import Plan
-from harness.bench.referee import reference_logits
+from harness.bench.referee import Referee, reference_logits
 from harness.bench.runner import Benchmark
-from harness.checkpoint import Config
+from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.contracts import Options
 from harness.formats.seeded import seeded_checkpoint
 from harness_backends.pure_python import PurePython
@@ -99,3 +99,30 @@ def test_the_referee_agrees_with_the_definition_of_the_maths():
     with PurePython().load(checkpoint, Options()) as engine:
         expected = [engine.forward([(engine.new_cache(), each, "all")]) for each in sequences]
     np.testing.assert_allclose(reference_logits(checkpoint, sequences), expected, atol=1e-4)
+
+
+def truncated_to_bf16(tensor):
+    bits = (tensor.float32().view(np.uint32) >> 16).astype(np.uint16)
+    return Tensor(tensor.name, tensor.shape, "bfloat16", lambda start, stop: bits[start:stop])
+
+
+@pytest.mark.parametrize(
+    ("bf16", "rounds_inputs", "error", "passes"),
+    [
+        (True, True, 0.06, True),
+        (True, True, 0.3, False),
+        (True, False, 0.06, False),
+        (False, True, 0.06, False),
+    ],
+)
+def test_rounding_is_allowed_only_to_a_peer_that_rounds_on_bf16_weights(
+    bf16, rounds_inputs, error, passes
+):
+    checkpoint = seeded_checkpoint(Config(24, 40, 2, 4, 2, 50, 8))
+    if bf16:
+        tensors = {name: truncated_to_bf16(each) for name, each in checkpoint.tensors.items()}
+        checkpoint = Checkpoint(checkpoint.config, tensors)
+    referee = Referee(checkpoint)
+    [logits] = reference_logits(checkpoint, [referee.tokens])
+    off = logits + error * logits.std(axis=1, keepdims=True)
+    assert (referee.objection(off, "float32", rounds_inputs) is None) == passes

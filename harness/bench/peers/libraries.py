@@ -25,6 +25,7 @@ class _Library(Peer):
 
 class LlamaCpp(_Library):
     distributions = ("llama-cpp-python",)
+    rounds_inputs = True
     SETTINGS = {  # noqa: RUF012 - flash attention, and the cache's type
         "flash attention, f16 cache": (True, "F16"),
         "plain attention, f16 cache": (False, "F16"),
