@@ -97,7 +97,7 @@ def training(*files: str) -> str:
 
 TABLES: dict[str, Callable[[], str]] = {
     "machine": lambda: tables.machine_line(load("standard")) + ".",
-    "headline": lambda: inference("decode", "standard", "smallest", "16-bit", share=False),
+    "headline": lambda: inference("decode", "standard", "16-bit", share=False),
     "decode": lambda: inference("decode", "standard", "smallest", "16-bit"),
     "long-context": lambda: inference("decode", "long-context"),
     "prefill": lambda: inference("prefill", "standard", "long-prompt", "16-bit"),
