@@ -41,7 +41,7 @@ def rows(workload: str, *files: str) -> Iterator[tuple[list[Cell], list[Cell]]]:
     found = {}
     for results in map(load, files):
         timed = [cell for cell in results.cells if cell.workload == workload and cell.samples]
-        backends = {name for name, about in results.contenders.items() if "kernels" in about}
+        backends = results.backends
         for model in dict.fromkeys(cell.model for cell in timed):
             row = [cell for cell in timed if cell.model == model]
             found[model] = (

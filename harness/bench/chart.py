@@ -43,7 +43,7 @@ def draw(results: Results, path: Path) -> None:
     columns = len(sections) if len(sections) > 1 else min(3, len(models))
     rows = -(-len(panels) // columns)
     size = 1.6 + 3.4 * max(2, columns), 1.2 + rows * (0.55 + 0.2 * len(names))
-    backends = {name for name, about in results.contenders.items() if "kernels" in about}
+    backends = results.backends
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure(figsize=size, layout="constrained")
         grid = list(figure.subplots(rows, columns, squeeze=False, sharey=True).flat)

@@ -139,6 +139,11 @@ class Results:
     cells: list[Cell] = field(default_factory=list)
     complete: bool = False
 
+    @property
+    def backends(self) -> set[str]:
+        """The contenders that are not peers."""
+        return {name for name, about in self.contenders.items() if "kernels" in about}
+
     def add(self, cell: Cell) -> None:
         """Of a peer's settings the best is kept, with the outcomes of the others."""
         if cell.setting:

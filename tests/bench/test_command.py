@@ -46,7 +46,6 @@ def test_ctrl_c_keeps_finished_cells_and_leaves_nothing_behind(tiny_model, tmp_p
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         next(line for line in process.stderr if "timing prefill" in line)
         children = psutil.Process(process.pid).children()

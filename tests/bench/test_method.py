@@ -10,10 +10,12 @@ from harness.bench.models import BenchModel
 from harness.bench.plan import Plan
 from harness.bench.referee import Referee, reference_logits
 from harness.bench.runner import Benchmark
-from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.checkpoint import Config
 from harness.contracts import Options
+from harness.formats import read_checkpoint
 from harness.formats.seeded import seeded_checkpoint
 from harness_backends.pure_python import PurePython
+from support.checkpoints import write_hf
 from support.contenders import TIMED, Clocked, faulty
 
 
@@ -101,11 +103,6 @@ def test_the_referee_agrees_with_the_definition_of_the_maths():
     np.testing.assert_allclose(reference_logits(checkpoint, sequences), expected, atol=1e-4)
 
 
-def truncated_to_bf16(tensor):
-    bits = (tensor.float32().view(np.uint32) >> 16).astype(np.uint16)
-    return Tensor(tensor.name, tensor.shape, "bfloat16", lambda start, stop: bits[start:stop])
-
-
 @pytest.mark.parametrize(
     ("bf16", "rounds_inputs", "error", "passes"),
     [
@@ -116,12 +113,11 @@ def truncated_to_bf16(tensor):
     ],
 )
 def test_rounding_is_allowed_only_to_a_peer_that_rounds_on_bf16_weights(
-    bf16, rounds_inputs, error, passes
+    tmp_path, bf16, rounds_inputs, error, passes
 ):
     checkpoint = seeded_checkpoint(Config(24, 40, 2, 4, 2, 50, 8))
     if bf16:
-        tensors = {name: truncated_to_bf16(each) for name, each in checkpoint.tensors.items()}
-        checkpoint = Checkpoint(checkpoint.config, tensors)
+        checkpoint = read_checkpoint(write_hf(tmp_path, checkpoint, "bfloat16"))
     referee = Referee(checkpoint)
     [logits] = reference_logits(checkpoint, [referee.tokens])
     off = logits + error * logits.std(axis=1, keepdims=True)
