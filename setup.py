@@ -29,6 +29,8 @@ API = Path("backends/native/api.h")
 # bit-identical logits depend on.
 FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-pthread"]
 FLAGS += ["-fvisibility=hidden", "-Wall", "-Wextra"]
+# Without this, gcc ignores the pragma that unrolls training's tiles. clang has no use for it.
+FLAGS += ["--param=max-average-unrolled-insns=400", "-Wno-unused-command-line-argument"]
 
 # A file named *_<set>.c is compiled with that set's flags, and only for its architecture.
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]

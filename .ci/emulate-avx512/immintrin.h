@@ -17,3 +17,27 @@
 #ifndef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(x, rounding) CONVERT(x, float, _Float16)
 #endif
+
+/* bf16, as Intel's manual defines it, except that subnormals are kept and NaN is not special. */
+static inline SIXTEEN(uint16_t) emulated_round(__m512 x) {
+    SIXTEEN(uint32_t) bits = (SIXTEEN(uint32_t))x;
+    return CONVERT((bits + 0x7fff + (bits >> 16 & 1)) >> 16, uint32_t, uint16_t);
+}
+
+static inline __m512 emulated_pairs(__m512 upper, __m512 lower) {
+    union {
+        SIXTEEN(uint16_t) halves[2];
+        __m512 whole;
+    } both = {{emulated_round(lower), emulated_round(upper)}};
+    return both.whole;
+}
+
+static inline __m512 emulated_dot(__m512 sums, SIXTEEN(uint32_t) a, SIXTEEN(uint32_t) b) {
+    sums += (__m512)(a & 0xffff0000) * (__m512)(b & 0xffff0000);
+    return sums + (__m512)(a << 16) * (__m512)(b << 16);
+}
+
+#undef _mm512_cvtne2ps_pbh
+#undef _mm512_dpbf16_ps
+#define _mm512_cvtne2ps_pbh emulated_pairs
+#define _mm512_dpbf16_ps(sums, a, b) emulated_dot(sums, (SIXTEEN(uint32_t))a, (SIXTEEN(uint32_t))b)

@@ -4,10 +4,6 @@
 #define TILE_SUMS ACCUMULATORS
 #include "../native/tiling.h"
 
-#ifndef multiply_words
-#define multiply_words vec_fma
-#endif
-
 INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int tokens, int panels,
                  NumberType type) {
     float *out = p->out + token * p->out_stride + panel * PANEL;
@@ -20,12 +16,6 @@ INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int 
         UNROLLED (v, panels * PANEL_VECS)
             sums[t][v] = p->resume ? vec_load(out + t * p->out_stride + v * LANES) : vec_all(0);
 
-    if (tokens > 1 && p->distant_out) /* for the tile below, which is next */
-        UNROLLED (t, tokens)
-            UNROLLED (i, panels)
-                prefetch_line((uintptr_t)out + 4 * ((tokens + t) * p->out_stride + i * PANEL),
-                              true);
-
     /* Unrolled, since the loop's own instructions compete with the multiply-adds. */
     _Pragma("GCC unroll 4") for (const float *end = x + p->depth; x < end; x++) {
         UNROLLED (i, panels) prefetch_line(next + i * p->panel_bytes, tokens == 1);
@@ -34,7 +24,7 @@ INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int 
             UNROLLED (v, PANEL_VECS) weights[v] = vec_widen(column + i * p->panel_bytes, v, type);
             UNROLLED (t, tokens) {
                 vec input = vec_all(x[t * p->x_stride]), *sum = &sums[t][i * PANEL_VECS];
-                UNROLLED (v, PANEL_VECS) sum[v] = multiply_words(weights[v], input, sum[v]);
+                UNROLLED (v, PANEL_VECS) sum[v] = vec_fma(weights[v], input, sum[v]);
             }
         }
         column += p->column_bytes;

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from harness.checkpoint import Checkpoint
 from harness.errors import BackendError
-from harness.trainer import AdamStep, Tokens, Trainer
+from harness.trainer import AdamStep, Buffer, Tokens, Trainer
 from harness_backends.native._native import ffi, lib
 from harness_backends.native.memory import Pointer
 from harness_backends.native.weights import shape_of
@@ -17,8 +19,8 @@ class NativeTrainer(Trainer):
     def __init__(self, checkpoint: Checkpoint, runtime: Pointer, bf16: bool = False) -> None:
         super().__init__(checkpoint)
         config, starts = self.config, {name: span.start for name, span in self.spans.items()}
-        cos, sin = checkpoint.rope_tables()
-        arrays = {"rope_cos": cos, "rope_sin": sin, "rope_negated_sin": -sin}
+        cos, sin = map(_as_panels, checkpoint.rope_tables())
+        arrays = {"rope_cos": cos, "rope_sin": sin}
         for name in ("parameters", "gradients", "first_moments", "second_moments"):
             arrays[name] = getattr(self, name)
         names = [name for name, _ in ffi.typeof("LayerOffsets").fields]
@@ -34,7 +36,7 @@ class NativeTrainer(Trainer):
 
     def compute(self, tokens: Tokens, targets: Tokens, weight: float | None) -> float:
         batch, time = tokens.shape
-        size, loss, total = max(1, TOKENS_PER_PASS // time), ffi.new("double *"), 0.0
+        size, loss, total = max(1, TOKENS_PER_PASS // _padded(time)), ffi.new("double *"), 0.0
         for first in range(0, batch, size):
             part = [ffi.from_buffer("int32_t[]", ids[first:]) for ids in (tokens, targets)]
             sequences = min(size, batch - first)
@@ -48,7 +50,7 @@ class NativeTrainer(Trainer):
         return float(total[0])
 
     def apply(self, span: slice, step: AdamStep) -> None:
-        self._call(lib.adam_update, span.start, span.stop - span.start, step._asdict())
+        self._call(lib.adam_update, span.start, span.stop - span.start, step)
 
     def release(self) -> None:
         del self._runtime, self._learner, self._memory
@@ -56,3 +58,13 @@ class NativeTrainer(Trainer):
     def _call(self, function: Pointer, *arguments: object) -> None:
         if not function(self._runtime, self._learner, *arguments):
             raise BackendError("Memory or threads ran out. Train with a shorter context.")
+
+
+def _padded(positions: int) -> int:
+    return int(positions + -positions % lib.PANEL)
+
+
+def _as_panels(table: Buffer) -> Buffer:
+    """From (positions, width) to (panels, width, PANEL)."""
+    whole = np.pad(table, [(0, _padded(len(table)) - len(table)), (0, 0)])
+    return np.ascontiguousarray(whole.reshape(-1, lib.PANEL, table.shape[1]).swapaxes(1, 2))

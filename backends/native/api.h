@@ -94,7 +94,7 @@ typedef struct {
     float *parameters, *gradients, *first_moments, *second_moments;
     size_t embedding, final_norm, classifier;
     const LayerOffsets *layers;
-    const float *rope_cos, *rope_sin, *rope_negated_sin;
+    const float *rope_cos, *rope_sin; /* (positions / PANEL, head_dim / 2, PANEL) */
     bool bf16; /* round the inputs of the weights' products; the kernel set must have it */
 } Learner;
 

@@ -2,6 +2,7 @@
  * a result never depends on what else is computed in the same call. */
 #pragma once
 #include "api.h"
+#include "training.h"
 
 /* out (tokens, n_panels * PANEL) = x (tokens, depth) times the transposed panels.
  * For int8, a whole group counts as one column, and x comes from `quantize`. */
@@ -15,7 +16,6 @@ typedef struct {
     size_t out_stride, x_stride;      /* 32-bit words from one token to the next */
     size_t panel_bytes, column_bytes; /* from one panel to the next, and one column to the next */
     bool resume;                      /* continue the sums that are in out */
-    bool distant_out;                 /* out is unlikely to be in a cache, so prefetch it */
     ptrdiff_t ahead;                  /* prefetch the panels that lie this many bytes further on */
 } Product;
 
@@ -23,41 +23,6 @@ typedef struct {
 typedef struct {
     float max, sum;
 } Softmax;
-
-/* A float32 matrix (rows, depth), stored row by row, or else column by column. */
-typedef struct {
-    const float *values;
-    size_t stride;
-    int rows, depth;
-    bool transposed;
-} Operand;
-
-/* A product for matrices that change at every step, and so are packed just before use. Packed
- * depth is counted in 32-bit words, which hold one float32 or two bfloat16. */
-typedef struct {
-    int per_word;
-    void (*product)(const Product *product);
-    void (*pack_panels)(float *to, Operand from);              /* (panels, words, PANEL) */
-    void (*pack_rows)(float *to, size_t stride, Operand from); /* (rows, words), unpadded */
-} MatrixKernels;
-
-/* Vectors are padded to whole panels, except in `add`. */
-typedef struct {
-    MatrixKernels matrices;
-    void (*add)(float *y, const float *x, int n);
-    float (*sum_of_squares)(const float *x, int n);
-    /* Adds to dx and to d_gains. */
-    void (*rmsnorm_backward)(float *dx, float *d_gains, const float *dy, const float *x,
-                             const float *gains, int n, float epsilon);
-    /* Turn the gradient of softmax weights into that of their scores. */
-    void (*softmax_backward)(float *gradient, const float *weights, int n);
-    /* hidden = silu(gate) up. Backward, gate and up are replaced by their gradients. */
-    void (*gate_forward)(float *hidden, const float *gate, const float *up, int n);
-    void (*gate_backward)(float *gate, float *up, const float *d_hidden, int n);
-    /* Also clears the gradient. */
-    void (*adam)(float *weights, float *gradient, float *first, float *second, int n,
-                 AdamStep step);
-} TrainingKernels;
 
 /* Vectors are padded to whole panels. */
 typedef struct {

@@ -1,8 +1,9 @@
 #include "runtime.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
-enum { ALIGNMENT = 64, WORTH_SHARING = 48 * 1024 };
+enum { ALIGNMENT = 64, HUGE_PAGE = 2 << 20, WORTH_SHARING = 48 * 1024 };
 
 static size_t aligned(size_t size) { return (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
@@ -33,6 +34,11 @@ static bool scratch_reserve(Scratch *scratch, size_t size) {
     if (size <= scratch->size) return true;
     char *grown = aligned_alloc(ALIGNMENT, aligned(size)), *old = scratch->bytes;
     if (!grown) return false;
+#ifdef MADV_HUGEPAGE /* only a hint, for the whole huge pages that lie within */
+    size_t skipped = -(uintptr_t)grown % HUGE_PAGE;
+    if (size > skipped)
+        madvise(grown + skipped, (size - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
     *scratch = (Scratch){grown, aligned(size)};
     free(old);
     return true;

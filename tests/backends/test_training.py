@@ -25,12 +25,14 @@ SMALL = {
 # Longer and wider than any block, with a remainder in each.
 LARGE = Config(772, 781, 1, 4, 2, 779, 800, head_dim=18), (1, 789)
 MANY_SEQUENCES = Config(20, 24, 1, 2, 1, 31, 50), (23, 47)
+NARROWEST = Config(2, 1, 1, 1, 1, 3, 33), (2, 33)
 STEP = AdamStep(0.01, 0.9, 0.99, 100.0, 1e-8)
 
 
 def batch(config, shape):
     tokens, targets = np.random.default_rng(0).integers(config.vocab_size, size=(2, *shape))
     targets[:, 3:5] = IGNORED
+    targets[::2, 14:35] = IGNORED  # a long prompt: a whole panel of tokens with nothing to score
     return tokens, targets
 
 
@@ -63,7 +65,9 @@ def test_every_gradient_is_autograds(backend, problem):
 
 
 @pytest.mark.parametrize("parameter", COMPILED)
-@pytest.mark.parametrize("problem", [LARGE, MANY_SEQUENCES], ids=["large", "many"])
+@pytest.mark.parametrize(
+    "problem", [LARGE, MANY_SEQUENCES, NARROWEST], ids=["large", "many", "narrowest"]
+)
 def test_gradients_are_autograds_across_block_boundaries(parameter, problem, monkeypatch):
     assert_follows_autograd(select_backend(parameter, monkeypatch), *problem)
 

@@ -70,10 +70,10 @@ static Matrix random_matrix(const Runtime *runtime, Format format, int rows, int
     return matrix;
 }
 
-static const float *rope_table(float (*function)(float), float sign) {
+static const float *rope_table(float (*function)(float)) {
     float *table = zeros(TOKENS * HEAD_DIM / 2 * sizeof(float));
     for (int i = 0; i < TOKENS * HEAD_DIM / 2; i++)
-        table[i] = sign * function(i / (HEAD_DIM / 2) * powf(0.2f, i % (HEAD_DIM / 2)));
+        table[i] = function(i / (HEAD_DIM / 2) * powf(0.2f, i % (HEAD_DIM / 2)));
     return table;
 }
 
@@ -94,8 +94,8 @@ static void run_model(int set, Format format, int threads, int chunk, float *log
         layer->down = random_matrix(runtime, format, DIM, HIDDEN);
     }
     Matrix embedding = random_matrix(runtime, format, VOCAB, DIM);
-    Model model = {shape_with(format.cache),    embedding,           embedding,          layers,
-                   random_floats(DIM, 1, 0.5f), rope_table(cosf, 1), rope_table(sinf, 1)};
+    Model model = {shape_with(format.cache),    embedding,        embedding,       layers,
+                   random_floats(DIM, 1, 0.5f), rope_table(cosf), rope_table(sinf)};
     char *cache = zeros(cache_bytes(&model.shape, TOKENS));
     Row rows[TOKENS];
     for (int i = 0; i < TOKENS; i++) rows[i] = (Row){cache, i * 7 % VOCAB, i, true};
@@ -124,9 +124,8 @@ static void train_model(int set, int threads, bool bf16, float *out) {
         .final_norm = 10 * TENSOR,
         .classifier = 9 * TENSOR,
         .layers = &layer,
-        .rope_cos = rope_table(cosf, 1),
-        .rope_sin = rope_table(sinf, 1),
-        .rope_negated_sin = rope_table(sinf, -1),
+        .rope_cos = rope_table(cosf), /* read as panels: other angles, which do as well */
+        .rope_sin = rope_table(sinf),
         .bf16 = bf16,
     };
     learner.shape.n_layers = 1;

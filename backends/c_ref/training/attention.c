@@ -3,194 +3,207 @@
 #include <math.h>
 #include <string.h>
 
-#include "../../native/attention.h"
-#include "projection.h"
+enum { BLOCK_PANELS = 3 }; /* of queries */
 
-enum { QUERIES = 32 }; /* in a block */
+/* One head of one sequence, within an activation. */
+typedef struct {
+    float *values;
+    size_t stride; /* from panel to panel */
+} Head;
 
 /* One KV head of one sequence: a thread's item, and its scratch memory. */
 typedef struct {
     const SelfAttention *job;
-    const Shape *shape;
-    size_t first_token, stride; /* stride: of the matrices that have a column for each position */
-    int kv_head, group, head_dim, time;
-    float *keys_by_position, *values_by_position; /* panels whose rows are positions */
-    float *keys_by_feature, *values_by_feature;   /* panels whose columns are positions */
-    float *d_keys, *d_values;                     /* (head_dim, stride) */
-    float *weights, *d_weights;                   /* (QUERIES, stride) */
-    float *block;                                 /* (QUERIES, padded head_dim), or its transpose */
+    const TrainingKernels *kernels;
+    int sequence, kv_head, group, head_dim;
+    Head weights, d_weights;  /* a block's panels of queries, with a feature for each key */
+    float *d_keys, *d_values; /* (time, padded head_dim) */
+    float *transposed;        /* a block's queries as depth, and head_dim across the lanes */
 } Item;
 
-static size_t position_stride(int time) {
-    return padded(time) | PANEL; /* spreads over cache sets */
-}
+/* Panels [first, end) of queries, which see the keys of panels [0, end). */
+typedef struct {
+    int first, end;
+} Block;
 
-size_t self_attention_thread_bytes(const Shape *shape, int time) {
-    size_t width = padded(shape->head_dim);
-    return ((6 * width + 2 * QUERIES) * position_stride(time) + QUERIES * width) * sizeof(float);
+/* An odd number of lines, which spreads over cache sets. */
+static size_t weights_stride(int panels) { return (size_t)(panels * PANEL + 1) * PANEL; }
+
+size_t self_attention_thread_bytes(const Shape *shape, int panels) {
+    size_t rows = (2 * panels + BLOCK_PANELS) * PANEL;
+    return (2 * BLOCK_PANELS * weights_stride(panels) + rows * padded(shape->head_dim)) *
+           sizeof(float);
 }
 
 static Item item_of(const SelfAttention *job, int index, int thread) {
     const Shape *shape = &job->learner->shape;
-    size_t stride = position_stride(job->time), size = padded(shape->head_dim) * stride;
-    float *at = thread_scratch(job->runtime, thread), *rest = at + 6 * size;
-    return (Item){job,
-                  shape,
-                  (size_t)(index / shape->n_kv_heads) * job->time,
-                  stride,
-                  index % shape->n_kv_heads,
-                  shape->n_heads / shape->n_kv_heads,
-                  shape->head_dim,
-                  job->time,
-                  at,
-                  at + size,
-                  at + 2 * size,
-                  at + 3 * size,
-                  at + 4 * size,
-                  at + 5 * size,
-                  rest,
-                  rest + QUERIES * stride,
-                  rest + 2 * QUERIES * stride};
+    size_t stride = weights_stride(job->panels),
+           size = job->panels * PANEL * padded(shape->head_dim);
+    float *at = thread_scratch(job->runtime, thread), *rest = at + 2 * BLOCK_PANELS * stride;
+    return (Item){
+        .job = job,
+        .kernels = job->runtime->training,
+        .sequence = index / shape->n_kv_heads,
+        .kv_head = index % shape->n_kv_heads,
+        .group = shape->n_heads / shape->n_kv_heads,
+        .head_dim = shape->head_dim,
+        .weights = {at, stride},
+        .d_weights = {at + BLOCK_PANELS * stride, stride},
+        .d_keys = rest,
+        .d_values = rest + size,
+        .transposed = rest + 2 * size,
+    };
 }
 
-static float *kv_head_in(const Item *item, float *activation) {
-    return activation + item->first_token * kv_width(item->shape) + item->kv_head * item->head_dim;
+static float *panel_of(Head head, int panel) { return head.values + panel * head.stride; }
+
+static Head head_in(const Item *item, float *activation, int features, int head) {
+    size_t stride = (size_t)features * PANEL;
+    return (Head){activation + item->sequence * item->job->panels * stride +
+                      head * item->head_dim * PANEL,
+                  stride};
 }
 
-static float *head_in(const Item *item, float *activation, int head, int position) {
-    return activation + (item->first_token + position) * q_width(item->shape) +
-           (item->kv_head * item->group + head) * item->head_dim;
+static Head kv_head_in(const Item *item, float *activation) {
+    return head_in(item, activation, key_features(&item->job->learner->shape), item->kv_head);
 }
 
-/* to (columns, rows) = from (rows, columns) */
-static void transpose(const Item *item, float *to, size_t to_stride, const float *from,
-                      size_t stride, int rows, int columns) {
-    item->job->runtime->training->matrices.pack_rows(to, to_stride,
-                                                     (Operand){from, stride, columns, rows, true});
+static Head q_head_in(const Item *item, float *activation, int member) {
+    return head_in(item, activation, query_features(&item->job->learner->shape),
+                   item->kv_head * item->group + member);
 }
 
-static void pack_by_position(const Item *item, float *panels, float *activation) {
-    item->job->runtime->training->matrices.pack_panels(
-        panels, (Operand){kv_head_in(item, activation), kv_width(item->shape), item->time,
-                          item->head_dim, false});
-}
-
-static void pack_by_feature(const Item *item, float *panels, float *activation) {
-    item->job->runtime->training->matrices.pack_panels(
-        panels, (Operand){kv_head_in(item, activation), kv_width(item->shape), item->head_dim,
-                          item->time, true});
-}
+/* Blocks go from the last to the first, so that only the cheapest can be short. */
+static Block block_before(int end) { return (Block){larger(0, end - BLOCK_PANELS), end}; }
 
 /* RoPE, with the scores' scale folded into the queries. Its gradient turns the other way. */
-static void rotate(const Item *item, Heads heads, const float *sines) {
-    const FloatKernels *floats = item->job->runtime->floats;
+static void rotate(const Item *item, Heads heads, float direction) {
+    const Learner *learner = item->job->learner;
     int head_dim = item->head_dim;
-    for (int position = 0; position < item->time; position++) {
-        const float *cos = item->job->learner->rope_cos + (size_t)position * (head_dim / 2);
-        const float *sin = sines + (size_t)position * (head_dim / 2);
-        floats->rope(kv_head_in(item, heads.k) + position * kv_width(item->shape), cos, sin,
-                     head_dim, 1);
-        for (int head = 0; head < item->group; head++)
-            floats->rope(head_in(item, heads.q, head, position), cos, sin, head_dim,
-                         1 / sqrtf(head_dim));
+    for (int panel = 0; panel < item->job->panels; panel++) {
+        size_t at = (size_t)panel * (head_dim / 2) * PANEL;
+        const float *cos = learner->rope_cos + at, *sin = learner->rope_sin + at;
+        item->kernels->rope(panel_of(kv_head_in(item, heads.k), panel), cos, sin, head_dim,
+                            direction, 1);
+        for (int member = 0; member < item->group; member++)
+            item->kernels->rope(panel_of(q_head_in(item, heads.q, member), panel), cos, sin,
+                                head_dim, direction, 1 / sqrtf(head_dim));
     }
 }
 
-/* The queries from `first` on: out (rows, positions so far) = x times each key or value. */
-static void against_positions(const Item *item, float *out, const float *x, const float *panels,
-                              int first, int rows) {
-    Product product = packed_product(out, item->stride, x, q_width(item->shape), rows, panels,
-                                     divide_up(first + rows, PANEL), item->head_dim);
-    item->job->runtime->floats->product(&product);
+/* out = each key or value times each of the block's x. Panels wholly in the future get zeros. */
+static void against_keys(const Item *item, Block block, Head out, Head keys, Head x) {
+    for (int panel = 0; panel < block.end; panel++) {
+        int first = larger(block.first, panel);
+        float *rows = out.values + panel * PANEL * PANEL;
+        for (int blind = 0; blind < first - block.first; blind++)
+            memset(rows + blind * out.stride, 0, sizeof(float[PANEL][PANEL]));
+        item->kernels->matrices.matmul(&(Matmul){
+            .out = rows + (first - block.first) * out.stride,
+            .out_row_stride = PANEL,
+            .out_panel_stride = out.stride,
+            .left = column_major(panel_of(keys, panel), PANEL, PANEL, item->head_dim),
+            .right = panel_of(x, first),
+            .right_panel_stride = x.stride,
+            .panels = block.end - first,
+        });
+    }
 }
 
-/* out (rows, head_dim) = the keys or values so far, summed with these weights. */
-static void sum_positions(const Item *item, float *out, const float *weights, const float *panels,
-                          int first, int rows) {
-    size_t width = padded(item->head_dim);
-    Product product = packed_product(item->block, width, weights, item->stride, rows, panels,
-                                     width / PANEL, item->time);
-    product.depth = first + rows;
-    item->job->runtime->floats->product(&product);
-    for (int row = 0; row < rows; row++)
-        memcpy(out + row * q_width(item->shape), item->block + row * width,
-               item->head_dim * sizeof(float));
+/* The block's part of out = the keys or values, summed with these weights. */
+static void sum_keys(const Item *item, Block block, Head out, Head keys, Head weights) {
+    item->kernels->matrices.matmul(&(Matmul){
+        .out = panel_of(out, block.first),
+        .out_row_stride = PANEL,
+        .out_panel_stride = out.stride,
+        .left = by_feature(keys.values, keys.stride, item->head_dim, block.end),
+        .right = weights.values,
+        .right_panel_stride = weights.stride,
+        .panels = block.end - block.first,
+    });
 }
 
-/* total (head_dim, positions so far) += the rows of x, summed with each position's weights. */
-static void sum_queries(const Item *item, float *total, const float *weights, const float *x,
-                        int first, int rows) {
-    transpose(item, item->block, QUERIES, x, q_width(item->shape), rows, item->head_dim);
-    Product product = packed_product(total, item->stride, item->block, QUERIES, item->head_dim,
-                                     weights, divide_up(first + rows, PANEL), rows);
-    product.panel_bytes = PANEL * sizeof(float);
-    product.column_bytes = item->stride * sizeof(float);
-    product.resume = true;
-    item->job->runtime->floats->product(&product);
+/* total (keys, padded head_dim) = base + the block's x, summed with each key's weights. */
+static void sum_queries(const Item *item, Block block, float *total, bool adding, Head x,
+                        Head weights) {
+    int panels = block.end - block.first, width = padded(item->head_dim),
+        stride = panels * PANEL * PANEL;
+    item->kernels->matrices.pack_panels(
+        item->transposed, stride,
+        by_feature(panel_of(x, block.first), x.stride, item->head_dim, panels));
+    item->kernels->matrices.matmul(&(Matmul){
+        .out = total,
+        .base = adding ? total : NULL,
+        .out_row_stride = width,
+        .out_panel_stride = PANEL,
+        .left = by_feature(weights.values, weights.stride, block.end * PANEL, panels),
+        .right = item->transposed,
+        .right_panel_stride = stride,
+        .panels = width / PANEL,
+    });
 }
 
-static void compute_weights(const Item *item, const float *queries, int first, int rows) {
-    const FloatKernels *floats = item->job->runtime->floats;
-    against_positions(item, item->weights, queries, item->keys_by_position, first, rows);
-    for (int row = 0; row < rows; row++) {
-        float *weights = item->weights + row * item->stride;
-        Softmax softmax = floats->softmax(weights, first + row + 1, padded(first + rows));
-        floats->blend(weights, 0, weights, 1 / softmax.sum, first + row + 1);
+static void compute_weights(const Item *item, Block block, Head keys, Head queries) {
+    against_keys(item, block, item->weights, keys, queries);
+    for (int panel = block.first; panel < block.end; panel++) {
+        float *scores = panel_of(item->weights, panel - block.first);
+        Lanes max, sum;
+        item->kernels->hide_future(scores + panel * PANEL * PANEL);
+        item->kernels->exponentiate(scores, (panel + 1) * PANEL, &max, &sum);
+        for (int lane = 0; lane < PANEL; lane++) sum.of[lane] = 1 / sum.of[lane];
+        item->kernels->scale(scores, (panel + 1) * PANEL, &sum);
     }
 }
 
 static void forward_item(const void *argument, int index, int thread) {
-    Item item = item_of(argument, index, thread);
-    Heads heads = item.job->values;
-    rotate(&item, heads, item.job->learner->rope_sin);
-    pack_by_position(&item, item.keys_by_position, heads.k);
-    pack_by_feature(&item, item.values_by_feature, heads.v);
-    for (int head = 0; head < item.group; head++)
-        for (int first = 0; first < item.time; first += QUERIES) {
-            int rows = smaller(QUERIES, item.time - first);
-            compute_weights(&item, head_in(&item, heads.q, head, first), first, rows);
-            sum_positions(&item, head_in(&item, heads.out, head, first), item.weights,
-                          item.values_by_feature, first, rows);
+    const Item mine = item_of(argument, index, thread), *item = &mine;
+    Heads heads = item->job->values;
+    Head k = kv_head_in(item, heads.k), v = kv_head_in(item, heads.v);
+    rotate(item, heads, 1);
+    for (int member = 0; member < item->group; member++)
+        for (Block block = block_before(item->job->panels); block.end;
+             block = block_before(block.first)) {
+            compute_weights(item, block, k, q_head_in(item, heads.q, member));
+            sum_keys(item, block, q_head_in(item, heads.out, member), v, item->weights);
         }
 }
 
+/* From (time, padded head_dim) to the head's place in an activation. */
+static void store_head(const Item *item, Head head, const float *rows) {
+    item->kernels->matrices.pack_panels(
+        head.values, head.stride,
+        row_major(rows, padded(item->head_dim), item->job->panels * PANEL, item->head_dim));
+}
+
 static void backward_item(const void *argument, int index, int thread) {
-    Item item = item_of(argument, index, thread);
-    Heads heads = item.job->values, d = item.job->gradients;
-    size_t width = kv_width(item.shape);
-    pack_by_position(&item, item.keys_by_position, heads.k);
-    pack_by_position(&item, item.values_by_position, heads.v);
-    pack_by_feature(&item, item.keys_by_feature, heads.k);
-    memset(item.d_keys, 0, item.head_dim * item.stride * sizeof(float));
-    memset(item.d_values, 0, item.head_dim * item.stride * sizeof(float));
-
-    for (int head = 0; head < item.group; head++)
-        for (int first = 0; first < item.time; first += QUERIES) {
-            int rows = smaller(QUERIES, item.time - first);
-            const float *queries = head_in(&item, heads.q, head, first);
-            const float *d_out = head_in(&item, d.out, head, first);
-            compute_weights(&item, queries, first, rows);
-            sum_queries(&item, item.d_values, item.weights, d_out, first, rows);
-            against_positions(&item, item.d_weights, d_out, item.values_by_position, first, rows);
-            for (int row = 0; row < rows; row++) /* d_weights becomes the scores' gradient */
-                item.job->runtime->training->softmax_backward(item.d_weights + row * item.stride,
-                                                              item.weights + row * item.stride,
-                                                              padded(first + rows));
-            sum_queries(&item, item.d_keys, item.d_weights, queries, first, rows);
-            sum_positions(&item, head_in(&item, d.q, head, first), item.d_weights,
-                          item.keys_by_feature, first, rows);
+    const Item mine = item_of(argument, index, thread), *item = &mine;
+    Heads heads = item->job->values, d = item->job->gradients;
+    Head k = kv_head_in(item, heads.k), v = kv_head_in(item, heads.v);
+    bool adding = false; /* the first block sees every key */
+    for (int member = 0; member < item->group; member++) {
+        Head q = q_head_in(item, heads.q, member), d_out = q_head_in(item, d.out, member);
+        for (Block block = block_before(item->job->panels); block.end;
+             block = block_before(block.first)) {
+            compute_weights(item, block, k, q);
+            sum_queries(item, block, item->d_values, adding, d_out, item->weights);
+            against_keys(item, block, item->d_weights, v, d_out);
+            for (int i = 0; i < block.end - block.first; i++) /* now the scores' gradient */
+                item->kernels->softmax_backward(panel_of(item->d_weights, i),
+                                                panel_of(item->weights, i),
+                                                (block.first + i + 1) * PANEL);
+            sum_queries(item, block, item->d_keys, adding, q, item->d_weights);
+            sum_keys(item, block, q_head_in(item, d.q, member), k, item->d_weights);
+            adding = true;
         }
-
-    transpose(&item, kv_head_in(&item, d.k), width, item.d_keys, item.stride, item.head_dim,
-              item.time);
-    transpose(&item, kv_head_in(&item, d.v), width, item.d_values, item.stride, item.head_dim,
-              item.time);
-    rotate(&item, d, item.job->learner->rope_negated_sin);
+    }
+    store_head(item, kv_head_in(item, d.k), item->d_keys);
+    store_head(item, kv_head_in(item, d.v), item->d_values);
+    rotate(item, d, -1);
 }
 
 static void for_each_kv_head(const SelfAttention *job, Task task) {
     const Shape *shape = &job->learner->shape;
-    double work = (double)job->sequences * job->time * job->time * q_width(shape);
+    double time = job->panels * PANEL, work = job->sequences * time * time * query_features(shape);
     parallel(job->runtime, task, job, job->sequences * shape->n_kv_heads, work);
 }
 

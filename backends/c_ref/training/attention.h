@@ -4,7 +4,7 @@
 #pragma once
 #include "../../native/runtime.h"
 
-/* Each is (sequences * time, padded width). */
+/* Each is (sequences * panels, width, PANEL). */
 typedef struct {
     float *q, *k, *v, *out;
 } Heads;
@@ -12,11 +12,14 @@ typedef struct {
 typedef struct {
     const Runtime *runtime;
     const Learner *learner;
-    int sequences, time;
-    Heads values;    /* the forward pass applies RoPE to q and k in place, and writes out */
-    Heads gradients; /* the backward pass reads out, and writes q, k and v as before RoPE */
+    int sequences, panels; /* panels: of each sequence */
+    Heads values;          /* the forward pass applies RoPE to q and k in place, and writes out */
+    Heads gradients;       /* the backward pass reads out, and writes q, k and v as before RoPE */
 } SelfAttention;
 
-size_t self_attention_thread_bytes(const Shape *shape, int time);
+static inline int query_features(const Shape *shape) { return shape->n_heads * shape->head_dim; }
+static inline int key_features(const Shape *shape) { return shape->n_kv_heads * shape->head_dim; }
+
+size_t self_attention_thread_bytes(const Shape *shape, int panels);
 void self_attend(const SelfAttention *attention);
 void self_attend_backward(const SelfAttention *attention);

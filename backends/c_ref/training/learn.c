@@ -1,7 +1,9 @@
-/* The training pass: forward through the layers, the loss, and back again. */
+/* The training pass: forward through the layers, the loss, and back again.
+ *
+ * Each sequence is filled out to whole panels with tokens that have no embedding and no target.
+ * They come last, so no real token sees them, and their gradients are zero. */
 #include <string.h>
 
-#include "../../native/sizes.h"
 #include "projection.h"
 #include "tape.h"
 #include "tokenwise.h"
@@ -11,13 +13,21 @@ typedef struct {
     const Learner *learner;
     const Shape *shape;
     Tape tape;
-    int sequences, time, tokens;
+    const int32_t *tokens, *targets; /* (sequences, time) */
+    int sequences, time;
+    int sequence_panels, panels;
 } Pass;
 
 typedef struct {
     Norm attention_norm, ffn_norm;
-    Projection wq, wk, wv, wo, gate, up, down;
+    Projection qkv[3], wo, gate_up[2], down;
 } Block;
+
+/* Of the tokens or the targets: the one in this lane, or -1 past the end of a sequence. */
+static int32_t id_at(const Pass *p, const int32_t *ids, int panel, int lane) {
+    int position = panel % p->sequence_panels * PANEL + lane;
+    return position < p->time ? ids[panel / p->sequence_panels * p->time + position] : -1;
+}
 
 static Norm norm_at(const Pass *p, size_t offset) {
     return (Norm){p->learner->parameters + offset, p->learner->gradients + offset, p->shape->dim,
@@ -39,16 +49,14 @@ static Projection matrix_at(const Pass *p, size_t offset, int outputs, int input
 static Block block_of(const Pass *p, int layer) {
     const LayerOffsets *at = &p->learner->layers[layer];
     int dim = p->shape->dim, hidden = p->shape->hidden_dim;
-    int q = p->shape->n_heads * p->shape->head_dim, kv = p->shape->n_kv_heads * p->shape->head_dim;
+    int q = query_features(p->shape), kv = key_features(p->shape);
     return (Block){
         .attention_norm = norm_at(p, at->attention_norm),
         .ffn_norm = norm_at(p, at->ffn_norm),
-        .wq = matrix_at(p, at->wq, q, dim),
-        .wk = matrix_at(p, at->wk, kv, dim),
-        .wv = matrix_at(p, at->wv, kv, dim),
+        .qkv = {matrix_at(p, at->wq, q, dim), matrix_at(p, at->wk, kv, dim),
+                matrix_at(p, at->wv, kv, dim)},
         .wo = matrix_at(p, at->wo, dim, q),
-        .gate = matrix_at(p, at->gate, hidden, dim),
-        .up = matrix_at(p, at->up, hidden, dim),
+        .gate_up = {matrix_at(p, at->gate, hidden, dim), matrix_at(p, at->up, hidden, dim)},
         .down = matrix_at(p, at->down, dim, hidden),
     };
 }
@@ -57,20 +65,18 @@ static void layer_forward(const Pass *p, int layer) {
     const Runtime *runtime = p->runtime;
     Block w = block_of(p, layer);
     LayerTape t = layer_tape(&p->tape, p->shape, layer);
-    int n = p->tokens;
+    int n = p->panels;
 
     normalize(runtime, w.attention_norm, n, t.input, t.attention_input);
-    project(w.wq, n, t.attention_input, NULL, t.heads.q);
-    project(w.wk, n, t.attention_input, NULL, t.heads.k);
-    project(w.wv, n, t.attention_input, NULL, t.heads.v);
-    self_attend(&(SelfAttention){runtime, p->learner, p->sequences, p->time, t.heads, {0}});
-    project(w.wo, n, t.heads.out, t.input, t.middle);
+    project(w.qkv, 3, n, t.attention_input, NULL, (float *[]){t.heads.q, t.heads.k, t.heads.v});
+    self_attend(
+        &(SelfAttention){runtime, p->learner, p->sequences, p->sequence_panels, t.heads, {0}});
+    project(&w.wo, 1, n, t.heads.out, t.input, &t.middle);
 
     normalize(runtime, w.ffn_norm, n, t.middle, t.ffn_input);
-    project(w.gate, n, t.ffn_input, NULL, t.gate);
-    project(w.up, n, t.ffn_input, NULL, t.up);
+    project(w.gate_up, 2, n, t.ffn_input, NULL, (float *[]){t.gate, t.up});
     apply_gate(runtime, n, p->shape->hidden_dim, t.gate, t.up, t.hidden);
-    project(w.down, n, t.hidden, t.middle, t.output);
+    project(&w.down, 1, n, t.hidden, t.middle, &t.output);
 }
 
 /* d_stream comes in as the gradient of the layer's output, and leaves as that of its input. */
@@ -78,78 +84,102 @@ static void layer_backward(const Pass *p, int layer) {
     const Runtime *runtime = p->runtime;
     Block w = block_of(p, layer);
     LayerTape t = layer_tape(&p->tape, p->shape, layer);
-    Heads d = heads_at(p->tape.d_heads, p->shape, p->tokens);
+    Heads d = heads_at(p->tape.d_heads, p->shape, p->tape.tokens);
     float *d_stream = p->tape.d_stream, *d_normed = p->tape.d_normed, *shared = p->tape.shared;
-    int n = p->tokens;
+    int n = p->panels;
 
-    project_backward(w.down, n, t.hidden, d_stream, p->tape.d_hidden, false);
+    project_backward(&w.down, 1, n, t.hidden, &d_stream, p->tape.d_hidden);
     apply_gate_backward(runtime, n, p->shape->hidden_dim, t.gate, t.up, p->tape.d_hidden);
-    project_backward(w.gate, n, t.ffn_input, t.gate, d_normed, false);
-    project_backward(w.up, n, t.ffn_input, t.up, d_normed, true);
+    project_backward(w.gate_up, 2, n, t.ffn_input, (float *[]){t.gate, t.up}, d_normed);
     normalize_backward(runtime, w.ffn_norm, n, t.middle, d_normed, d_stream, shared);
 
-    project_backward(w.wo, n, t.heads.out, d_stream, d.out, false);
-    self_attend_backward(&(SelfAttention){runtime, p->learner, p->sequences, p->time, t.heads, d});
-    project_backward(w.wq, n, t.attention_input, d.q, d_normed, false);
-    project_backward(w.wk, n, t.attention_input, d.k, d_normed, true);
-    project_backward(w.wv, n, t.attention_input, d.v, d_normed, true);
+    project_backward(&w.wo, 1, n, t.heads.out, &d_stream, d.out);
+    self_attend_backward(
+        &(SelfAttention){runtime, p->learner, p->sequences, p->sequence_panels, t.heads, d});
+    project_backward(w.qkv, 3, n, t.attention_input, (float *[]){d.q, d.k, d.v}, d_normed);
     normalize_backward(runtime, w.attention_norm, n, t.input, d_normed, d_stream, shared);
 }
 
-/* The classifier, the loss and their gradients, on chunks of the tokens that have a target. */
-static double score(const Pass *p, const int32_t *targets, bool backward, float weight) {
+/* False if the panel has no target. */
+static bool read_targets(const Pass *p, int panel, int32_t targets[PANEL]) {
+    bool any = false;
+    for (int lane = 0; lane < PANEL; lane++)
+        any |= (targets[lane] = id_at(p, p->targets, panel, lane)) >= 0;
+    return any;
+}
+
+/* The classifier, the loss and their gradients, on chunks of the panels that have a target. */
+static double score(const Pass *p, bool backward, float weight) {
     const Tape *tape = &p->tape;
     Projection w = matrix_at(p, p->learner->classifier, p->shape->vocab_size, p->shape->dim);
-    size_t dim = padded(p->shape->dim), row_bytes = dim * sizeof(float);
+    size_t size = (size_t)p->shape->dim * PANEL, bytes = size * sizeof(float);
     double total = 0;
-    for (int next = 0; next < p->tokens;) {
-        int32_t chosen[SCORED_TOKENS], wanted[SCORED_TOKENS], n = 0;
-        for (; next < p->tokens && n < SCORED_TOKENS; next++) {
-            if (targets[next] < 0) continue;
-            memcpy(tape->scored + n * dim, tape->normed + next * dim, row_bytes);
-            chosen[n] = next;
-            wanted[n++] = targets[next];
+    for (int next = 0; next < p->panels;) {
+        int32_t chosen[SCORED_PANELS], targets[SCORED_PANELS * PANEL], n = 0;
+        float losses[SCORED_PANELS * PANEL];
+        for (; next < p->panels && n < SCORED_PANELS; next++) {
+            if (!read_targets(p, next, targets + n * PANEL)) continue;
+            memcpy(tape->scored + n * size, tape->normed + next * size, bytes);
+            chosen[n++] = next;
         }
         if (n == 0) break;
-        project(w, n, tape->scored, NULL, tape->logits);
-        cross_entropy(p->runtime, n, w.outputs, tape->logits, wanted, weight, tape->losses);
-        for (int i = 0; i < n; i++) total += tape->losses[i];
+        project(&w, 1, n, tape->scored, NULL, &tape->logits);
+        cross_entropy(p->runtime, n, w.outputs, tape->logits, targets, weight, losses);
+        for (int i = 0; i < n * PANEL; i++) total += losses[i];
         if (!backward) continue;
-        project_backward(w, n, tape->scored, tape->logits, tape->scored, false);
+        project_backward(&w, 1, n, tape->scored, &tape->logits, tape->scored);
         for (int i = 0; i < n; i++)
-            memcpy(tape->d_normed + chosen[i] * dim, tape->scored + i * dim, row_bytes);
+            memcpy(tape->d_normed + chosen[i] * size, tape->scored + i * size, bytes);
     }
     return total;
+}
+
+static void embed(const Pass *p, float *stream) {
+    const float *table = p->learner->parameters + p->learner->embedding;
+    size_t dim = p->shape->dim;
+    for (int panel = 0; panel < p->panels; panel++, stream += dim * PANEL)
+        for (int lane = 0; lane < PANEL; lane++) {
+            int32_t token = id_at(p, p->tokens, panel, lane);
+            for (size_t i = 0; i < dim; i++)
+                stream[i * PANEL + lane] = token < 0 ? 0 : table[token * dim + i];
+        }
+}
+
+static void embed_backward(const Pass *p, const float *d_stream) {
+    float *gradient = p->learner->gradients + p->learner->embedding;
+    size_t dim = p->shape->dim;
+    for (int panel = 0; panel < p->panels; panel++, d_stream += dim * PANEL)
+        for (int lane = 0; lane < PANEL; lane++) {
+            int32_t token = id_at(p, p->tokens, panel, lane);
+            for (size_t i = 0; token >= 0 && i < dim; i++)
+                gradient[token * dim + i] += d_stream[i * PANEL + lane];
+        }
 }
 
 bool learn(Runtime *runtime, const Learner *learner, const int32_t *tokens, const int32_t *targets,
            int sequences, int time, bool backward, float weight, double *loss) {
     const Shape *shape = &learner->shape;
-    Pass p = {runtime, learner, shape, {0}, sequences, time, sequences * time};
-    if (!pool_revive(runtime->pool) || !tape_reserve(&p.tape, runtime, shape, sequences, time))
+    int panels = divide_up(time, PANEL);
+    Pass p = {runtime, learner,   shape, {0},    tokens,
+              targets, sequences, time,  panels, sequences * panels};
+    if (!pool_revive(runtime->pool) || !tape_reserve(&p.tape, runtime, shape, sequences, panels))
         return false;
-    Projection embedding = matrix_at(&p, learner->embedding, shape->vocab_size, shape->dim);
     Norm final_norm = norm_at(&p, learner->final_norm);
-    float *first = layer_tape(&p.tape, shape, 0).input;
     float *last = layer_tape(&p.tape, shape, shape->n_layers - 1).output;
-    size_t dim = shape->dim, width = padded(dim), stream_bytes = p.tokens * width * sizeof(float);
+    size_t stream_bytes = p.tape.tokens * shape->dim * sizeof(float);
 
-    memset(first, 0, stream_bytes);
-    for (int i = 0; i < p.tokens; i++)
-        memcpy(first + i * width, embedding.weights + tokens[i] * dim, dim * sizeof(float));
+    embed(&p, layer_tape(&p.tape, shape, 0).input);
     for (int layer = 0; layer < shape->n_layers; layer++) layer_forward(&p, layer);
-    normalize(runtime, final_norm, p.tokens, last, p.tape.normed);
+    normalize(runtime, final_norm, p.panels, last, p.tape.normed);
 
     memset(p.tape.d_normed, 0, stream_bytes);
-    *loss = score(&p, targets, backward, weight);
+    *loss = score(&p, backward, weight);
     if (!backward) return true;
 
     memset(p.tape.d_stream, 0, stream_bytes);
-    normalize_backward(runtime, final_norm, p.tokens, last, p.tape.d_normed, p.tape.d_stream,
+    normalize_backward(runtime, final_norm, p.panels, last, p.tape.d_normed, p.tape.d_stream,
                        p.tape.shared);
     for (int layer = shape->n_layers - 1; layer >= 0; layer--) layer_backward(&p, layer);
-    for (int i = 0; i < p.tokens; i++)
-        runtime->training->add(embedding.gradient + tokens[i] * dim, p.tape.d_stream + i * width,
-                               dim);
+    embed_backward(&p, p.tape.d_stream);
     return true;
 }

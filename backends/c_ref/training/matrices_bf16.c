@@ -6,9 +6,7 @@
 #define to_words(first, second) (vec) _mm512_cvtne2ps_pbh(second, first)
 #define multiply_words(a, b, sums) _mm512_dpbf16_ps(sums, (__m512bh)(a), (__m512bh)(b))
 
-#include "../product.h"
+#include "matmul.h"
 #include "packing.h"
 
-static void product_of_pairs(const Product *p) { product_of(p, FLOAT32); }
-
-const MatrixKernels matrices_bf16 = {PER_WORD, product_of_pairs, pack_panels, pack_rows};
+const MatrixKernels matrices_bf16 = {PER_WORD, matmul, pack_panels, pack_rows};

@@ -1,164 +1,205 @@
-/* The work goes by blocks of tokens and of depth that fit a core's second-level cache. What all the
- * items of a block read is packed once, and each item packs the rest for itself. */
+/* The work goes by blocks of tokens and of depth. An item takes a few rows of the weights through a
+ * group of tokens, which is small enough to stay in a core's second-level cache while the weights
+ * stream past. A group's items are adjacent, so they tend to fall to the thread that wrote it. */
 #include "projection.h"
 
-#include <string.h>
+enum { ITEM_ROWS = 48, GROUP_PANELS = 8, BLOCK = 768, BLOCK_PANELS = BLOCK / PANEL };
+enum { ROW_STRIDE = BLOCK / 2 + PANEL }; /* of bfloat16 pairs: odd lines spread over cache sets */
+enum { TRANSPOSED_PANELS = 2 };          /* in an item, since bfloat16 is packed 32 deep */
 
-#include "../../native/sizes.h"
-
-enum { ITEM_PANELS = 4, ITEM_WIDTH = ITEM_PANELS * PANEL, ITEM_ROWS = 48, BLOCK = 768 };
-enum { ROW_STRIDE = BLOCK + PANEL }; /* an odd number of lines, which spreads over cache sets */
-
-size_t projection_thread_bytes(void) {
-    return (ROW_STRIDE + ITEM_ROWS) * ITEM_WIDTH * sizeof(float);
-}
+size_t projection_thread_bytes(void) { return ITEM_ROWS * (ROW_STRIDE + PANEL) * sizeof(float); }
 size_t projection_shared_bytes(int inputs) {
-    return BLOCK * (ROW_STRIDE + padded(inputs)) * sizeof(float);
+    return BLOCK * (BLOCK / 2 + padded(inputs)) * sizeof(float);
 }
 
-static int even_block(int total) { return padded(divide_up(total, divide_up(total, BLOCK))); }
+/* out (panels, weights.rows, PANEL) = base + weights times the block's `in`. */
+typedef struct {
+    Operand weights;
+    const float *base;
+    float *out;
+} Output;
 
-static Operand rows_of(Operand m, int first, int rows) {
-    m.values += first * (m.transposed ? 1 : m.stride);
-    m.rows = smaller(rows, m.rows - first);
-    return m;
-}
-
-/* One block: out (in.rows, weights.rows) = base + in times the transposed weights.
- * Going backward, also gradient (in.depth, x.rows) += transposed(in) times transposed(x). */
+/* Going backward, `in` is dy, and also gradient (depth, inputs) += in times x, over the tokens. */
 typedef struct {
     const Projection *w;
-    Operand in, weights, x;
-    const float *base;
-    float *out, *gradient;
-    int out_items;
+    const float *in, *x;
+    size_t in_stride; /* from panel to panel */
+    int panels, depth;
+    Output outputs[MOST_PROJECTIONS];
+    int n_outputs;
+    float *gradient;
+    int group_panels, output_items, gradient_items; /* of each group */
 } Block;
 
-static int words_in(const Block *block, int depth) {
-    return divide_up(depth, block->w->kernels->per_word);
-}
-static float *rounded_in(const Block *block) { return block->w->scratch; }
-static float *packed_x(const Block *block) { return rounded_in(block) + BLOCK * ROW_STRIDE; }
-static size_t rounded_stride(const Block *b) { return padded(words_in(b, b->in.depth)) | PANEL; }
+static bool rounds(const Block *b) { return b->w->kernels->per_word > 1; }
+static int words_in(const Block *b, int depth) { return divide_up(depth, b->w->kernels->per_word); }
+static size_t panel_words(const Block *b, int depth) { return (size_t)words_in(b, depth) * PANEL; }
 
-static void round_tokens(const void *argument, int item, int thread) {
+static float *rounded_in(const Block *b, int panel) {
+    return b->w->scratch + panel * panel_words(b, b->depth);
+}
+static float *transposed_x(const Block *b) { return b->w->scratch + BLOCK * BLOCK / 2; }
+
+static void round_in(const void *argument, int panel, int thread) {
     (void)thread;
-    const Block *block = argument;
-    size_t stride = rounded_stride(block);
-    block->w->kernels->pack_rows(rounded_in(block) + item * PANEL * stride, stride,
-                                 rows_of(block->in, item * PANEL, PANEL));
+    const Block *b = argument;
+    Operand tokens = column_major(b->in + panel * b->in_stride, PANEL, PANEL, b->depth);
+    b->w->kernels->pack_panels(rounded_in(b, panel), 0, tokens);
 }
 
-static void pack_x(const void *argument, int item, int thread) {
+static void transpose_x(const void *argument, int item, int thread) {
     (void)thread;
-    const Block *block = argument;
-    size_t first = item * ITEM_WIDTH;
-    block->w->kernels->pack_panels(packed_x(block) + first * words_in(block, block->x.depth),
-                                   rows_of(block->x, first, ITEM_WIDTH));
+    const Block *b = argument;
+    size_t stride = (size_t)b->w->inputs * PANEL;
+    int first = item * TRANSPOSED_PANELS, panels = smaller(TRANSPOSED_PANELS, b->panels - first);
+    b->w->kernels->pack_panels(transposed_x(b) + panel_words(b, first * PANEL),
+                               panel_words(b, b->panels * PANEL),
+                               by_feature(b->x + first * stride, stride, b->w->inputs, panels));
 }
 
-static void compute_outputs(const Block *block, int item, float *panels) {
-    const MatrixKernels *kernels = block->w->kernels;
-    int64_t all_panels = divide_up(block->weights.rows, PANEL);
-    int first = (int)(all_panels * item / block->out_items) * PANEL;
-    int width = (int)(all_panels * (item + 1) / block->out_items) * PANEL - first;
-    size_t stride = all_panels * PANEL;
-    Operand in = block->in;
-
-    if (block->base && block->base != block->out)
-        for (int t = 0; t < in.rows; t++)
-            memcpy(block->out + t * stride + first, block->base + t * stride + first,
-                   width * sizeof(float));
-    kernels->pack_panels(panels, rows_of(block->weights, first, width));
-    if (kernels->per_word > 1) in.values = rounded_in(block), in.stride = rounded_stride(block);
-    Product product = packed_product(block->out + first, stride, in.values, in.stride, in.rows,
-                                     panels, width / PANEL, words_in(block, in.depth));
-    product.resume = block->base;
-    product.distant_out = true;
-    kernels->product(&product);
+/* An item's rows of a matrix. float32 is read where it lies. */
+static Operand item_rows(const Block *b, Operand m, int first, float *scratch) {
+    m.values = operand_at(&m, first, 0);
+    m.rows = smaller(ITEM_ROWS, m.rows - first);
+    if (!rounds(b)) return m;
+    b->w->kernels->pack_rows(scratch, ROW_STRIDE, m);
+    return row_major(scratch, ROW_STRIDE, m.rows, words_in(b, m.depth));
 }
 
-static void accumulate_rows(const Block *block, int item, float *sums) {
-    const Projection *w = block->w;
-    Operand in = block->in, transposed = {in.values, in.stride, in.depth, in.rows, true};
-    Operand dy = rows_of(transposed, item * ITEM_ROWS, ITEM_ROWS);
-    float *rows = sums + ITEM_ROWS * ITEM_WIDTH;
-    int words = words_in(block, dy.depth);
-    w->kernels->pack_rows(rows, ROW_STRIDE, dy);
-
-    for (int column = 0; column < w->inputs; column += ITEM_WIDTH) {
-        int n = smaller(ITEM_WIDTH, w->inputs - column);
-        float *gradient = block->gradient + (size_t)item * ITEM_ROWS * w->inputs + column;
-        for (int row = 0; row < dy.rows; row++) /* arrives while the product runs */
-            for (int i = 0; i < n; i += PANEL)
-                __builtin_prefetch(gradient + row * w->inputs + i, 0, 2);
-        Product product =
-            packed_product(sums, ITEM_WIDTH, rows, ROW_STRIDE, dy.rows,
-                           packed_x(block) + (size_t)column * words, divide_up(n, PANEL), words);
-        product.ahead = ITEM_PANELS * product.panel_bytes;
-        w->kernels->product(&product);
-        for (int row = 0; row < dy.rows; row++)
-            w->runtime->training->add(gradient + row * w->inputs, sums + row * ITEM_WIDTH, n);
-    }
+/* What the next item reads. Past the last row lies the matrix that the forward pass needs next. */
+static Area rows_after(Operand weights, int first) {
+    size_t skipped = smaller(first + ITEM_ROWS, weights.rows) * weights.row_stride;
+    uintptr_t start = (uintptr_t)weights.values + skipped * sizeof(float);
+    if (is_by_column(&weights))
+        return (Area){start, weights.depth_stride, weights.depth, ITEM_ROWS};
+    return (Area){start, weights.row_stride, ITEM_ROWS, weights.depth};
 }
 
-static void run_item(const void *argument, int item, int thread) {
-    const Block *block = argument;
-    float *scratch = thread_scratch(block->w->runtime, thread);
-    if (item < block->out_items)
-        compute_outputs(block, item, scratch);
+static int items_in(const Output *output) { return divide_up(output->weights.rows, ITEM_ROWS); }
+
+static void compute_outputs(const Block *b, int panel, int item, float *scratch) {
+    const Output *output = b->outputs;
+    for (; item >= items_in(output); output++) item -= items_in(output);
+    int row = item * ITEM_ROWS;
+    size_t stride = (size_t)output->weights.rows * PANEL, at = panel * stride + (size_t)row * PANEL;
+    b->w->kernels->matmul(&(Matmul){
+        .out = output->out + at,
+        .base = output->base ? output->base + at : NULL,
+        .out_row_stride = PANEL,
+        .out_panel_stride = stride,
+        .left = item_rows(b, output->weights, row, scratch),
+        .right = rounds(b) ? rounded_in(b, panel) : b->in + panel * b->in_stride,
+        .right_panel_stride = rounds(b) ? panel_words(b, b->depth) : b->in_stride,
+        .panels = smaller(b->group_panels, b->panels - panel),
+        .upcoming = rows_after(output->weights, row),
+    });
+}
+
+static void accumulate_gradient(const Block *b, int item, float *scratch) {
+    int row = item * ITEM_ROWS, inputs = b->w->inputs, whole = inputs / PANEL * PANEL;
+    if (row >= b->depth) return;
+    float *gradient = b->gradient + (size_t)row * inputs, *edge = scratch + ITEM_ROWS * ROW_STRIDE;
+    Matmul product = {
+        .out = gradient,
+        .base = gradient,
+        .out_row_stride = inputs,
+        .out_panel_stride = PANEL,
+        .left = item_rows(b, by_feature(b->in, b->in_stride, b->depth, b->panels), row, scratch),
+        .right = transposed_x(b),
+        .right_panel_stride = panel_words(b, b->panels * PANEL),
+        .panels = whole / PANEL,
+    };
+    b->w->kernels->matmul(&product);
+    if (whole == inputs) return;
+
+    /* A last panel that is not whole would run into the gradient's next row. */
+    product.right += product.panels * product.right_panel_stride;
+    product.out = edge, product.base = NULL, product.out_row_stride = PANEL, product.panels = 1;
+    b->w->kernels->matmul(&product);
+    for (int r = 0; r < product.left.rows; r++, gradient += inputs, edge += PANEL)
+        for (int i = whole; i < inputs; i++) gradient[i] += edge[i - whole];
+}
+
+static void run_item(const void *argument, int index, int thread) {
+    const Block *b = argument;
+    float *scratch = thread_scratch(b->w->runtime, thread);
+    int each = b->output_items + b->gradient_items, group = index / each, item = index % each;
+    if (item < b->output_items)
+        compute_outputs(b, group * b->group_panels, item, scratch);
     else
-        accumulate_rows(block, item - block->out_items, scratch);
+        accumulate_gradient(b, group * b->gradient_items + item - b->output_items, scratch);
 }
 
 /* `whole` has one block of tokens, and any depth. */
 static void run_blocks(Block whole) {
     const Runtime *runtime = whole.w->runtime;
-    for (int k = 0, step = even_block(whole.in.depth); k < whole.in.depth; k += step) {
-        Block block = whole;
-        block.in.depth = block.weights.depth = smaller(step, whole.in.depth - k);
-        block.in.values += k;
-        block.weights.values += k * (whole.weights.transposed ? whole.weights.stride : 1);
-        if (k > 0) block.base = block.out;
-        if (block.gradient) block.gradient += (size_t)k * whole.w->inputs;
+    for (int i = 0; i < whole.n_outputs; i++) whole.output_items += items_in(&whole.outputs[i]);
+    whole.group_panels = GROUP_PANELS * whole.w->kernels->per_word;
+    int groups = divide_up(whole.panels, whole.group_panels);
+    int step = padded(divide_up(whole.depth, divide_up(whole.depth, BLOCK))); /* even blocks */
 
-        double inputs = (double)block.in.rows * block.in.depth, work = inputs * block.weights.rows;
-        int panels = divide_up(block.weights.rows, PANEL), threads = threads_for(runtime, work);
-        int row_items = block.gradient ? divide_up(block.in.depth, ITEM_ROWS) : 0;
-        block.out_items = smaller(panels, divide_up(panels, ITEM_PANELS * threads) * threads);
-        if (whole.w->kernels->per_word > 1)
-            parallel(runtime, round_tokens, &block, divide_up(block.in.rows, PANEL), 8 * inputs);
-        parallel(runtime, run_item, &block, block.out_items + row_items, work);
+    for (int k = 0; k < whole.depth; k += step) {
+        Block b = whole;
+        b.in += (size_t)k * PANEL;
+        b.depth = smaller(step, whole.depth - k);
+        for (Output *output = b.outputs; output < b.outputs + b.n_outputs; output++) {
+            output->weights.values = operand_at(&output->weights, 0, k);
+            output->weights.depth = b.depth;
+            if (k > 0) output->base = output->out;
+        }
+        if (b.gradient) {
+            b.gradient += (size_t)k * b.w->inputs;
+            b.gradient_items = divide_up(b.depth, ITEM_ROWS * groups);
+        }
+        double size = (double)b.panels * PANEL * b.depth;
+        if (rounds(&b)) parallel(runtime, round_in, &b, b.panels, 8 * size);
+        parallel(runtime, run_item, &b, groups * (b.output_items + b.gradient_items),
+                 size * b.output_items * ITEM_ROWS);
     }
 }
 
-void project(Projection w, int tokens, const float *x, const float *base, float *y) {
-    size_t x_stride = padded(w.inputs), y_stride = padded(w.outputs);
-    for (int first = 0, step = even_block(tokens); first < tokens; first += step)
-        run_blocks((Block){
-            .w = &w,
-            .in = rows_of((Operand){x, x_stride, tokens, w.inputs, false}, first, step),
-            .weights = {w.weights, w.inputs, w.outputs, w.inputs, false},
-            .base = base ? base + first * y_stride : NULL,
-            .out = y + first * y_stride,
-        });
+void project(const Projection w[], int n, int panels, const float *x, const float *base,
+             float *const y[]) {
+    size_t x_stride = (size_t)w->inputs * PANEL;
+    for (int first = 0; first < panels; first += BLOCK_PANELS) {
+        Block b = {
+            .w = w,
+            .in = x + first * x_stride,
+            .in_stride = x_stride,
+            .panels = smaller(BLOCK_PANELS, panels - first),
+            .depth = w->inputs,
+            .n_outputs = n,
+        };
+        for (int i = 0; i < n; i++) {
+            size_t at = (size_t)first * w[i].outputs * PANEL;
+            Operand weights = row_major(w[i].weights, w->inputs, w[i].outputs, w->inputs);
+            b.outputs[i] = (Output){weights, base ? base + at : NULL, y[i] + at};
+        }
+        run_blocks(b);
+    }
 }
 
-void project_backward(Projection w, int tokens, const float *x, const float *dy, float *dx,
-                      bool adding) {
-    size_t x_stride = padded(w.inputs), y_stride = padded(w.outputs);
-    for (int first = 0, step = even_block(tokens); first < tokens; first += step) {
-        int n = smaller(step, tokens - first);
-        Block whole = {
-            .w = &w,
-            .in = {dy + first * y_stride, y_stride, n, w.outputs, false},
-            .weights = {w.weights, w.inputs, w.inputs, w.outputs, true},
-            .x = {x + first * x_stride, x_stride, w.inputs, n, true},
-            .base = adding ? dx + first * x_stride : NULL,
-            .out = dx + first * x_stride,
-            .gradient = w.gradient,
+void project_backward(const Projection w[], int n, int panels, const float *x, float *const dy[],
+                      float *dx) {
+    size_t x_stride = (size_t)w->inputs * PANEL;
+    for (int first = 0; first < panels; first += BLOCK_PANELS) {
+        Block b = {
+            .w = w,
+            .x = x + first * x_stride,
+            .panels = smaller(BLOCK_PANELS, panels - first),
+            .n_outputs = 1,
         };
-        parallel(w.runtime, pack_x, &whole, divide_up(w.inputs, ITEM_WIDTH), 8.0 * n * w.inputs);
-        run_blocks(whole);
+        parallel(w->runtime, transpose_x, &b, divide_up(b.panels, TRANSPOSED_PANELS),
+                 8.0 * b.panels * x_stride);
+        float *out = dx + first * x_stride;
+        for (int i = 0; i < n; i++) {
+            b.depth = w[i].outputs;
+            b.in_stride = (size_t)b.depth * PANEL;
+            b.in = dy[i] + first * b.in_stride;
+            Operand transposed = column_major(w[i].weights, w->inputs, w->inputs, b.depth);
+            b.outputs[0] = (Output){transposed, i > 0 ? out : NULL, out};
+            b.gradient = w[i].gradient;
+            run_blocks(b);
+        }
     }
 }

@@ -1,9 +1,9 @@
-/* The memory of one training pass. Each buffer is (tokens, padded width) unless it says otherwise.
+/* The memory of one training pass. Each buffer is (panels, width, PANEL) unless it says otherwise.
  */
 #pragma once
 #include "attention.h"
 
-enum { SCORED_TOKENS = 264 }; /* the classifier's logits exist for this many tokens at a time */
+enum { SCORED_PANELS = 16 }; /* the classifier's logits exist for this many at a time */
 
 /* What a layer's backward pass needs from its forward pass. */
 typedef struct {
@@ -18,12 +18,12 @@ typedef struct {
     float *layers;
     float *normed, *d_normed, *d_stream, *d_hidden;
     float *d_heads;
-    float *scored, *logits, *losses; /* (SCORED_TOKENS, ...) */
-    float *shared;                   /* for projections and normalize_backward */
-    size_t tokens;
+    float *scored, *logits; /* (SCORED_PANELS, width, PANEL) */
+    float *shared;          /* for projections and normalize_backward */
+    size_t tokens;          /* in all the panels */
 } Tape;
 
-/* False if memory ran out. */
-bool tape_reserve(Tape *tape, Runtime *runtime, const Shape *shape, int sequences, int time);
+/* `panels` is that of each sequence. False if memory ran out. */
+bool tape_reserve(Tape *tape, Runtime *runtime, const Shape *shape, int sequences, int panels);
 LayerTape layer_tape(const Tape *tape, const Shape *shape, int layer);
 Heads heads_at(float *memory, const Shape *shape, size_t tokens);

@@ -1,0 +1,96 @@
+/* The kernels that only training needs, as their callers see them.
+ *
+ * Training puts tokens across the vector lanes: an activation is (panels, width, PANEL), with PANEL
+ * tokens in each panel. Weights are then read one number at a time, so the same row-major matrix
+ * serves both directions where it lies, and sums over a token's features are sums of vectors. */
+#pragma once
+#include "sizes.h"
+
+/* A view of a matrix (rows, depth). Its depth comes in stretches of PANEL, which may lie apart. */
+typedef struct {
+    const float *values;
+    size_t row_stride, depth_stride, stretch_stride;
+    int rows, depth;
+} Operand;
+
+static inline const float *operand_at(const Operand *m, int row, int k) {
+    return m->values + row * m->row_stride + k / PANEL * m->stretch_stride +
+           k % PANEL * m->depth_stride;
+}
+
+static inline bool is_by_column(const Operand *m) { return m->depth_stride != 1; }
+
+static inline Operand row_major(const float *values, size_t stride, int rows, int depth) {
+    return (Operand){values, stride, 1, PANEL, rows, depth};
+}
+
+static inline Operand column_major(const float *values, size_t stride, int rows, int depth) {
+    return (Operand){values, 1, stride, PANEL * stride, rows, depth};
+}
+
+/* An activation, with a row for each feature and its tokens as depth. */
+static inline Operand by_feature(const float *values, size_t panel_stride, int rows, int panels) {
+    return (Operand){values, PANEL, 1, panel_stride, rows, panels * PANEL};
+}
+
+/* Floats to prefetch. They are never read, so any address will do. */
+typedef struct {
+    uintptr_t start;
+    size_t stride;
+    int rows, width;
+} Area;
+
+/* For each panel, out (left.rows, PANEL) = base + left times right (left.depth, PANEL). */
+typedef struct {
+    float *out;
+    const float *base; /* laid out as out, which it may be; NULL for zero */
+    size_t out_row_stride, out_panel_stride;
+    Operand left;
+    const float *right;
+    size_t right_panel_stride;
+    int panels;
+    Area upcoming; /* prefetched meanwhile, as far as time allows */
+} Matmul;
+
+/* A matmul counts depth in 32-bit words, which hold one float32 or two bfloat16. The other two turn
+ * float32 into such words: as panels (depth, PANEL) or as rows, `stride` apart. Rows that fill out
+ * the last panel are zero, and each row is written up to a whole vector. */
+typedef struct {
+    int per_word;
+    void (*matmul)(const Matmul *matmul);
+    void (*pack_panels)(float *to, size_t stride, Operand from);
+    void (*pack_rows)(float *to, size_t stride, Operand from);
+} MatrixKernels;
+
+/* One number for each token of a panel. */
+typedef struct {
+    float of[PANEL];
+} Lanes;
+
+/* Those with a `width` work on one panel, (width, PANEL). */
+typedef struct {
+    MatrixKernels matrices;
+    void (*rmsnorm)(float *y, const float *x, const float *gains, int width, float epsilon);
+    /* Adds to dx, and writes d_gains. */
+    void (*rmsnorm_backward)(float *dx, float *d_gains, const float *dy, const float *x,
+                             const float *gains, int width, float epsilon);
+    /* Turn adjacent pairs, forward if `direction` is 1 and back if -1, and scale them. */
+    void (*rope)(float *head, const float *cos, const float *sin, int width, float direction,
+                 float scale);
+    /* Of (PANEL, PANEL) scores, set those of keys that follow their query to minus infinity. */
+    void (*hide_future)(float *scores);
+    /* Turn scores into exp(score - max), which add to sum. */
+    void (*exponentiate)(float *scores, int width, Lanes *max, Lanes *sum);
+    void (*scale)(float *x, int width, const Lanes *factors);
+    /* Turn the gradient of softmax weights into that of their scores. */
+    void (*softmax_backward)(float *gradient, const float *weights, int width);
+    /* hidden = silu(gate) up. Backward, gate and up are replaced by their gradients. */
+    void (*gate_forward)(float *hidden, const float *gate, const float *up, int width);
+    void (*gate_backward)(float *gate, float *up, const float *d_hidden, int width);
+
+    /* n is a multiple of PANEL. */
+    float (*sum_of_squares)(const float *x, int n);
+    /* Also clears the gradient. */
+    void (*adam)(float *weights, float *gradient, float *first, float *second, int n,
+                 AdamStep step);
+} TrainingKernels;
