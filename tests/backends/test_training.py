@@ -26,6 +26,7 @@ SMALL = {
 LARGE = Config(772, 781, 1, 4, 2, 779, 800, head_dim=18), (1, 789)
 MANY_SEQUENCES = Config(20, 24, 1, 2, 1, 31, 50), (23, 47)
 NARROWEST = Config(2, 1, 1, 1, 1, 3, 33), (2, 33)
+CROWDED = Config(20, 1024, 1, 2, 1, 31, 50), (6, 47)  # rows that lie 4 kB apart are copied
 STEP = AdamStep(0.01, 0.9, 0.99, 100.0, 1e-8)
 
 
@@ -66,7 +67,9 @@ def test_every_gradient_is_autograds(backend, problem):
 
 @pytest.mark.parametrize("parameter", COMPILED)
 @pytest.mark.parametrize(
-    "problem", [LARGE, MANY_SEQUENCES, NARROWEST], ids=["large", "many", "narrowest"]
+    "problem",
+    [LARGE, MANY_SEQUENCES, NARROWEST, CROWDED],
+    ids=["large", "many", "narrowest", "crowded"],
 )
 def test_gradients_are_autograds_across_block_boundaries(parameter, problem, monkeypatch):
     assert_follows_autograd(select_backend(parameter, monkeypatch), *problem)

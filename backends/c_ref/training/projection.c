@@ -3,9 +3,10 @@
  * stream past. A group's items are adjacent, so they tend to fall to the thread that wrote it. */
 #include "projection.h"
 
-enum { ITEM_ROWS = 48, GROUP_PANELS = 8, BLOCK = 768, BLOCK_PANELS = BLOCK / PANEL };
-enum { ROW_STRIDE = BLOCK / 2 + PANEL }; /* of bfloat16 pairs: odd lines spread over cache sets */
-enum { TRANSPOSED_PANELS = 2 };          /* in an item, since bfloat16 is packed 32 deep */
+enum { ITEM_ROWS = 48, ITEM_COLUMNS = 384, GROUP_PANELS = 8 }; /* columns: of a gradient */
+enum { BLOCK = 768, BLOCK_PANELS = BLOCK / PANEL };
+enum { ROW_STRIDE = BLOCK + PANEL }; /* an odd number of lines, which spreads over cache sets */
+enum { TRANSPOSED_PANELS = 2 };      /* in an item, since bfloat16 is packed 32 deep */
 
 size_t projection_thread_bytes(void) { return ITEM_ROWS * (ROW_STRIDE + PANEL) * sizeof(float); }
 size_t projection_shared_bytes(int inputs) {
@@ -28,10 +29,17 @@ typedef struct {
     Output outputs[MOST_PROJECTIONS];
     int n_outputs;
     float *gradient;
-    int group_panels, output_items, gradient_items; /* of each group */
+    int group_panels, output_items, gradient_items, gradient_rows; /* of each group */
 } Block;
 
 static bool rounds(const Block *b) { return b->w->kernels->per_word > 1; }
+
+/* Going backward an item reads a few lines from each of many rows. If these lie a multiple of 4 kB
+ * apart, they crowd a few cache sets, and are better copied. */
+static bool copies_weights(const Block *b) {
+    return rounds(b) || (b->gradient && b->w->inputs % 1024 == 0);
+}
+
 static int words_in(const Block *b, int depth) { return divide_up(depth, b->w->kernels->per_word); }
 static size_t panel_words(const Block *b, int depth) { return (size_t)words_in(b, depth) * PANEL; }
 
@@ -57,13 +65,13 @@ static void transpose_x(const void *argument, int item, int thread) {
                                by_feature(b->x + first * stride, stride, b->w->inputs, panels));
 }
 
-/* An item's rows of a matrix. float32 is read where it lies. */
-static Operand item_rows(const Block *b, Operand m, int first, float *scratch) {
+/* An item's rows of a matrix, where they lie or else as a copy. */
+static Operand item_rows(const Block *b, Operand m, int first, float *copy) {
     m.values = operand_at(&m, first, 0);
     m.rows = smaller(ITEM_ROWS, m.rows - first);
-    if (!rounds(b)) return m;
-    b->w->kernels->pack_rows(scratch, ROW_STRIDE, m);
-    return row_major(scratch, ROW_STRIDE, m.rows, words_in(b, m.depth));
+    if (!copy) return m;
+    b->w->kernels->pack_rows(copy, ROW_STRIDE, m);
+    return row_major(copy, ROW_STRIDE, m.rows, words_in(b, m.depth));
 }
 
 /* What the next item reads. Past the last row lies the matrix that the forward pass needs next. */
@@ -87,7 +95,7 @@ static void compute_outputs(const Block *b, int panel, int item, float *scratch)
         .base = output->base ? output->base + at : NULL,
         .out_row_stride = PANEL,
         .out_panel_stride = stride,
-        .left = item_rows(b, output->weights, row, scratch),
+        .left = item_rows(b, output->weights, row, copies_weights(b) ? scratch : NULL),
         .right = rounds(b) ? rounded_in(b, panel) : b->in + panel * b->in_stride,
         .right_panel_stride = rounds(b) ? panel_words(b, b->depth) : b->in_stride,
         .panels = smaller(b->group_panels, b->panels - panel),
@@ -95,29 +103,35 @@ static void compute_outputs(const Block *b, int panel, int item, float *scratch)
     });
 }
 
-static void accumulate_gradient(const Block *b, int item, float *scratch) {
-    int row = item * ITEM_ROWS, inputs = b->w->inputs, whole = inputs / PANEL * PANEL;
+static void accumulate_gradient(const Block *b, int group, int item, float *scratch) {
+    int row_items = b->gradient_rows / ITEM_ROWS, inputs = b->w->inputs;
+    int row = group * b->gradient_rows + item % row_items * ITEM_ROWS;
     if (row >= b->depth) return;
-    float *gradient = b->gradient + (size_t)row * inputs, *edge = scratch + ITEM_ROWS * ROW_STRIDE;
+    int column = item / row_items * ITEM_COLUMNS, width = smaller(ITEM_COLUMNS, inputs - column);
+    Operand dy = by_feature(b->in, b->in_stride, b->depth, b->panels);
+    size_t x_stride = panel_words(b, dy.depth);
+    float *gradient = b->gradient + (size_t)row * inputs + column;
     Matmul product = {
         .out = gradient,
         .base = gradient,
         .out_row_stride = inputs,
         .out_panel_stride = PANEL,
-        .left = item_rows(b, by_feature(b->in, b->in_stride, b->depth, b->panels), row, scratch),
-        .right = transposed_x(b),
-        .right_panel_stride = panel_words(b, b->panels * PANEL),
-        .panels = whole / PANEL,
+        .left = item_rows(b, dy, row, rounds(b) ? scratch : NULL),
+        .right = transposed_x(b) + column / PANEL * x_stride,
+        .right_panel_stride = x_stride,
+        .panels = width / PANEL,
     };
     b->w->kernels->matmul(&product);
-    if (whole == inputs) return;
+    if (width % PANEL == 0) return;
 
     /* A last panel that is not whole would run into the gradient's next row. */
-    product.right += product.panels * product.right_panel_stride;
+    float *edge = scratch + ITEM_ROWS * ROW_STRIDE;
+    gradient += product.panels * PANEL;
+    product.right += product.panels * x_stride;
     product.out = edge, product.base = NULL, product.out_row_stride = PANEL, product.panels = 1;
     b->w->kernels->matmul(&product);
     for (int r = 0; r < product.left.rows; r++, gradient += inputs, edge += PANEL)
-        for (int i = whole; i < inputs; i++) gradient[i] += edge[i - whole];
+        for (int i = 0; i < width % PANEL; i++) gradient[i] += edge[i];
 }
 
 static void run_item(const void *argument, int index, int thread) {
@@ -127,16 +141,18 @@ static void run_item(const void *argument, int index, int thread) {
     if (item < b->output_items)
         compute_outputs(b, group * b->group_panels, item, scratch);
     else
-        accumulate_gradient(b, group * b->gradient_items + item - b->output_items, scratch);
+        accumulate_gradient(b, group, item - b->output_items, scratch);
 }
 
 /* `whole` has one block of tokens, and any depth. */
 static void run_blocks(Block whole) {
     const Runtime *runtime = whole.w->runtime;
     for (int i = 0; i < whole.n_outputs; i++) whole.output_items += items_in(&whole.outputs[i]);
-    whole.group_panels = GROUP_PANELS * whole.w->kernels->per_word;
+    whole.group_panels = GROUP_PANELS * (copies_weights(&whole) ? 2 : 1); /* for fewer copies */
     int groups = divide_up(whole.panels, whole.group_panels);
-    int step = padded(divide_up(whole.depth, divide_up(whole.depth, BLOCK))); /* even blocks */
+    /* Fewer rows stay in a cache when they are read by column. */
+    int deepest = whole.gradient && !copies_weights(&whole) ? BLOCK / 2 : BLOCK;
+    int step = padded(divide_up(whole.depth, divide_up(whole.depth, deepest))); /* even blocks */
 
     for (int k = 0; k < whole.depth; k += step) {
         Block b = whole;
@@ -149,7 +165,8 @@ static void run_blocks(Block whole) {
         }
         if (b.gradient) {
             b.gradient += (size_t)k * b.w->inputs;
-            b.gradient_items = divide_up(b.depth, ITEM_ROWS * groups);
+            b.gradient_rows = divide_up(b.depth, ITEM_ROWS * groups) * ITEM_ROWS;
+            b.gradient_items = b.gradient_rows / ITEM_ROWS * divide_up(b.w->inputs, ITEM_COLUMNS);
         }
         double size = (double)b.panels * PANEL * b.depth;
         if (rounds(&b)) parallel(runtime, round_in, &b, b.panels, 8 * size);
