@@ -50,7 +50,7 @@ class NativeTrainer(Trainer):
         return float(total[0])
 
     def apply(self, span: slice, step: AdamStep) -> None:
-        self._call(lib.adam_update, span.start, span.stop - span.start, step)
+        self._call(lib.adam_update, span.start, span.stop - span.start, step._asdict())
 
     def release(self) -> None:
         del self._runtime, self._learner, self._memory

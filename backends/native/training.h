@@ -52,9 +52,9 @@ typedef struct {
     Area upcoming; /* prefetched meanwhile, as far as time allows */
 } Matmul;
 
-/* A matmul counts depth in 32-bit words, which hold one float32 or two bfloat16. The other two turn
- * float32 into such words: as panels (depth, PANEL) or as rows, `stride` apart. Rows that fill out
- * the last panel are zero, and each row is written up to a whole vector. */
+/* A matmul counts depth in 32-bit words, which hold one float32 or two bfloat16. `pack_panels`
+ * turns float32 into panels of such words, (words, PANEL), `stride` apart, with zeros past the last
+ * row. `pack_rows` turns it into rows, `stride` apart, each written up to a whole vector. */
 typedef struct {
     int per_word;
     void (*matmul)(const Matmul *matmul);

@@ -85,6 +85,12 @@ def test_bf16_gradients_are_autograds_but_for_rounding(problem):
             assert 1e-4 < error < 0.04, name  # float32 would be closer
 
 
+@pytest.mark.parametrize("parameter", COMPILED)
+def test_an_epsilon_that_rounds_to_zero_trains(parameter, monkeypatch):
+    config = Config(8, 8, 1, 2, 1, 10, 17, norm_eps=1e-50)
+    assert_follows_autograd(select_backend(parameter, monkeypatch), config, (2, 17))
+
+
 def test_kernels_without_bf16_refuse_it(monkeypatch):
     backend = select_backend("c_ref:portable", monkeypatch)
     assert backend.training_precisions() == ("float32",)

@@ -2,6 +2,8 @@
  *
  * Each sequence is filled out to whole panels with tokens that have no embedding and no target.
  * They come last, so no real token sees them, and their gradients are zero. */
+#include <float.h>
+#include <math.h>
 #include <string.h>
 
 #include "projection.h"
@@ -30,8 +32,9 @@ static int32_t id_at(const Pass *p, const int32_t *ids, int panel, int lane) {
 }
 
 static Norm norm_at(const Pass *p, size_t offset) {
+    float epsilon = fmaxf(p->shape->norm_eps, FLT_MIN); /* padding has a length of zero */
     return (Norm){p->learner->parameters + offset, p->learner->gradients + offset, p->shape->dim,
-                  p->shape->norm_eps};
+                  epsilon};
 }
 
 static Projection matrix_at(const Pass *p, size_t offset, int outputs, int inputs) {
@@ -115,8 +118,9 @@ static double score(const Pass *p, bool backward, float weight) {
     size_t size = (size_t)p->shape->dim * PANEL, bytes = size * sizeof(float);
     double total = 0;
     for (int next = 0; next < p->panels;) {
-        int32_t chosen[SCORED_PANELS], targets[SCORED_PANELS * PANEL], n = 0;
+        int32_t chosen[SCORED_PANELS], targets[SCORED_PANELS * PANEL];
         float losses[SCORED_PANELS * PANEL];
+        int n = 0;
         for (; next < p->panels && n < SCORED_PANELS; next++) {
             if (!read_targets(p, next, targets + n * PANEL)) continue;
             memcpy(tape->scored + n * size, tape->normed + next * size, bytes);
@@ -160,8 +164,17 @@ bool learn(Runtime *runtime, const Learner *learner, const int32_t *tokens, cons
            int sequences, int time, bool backward, float weight, double *loss) {
     const Shape *shape = &learner->shape;
     int panels = divide_up(time, PANEL);
-    Pass p = {runtime, learner,   shape, {0},    tokens,
-              targets, sequences, time,  panels, sequences * panels};
+    Pass p = {
+        .runtime = runtime,
+        .learner = learner,
+        .shape = shape,
+        .tokens = tokens,
+        .targets = targets,
+        .sequences = sequences,
+        .time = time,
+        .sequence_panels = panels,
+        .panels = sequences * panels,
+    };
     if (!pool_revive(runtime->pool) || !tape_reserve(&p.tape, runtime, shape, sequences, panels))
         return false;
     Norm final_norm = norm_at(&p, learner->final_norm);

@@ -9,7 +9,8 @@
 #endif
 
 /* A tile is a few rows by a few panels, whose sums stay in registers. */
-enum { MOST_ROWS = 8, MOST_PANELS = 4, TILE_AREA = ACCUMULATORS / PANEL_VECS };
+enum { MOST_ROWS = 8, WIDE_TILE_ROWS = 6, MOST_PANELS = 4, TILE_AREA = ACCUMULATORS / PANEL_VECS };
+_Static_assert(TILE_AREA / WIDE_TILE_ROWS <= MOST_PANELS, "tile_of_rows needs a wider case");
 typedef vec TileSums[MOST_ROWS][MOST_PANELS * PANEL_VECS];
 
 /* A tile prefetches a strip of the upcoming area, one row of it in each stretch of depth. All at
@@ -34,7 +35,7 @@ typedef struct {
 /* rows, panels and by_column are constants wherever these are inlined. */
 INLINE void add_products(TileSums sums, const Matmul *m, const float *left, const float *right,
                          int rows, int panels, bool by_column) {
-    /* Each step reads another line, and the core does not see that coming. */
+    /* Each step reads another line, which the core does not foresee: fetch 8 steps ahead. */
     if (by_column)
         prefetch_line((uintptr_t)left + (8 * m->left.depth_stride + rows - 1) * sizeof(float),
                       true);
@@ -49,13 +50,13 @@ INLINE void add_products(TileSums sums, const Matmul *m, const float *left, cons
 }
 
 INLINE void compute_tile(const Tile *tile, int rows, int panels, bool by_column) {
-    if (rows * panels > TILE_AREA) return;
+    if (rows * panels > TILE_AREA) return; /* never asked for, so it needs no code */
     const Matmul *m = tile->of;
     const float *stretch = operand_at(&m->left, tile->row, 0);
     const float *right = m->right + tile->panel * m->right_panel_stride;
     size_t row_stride = m->out_row_stride, panel_stride = m->out_panel_stride;
-    size_t at = tile->row * row_stride + tile->panel * panel_stride,
-           step = by_column ? m->left.depth_stride : 1;
+    size_t at = tile->row * row_stride + tile->panel * panel_stride;
+    size_t step = by_column ? m->left.depth_stride : 1;
     int vecs = panels * PANEL_VECS;
 
     TileSums sums;
@@ -66,8 +67,8 @@ INLINE void compute_tile(const Tile *tile, int rows, int panels, bool by_column)
                              : vec_all(0);
 
     /* The tile below is next, so its out is prefetched too. */
-    uintptr_t upcoming = tile->strip.row,
-              below = (uintptr_t)m->out + (at + rows * row_stride) * sizeof(float);
+    uintptr_t upcoming = tile->strip.row;
+    uintptr_t below = (uintptr_t)m->out + (at + rows * row_stride) * sizeof(float);
     ROLLED (s, m->left.depth / PANEL) {
         UNROLLED (i, STRIP_LINES) prefetch_line(upcoming + i * sizeof(float[PANEL]), false);
         UNROLLED (i, panels) prefetch_line(below + i * panel_stride * sizeof(float), false);
@@ -129,7 +130,7 @@ INLINE Strip next_strip(const Matmul *m, int *row, int *column) {
 
 static void matmul(const Matmul *m) {
     /* With AVX-512, tiles are 8 rows by 3 panels if that leaves none over, and else 6 by 4. */
-    int widest = larger(1, TILE_AREA / (m->panels % 3 ? 6 : MOST_ROWS));
+    int widest = larger(1, TILE_AREA / (m->panels % 3 ? WIDE_TILE_ROWS : MOST_ROWS));
     int tallest = smaller(MOST_ROWS, TILE_AREA / widest), fetched_row = 0, fetched_column = 0;
     for (int panel = 0; panel < m->panels; panel += widest)
         for (int row = 0, rows; row < m->left.rows; row += rows) {

@@ -1,6 +1,8 @@
 /* Laying out the operands of a matmul, a square of LANES words at a time, for any instruction set.
  * A file that puts two numbers in a word defines PER_WORD and `to_words` first. */
 #pragma once
+#include <string.h>
+
 #include "../../native/training.h"
 
 #ifndef PER_WORD

@@ -8,9 +8,13 @@ enum { BLOCK = 768, BLOCK_PANELS = BLOCK / PANEL };
 enum { ROW_STRIDE = BLOCK + PANEL }; /* an odd number of lines, which spreads over cache sets */
 enum { TRANSPOSED_PANELS = 2 };      /* in an item, since bfloat16 is packed 32 deep */
 
-size_t projection_thread_bytes(void) { return ITEM_ROWS * (ROW_STRIDE + PANEL) * sizeof(float); }
+/* A thread's scratch holds an item's copied rows, then the edge of a gradient. The shared scratch
+ * holds a block's `in` as bfloat16, then its transposed x. */
+enum { COPY_WORDS = ITEM_ROWS * ROW_STRIDE, ROUNDED_WORDS = BLOCK * BLOCK / 2 };
+
+size_t projection_thread_bytes(void) { return (COPY_WORDS + ITEM_ROWS * PANEL) * sizeof(float); }
 size_t projection_shared_bytes(int inputs) {
-    return BLOCK * (BLOCK / 2 + padded(inputs)) * sizeof(float);
+    return (ROUNDED_WORDS + BLOCK * padded(inputs)) * sizeof(float);
 }
 
 /* out (panels, weights.rows, PANEL) = base + weights times the block's `in`. */
@@ -46,7 +50,7 @@ static size_t panel_words(const Block *b, int depth) { return (size_t)words_in(b
 static float *rounded_in(const Block *b, int panel) {
     return b->w->scratch + panel * panel_words(b, b->depth);
 }
-static float *transposed_x(const Block *b) { return b->w->scratch + BLOCK * BLOCK / 2; }
+static float *transposed_x(const Block *b) { return b->w->scratch + ROUNDED_WORDS; }
 
 static void round_in(const void *argument, int panel, int thread) {
     (void)thread;
@@ -125,7 +129,7 @@ static void accumulate_gradient(const Block *b, int group, int item, float *scra
     if (width % PANEL == 0) return;
 
     /* A last panel that is not whole would run into the gradient's next row. */
-    float *edge = scratch + ITEM_ROWS * ROW_STRIDE;
+    float *edge = scratch + COPY_WORDS;
     gradient += product.panels * PANEL;
     product.right += product.panels * x_stride;
     product.out = edge, product.base = NULL, product.out_row_stride = PANEL, product.panels = 1;

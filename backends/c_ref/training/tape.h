@@ -15,9 +15,9 @@ typedef struct {
 } LayerTape;
 
 typedef struct {
-    float *layers;
+    float *layers; /* each LayerTape, end to end */
     float *normed, *d_normed, *d_stream, *d_hidden;
-    float *d_heads;
+    float *d_heads;         /* the four of a Heads */
     float *scored, *logits; /* (SCORED_PANELS, width, PANEL) */
     float *shared;          /* for projections and normalize_backward */
     size_t tokens;          /* in all the panels */

@@ -43,7 +43,7 @@ static void normalize_panel(const Job *job, int panel, size_t at) {
 
 void normalize(const Runtime *runtime, Norm norm, int panels, const float *x, float *y) {
     run(runtime, panels,
-        (Job){.step = normalize_panel, norm.width, .norm = norm, .x = x, .out = y});
+        (Job){.step = normalize_panel, .width = norm.width, .norm = norm, .x = x, .out = y});
 }
 
 static void normalize_panel_backward(const Job *job, int panel, size_t at) {
@@ -56,7 +56,7 @@ void normalize_backward(const Runtime *runtime, Norm norm, int panels, const flo
                         const float *dy, float *dx, float *partials) {
     run(runtime, panels,
         (Job){.step = normalize_panel_backward,
-              norm.width,
+              .width = norm.width,
               .norm = norm,
               .x = x,
               .dy = dy,
@@ -74,7 +74,7 @@ static void gate_panel(const Job *job, int panel, size_t at) {
 void apply_gate(const Runtime *runtime, int panels, int width, float *gate, float *up,
                 float *hidden) {
     run(runtime, panels,
-        (Job){.step = gate_panel, width, .gate = gate, .up = up, .hidden = hidden});
+        (Job){.step = gate_panel, .width = width, .gate = gate, .up = up, .hidden = hidden});
 }
 
 static void gate_panel_backward(const Job *job, int panel, size_t at) {
@@ -85,7 +85,11 @@ static void gate_panel_backward(const Job *job, int panel, size_t at) {
 void apply_gate_backward(const Runtime *runtime, int panels, int width, float *gate, float *up,
                          float *d_hidden) {
     run(runtime, panels,
-        (Job){.step = gate_panel_backward, width, .gate = gate, .up = up, .hidden = d_hidden});
+        (Job){.step = gate_panel_backward,
+              .width = width,
+              .gate = gate,
+              .up = up,
+              .hidden = d_hidden});
 }
 
 static void score_panel(const Job *job, int panel, size_t at) {
@@ -110,7 +114,7 @@ void cross_entropy(const Runtime *runtime, int panels, int vocab_size, float *lo
                    const int32_t *targets, float weight, float *losses) {
     run(runtime, panels,
         (Job){.step = score_panel,
-              vocab_size,
+              .width = vocab_size,
               .logits = logits,
               .losses = losses,
               .targets = targets,
