@@ -80,6 +80,7 @@ def test_a_signal_to_another_rank_ends_the_job_and_one_rank_resumes_it(how):
         family = psutil.Process(job.pid).children(recursive=True)
         next(each for each in family if each.environ().get("PMI_RANK") == "1").send_signal(how)
         _, err = job.communicate()
+    psutil.wait_procs(family, timeout=10)  # mpiexec can exit before the ranks that it has killed
     assert job.returncode and ("Interrupted" in err) == (how == signal.SIGINT)
     saved = json.loads(Path("run/run.json").read_bytes())["progress"]["saved_step"]
     assert "Paused" in harness("train", "--resume", "run", "--pause-at", saved + 1).stderr
