@@ -9,7 +9,7 @@ from harness.errors import BackendError
 from harness.trainer import AdamStep, Buffer, Tokens, Trainer
 from harness_backends.native._native import ffi, lib
 from harness_backends.native.memory import Pointer
-from harness_backends.native.weights import shape_of
+from harness_backends.native.weights import panels_for, shape_of
 
 # Larger batches go through in parts, so activations do not grow with the batch.
 TOKENS_PER_PASS = 512
@@ -36,7 +36,8 @@ class NativeTrainer(Trainer):
 
     def compute(self, tokens: Tokens, targets: Tokens, weight: float | None) -> float:
         batch, time = tokens.shape
-        size, loss, total = max(1, TOKENS_PER_PASS // _padded(time)), ffi.new("double *"), 0.0
+        size = max(1, TOKENS_PER_PASS // (panels_for(time) * lib.PANEL))
+        loss, total = ffi.new("double *"), 0.0
         for first in range(0, batch, size):
             part = [ffi.from_buffer("int32_t[]", ids[first:]) for ids in (tokens, targets)]
             sequences = min(size, batch - first)
@@ -60,11 +61,7 @@ class NativeTrainer(Trainer):
             raise BackendError("Memory or threads ran out. Train with a shorter context.")
 
 
-def _padded(positions: int) -> int:
-    return int(positions + -positions % lib.PANEL)
-
-
 def _as_panels(table: Buffer) -> Buffer:
     """From (positions, width) to (panels, width, PANEL)."""
-    whole = np.pad(table, [(0, _padded(len(table)) - len(table)), (0, 0)])
+    whole = np.pad(table, [(0, -len(table) % lib.PANEL), (0, 0)])
     return np.ascontiguousarray(whole.reshape(-1, lib.PANEL, table.shape[1]).swapaxes(1, 2))

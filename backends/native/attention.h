@@ -19,8 +19,8 @@ typedef struct {
     float *partials; /* scratch of attention_partial_bytes */
 } Attention;
 
-static inline size_t q_width(const Shape *s) { return padded(s->n_heads * s->head_dim); }
-static inline size_t kv_width(const Shape *s) { return padded(s->n_kv_heads * s->head_dim); }
+static inline size_t q_width(const Shape *s) { return padded(query_features(s)); }
+static inline size_t kv_width(const Shape *s) { return padded(key_features(s)); }
 static inline size_t qkv_width(const Shape *s) { return q_width(s) + 2 * kv_width(s); }
 
 size_t attention_thread_bytes(const Shape *shape);

@@ -9,6 +9,9 @@ static inline int divide_up(int count, int unit) { return (count + unit - 1) / u
 /* Vectors are padded with zeros to whole panels, so that no kernel has a tail to handle. */
 static inline size_t padded(int count) { return (size_t)divide_up(count, PANEL) * PANEL; }
 
+static inline int query_features(const Shape *shape) { return shape->n_heads * shape->head_dim; }
+static inline int key_features(const Shape *shape) { return shape->n_kv_heads * shape->head_dim; }
+
 static inline size_t number_bytes(NumberType type) { return type == FLOAT32 ? 4 : 2; }
 
 /* Products advance by one column of floats at a time, or by one group of int8 columns. */

@@ -17,9 +17,6 @@ typedef struct {
     Heads gradients;       /* the backward pass reads out, and writes q, k and v as before RoPE */
 } SelfAttention;
 
-static inline int query_features(const Shape *shape) { return shape->n_heads * shape->head_dim; }
-static inline int key_features(const Shape *shape) { return shape->n_kv_heads * shape->head_dim; }
-
 size_t self_attention_thread_bytes(const Shape *shape, int panels);
 void self_attend(const SelfAttention *attention);
 void self_attend_backward(const SelfAttention *attention);

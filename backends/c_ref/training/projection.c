@@ -33,7 +33,7 @@ typedef struct {
     Output outputs[MOST_PROJECTIONS];
     int n_outputs;
     float *gradient;
-    int group_panels, output_items, gradient_items, gradient_rows; /* of each group */
+    int group_panels, output_items, gradient_items, gradient_row_items; /* of each group */
 } Block;
 
 static bool rounds(const Block *b) { return b->w->kernels->per_word > 1; }
@@ -108,8 +108,8 @@ static void compute_outputs(const Block *b, int panel, int item, float *scratch)
 }
 
 static void accumulate_gradient(const Block *b, int group, int item, float *scratch) {
-    int row_items = b->gradient_rows / ITEM_ROWS, inputs = b->w->inputs;
-    int row = group * b->gradient_rows + item % row_items * ITEM_ROWS;
+    int row_items = b->gradient_row_items, inputs = b->w->inputs;
+    int row = (group * row_items + item % row_items) * ITEM_ROWS;
     if (row >= b->depth) return;
     int column = item / row_items * ITEM_COLUMNS, width = smaller(ITEM_COLUMNS, inputs - column);
     Operand dy = by_feature(b->in, b->in_stride, b->depth, b->panels);
@@ -169,8 +169,8 @@ static void run_blocks(Block whole) {
         }
         if (b.gradient) {
             b.gradient += (size_t)k * b.w->inputs;
-            b.gradient_rows = divide_up(b.depth, ITEM_ROWS * groups) * ITEM_ROWS;
-            b.gradient_items = b.gradient_rows / ITEM_ROWS * divide_up(b.w->inputs, ITEM_COLUMNS);
+            b.gradient_row_items = divide_up(b.depth, ITEM_ROWS * groups);
+            b.gradient_items = b.gradient_row_items * divide_up(b.w->inputs, ITEM_COLUMNS);
         }
         double size = (double)b.panels * PANEL * b.depth;
         if (rounds(&b)) parallel(runtime, round_in, &b, b.panels, 8 * size);
