@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import copy
 import operator
-import os
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from array import array
@@ -22,8 +20,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Config
-from harness.closing import Closable
 from harness.errors import BackendError, UsageError
+from harness.system.closing import Closable
+from harness.system.locks import SharedResource
 from harness.trainer import Trainer
 
 Precision = Literal["float32", "int8"]
@@ -85,15 +84,13 @@ class Step(NamedTuple):
     n_logits: int  # logits are wanted for this many tokens, counted from the end
 
 
-class Engine(Closable):
+class Engine(SharedResource):
     """A loaded model. Calls from several threads take turns."""
 
     def __init__(self, config: Config) -> None:
+        super().__init__("The model is closed. Load it again.")
         self.config = config
-        self._closed = False
-        self._lock = threading.RLock()
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
-        _engines.add(self)
 
     @abstractmethod
     def allocate(self, capacity: int) -> Any:
@@ -107,8 +104,13 @@ class Engine(Closable):
         """Independent storage that holds the first ``length`` positions of ``state``."""
         return copy.deepcopy(state)
 
-    def release(self) -> None:
-        """Drop the weights and any threads. Called once, on closing."""
+    def copy_prefix(self, source: Any, target: Any, length: int) -> None:
+        """Optional: copy the first ``length`` positions into new storage of any capacity."""
+        raise BackendError("This backend cannot copy a cache into one of another size.")
+
+    @property
+    def resizes_caches(self) -> bool:
+        return type(self).copy_prefix is not Engine.copy_prefix
 
     def new_cache(self, capacity: int | None = None) -> Cache:
         """An empty sequence with room for ``capacity`` tokens: by default, the whole context."""
@@ -140,15 +142,9 @@ class Engine(Closable):
 
     def close(self) -> None:
         with self._lock:
-            if not self._closed:
-                self._closed = True
-                for cache in list(self._caches):
-                    cache.close()
-                self.release()
-
-    def _require_open(self) -> None:
-        if self._closed:
-            raise UsageError("The model is closed. Load it again.")
+            for cache in list(self._caches):
+                cache.close()
+            super().close()
 
     def _step(self, cache: Cache, tokens: Sequence[int], wanted: Wanted) -> Step:
         if cache._engine is not self:
@@ -192,11 +188,18 @@ class Cache(Closable):
                 raise UsageError(f"Cannot cut a cache of {self._length:,} tokens to {length:,}.")
             self._length = operator.index(length)
 
-    def copy(self) -> Cache:
-        with self._engine._lock:
+    def copy(self, capacity: int | None = None) -> Cache:
+        """An independent cache with as many of these tokens as fit: by default, of this size."""
+        engine = self._engine
+        with engine._lock:
             self._require_open()
-            state = self._engine.duplicate(self._state, self._length)
-            return Cache(self._engine, state, self._capacity, self._length)
+            if capacity is None or capacity == self._capacity:
+                state = engine.duplicate(self._state, self._length)
+                return Cache(engine, state, self._capacity, self._length)
+            other = engine.new_cache(capacity)
+            other._length = min(self._length, other._capacity)
+            engine.copy_prefix(self._state, other._state, other._length)
+            return other
 
     def close(self) -> None:
         with self._engine._lock:
@@ -222,15 +225,3 @@ class TokenEngine(Engine):
                 if index >= len(tokens) - n_logits:
                     logits.frombytes(bytes(row))
         return logits
-
-
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-
-
-def _unlock_engines() -> None:
-    # A thread that held a lock at the fork does not exist in the child, and would never free it.
-    for engine in _engines:
-        engine._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock_engines)

@@ -11,9 +11,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from harness.atomic import atomic_folder, atomic_write
 from harness.checkpoint import Checkpoint, Tensor
 from harness.errors import UsageError
+from harness.files.atomic import atomic_folder, atomic_write
 from harness.formats import huggingface, huggingface_writer, llama2c_writer
 from harness.formats.huggingface_config import config_settings
 from harness.sources.models import FILE_SUFFIXES

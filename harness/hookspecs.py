@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import pluggy
 
-from harness.bench.contracts import Peer, Probe
 from harness.contracts import Backend
+
+if TYPE_CHECKING:
+    from harness.bench.contracts import Peer, Probe
 
 hookspec = pluggy.HookspecMarker("harness")
 hookimpl = pluggy.HookimplMarker("harness")

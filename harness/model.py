@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import lru_cache
 from numbers import Integral
 from typing import Any, Unpack
@@ -13,16 +12,16 @@ from numpy.typing import NDArray
 
 from harness import plugins
 from harness.checkpoint import Config
-from harness.closing import Closable
 from harness.contracts import CacheType
 from harness.errors import UsageError
+from harness.generation.cached_tokens import CachedTokens
 from harness.generation.continuation import Completion, Continuation, Prompt
 from harness.generation.feeding import feed_in_chunks, require_fit
-from harness.generation.history import History
 from harness.generation.sequence import Sequence, step
-from harness.generation.settings import Keywords, Settings
+from harness.generation.settings import GenerationSettings, checked
 from harness.generation.stream import TextStream
-from harness.model_files import ModelFiles, PathLike
+from harness.sources.model_files import ModelFiles, PathLike
+from harness.system.closing import Closable
 from harness.text.tokenizer import Tokenizer
 
 Messages = Iterable[Mapping[str, str]]
@@ -73,26 +72,30 @@ class Model(Closable):
         with self._engine.new_cache(len(ids)) as cache:
             return np.concatenate(list(feed_in_chunks(self._engine, cache, ids, "all")))
 
-    def generate(self, prompt: Prompt = "", **settings: Unpack[Keywords]) -> TextStream:
+    def generate(self, prompt: Prompt = "", **settings: Unpack[GenerationSettings]) -> TextStream:
         """Continue text or token ids. Iterate over the result for the new text, piece by piece."""
-        return TextStream(self._engine, self._continue(prompt, Settings.from_keywords(settings)))
+        return TextStream(self._engine, self._continue(prompt, checked(settings)))
 
     def chat(
-        self, messages: Messages, *, template: str | None = None, **settings: Unpack[Keywords]
+        self,
+        messages: Messages,
+        *,
+        template: str | None = None,
+        **settings: Unpack[GenerationSettings],
     ) -> TextStream:
         """The reply to messages such as ``{"role": "user", "content": "Hi"}``, piece by piece."""
         from harness.text.chat import chat_ids
 
-        checked = Settings.from_keywords(settings, reply=True)
+        settings = checked(settings, reply=True)
         ids = chat_ids(self.tokenizer, _listed(messages), template)
-        return TextStream(self._engine, self._continue(ids, checked, reply=True))
+        return TextStream(self._engine, self._continue(ids, settings, reply=True))
 
     def generate_batch(
         self,
         prompts: Iterable[Prompt],
         *,
         batch_size: int = BATCH_SIZE,
-        **settings: Unpack[Keywords],
+        **settings: Unpack[GenerationSettings],
     ) -> list[Completion]:
         """Continue many prompts at once. One that fails gets an ``error`` and spares the rest."""
         rows = ({"prompt": prompt} for prompt in _many(prompts))
@@ -104,7 +107,7 @@ class Model(Closable):
         *,
         template: str | None = None,
         batch_size: int = BATCH_SIZE,
-        **settings: Unpack[Keywords],
+        **settings: Unpack[GenerationSettings],
     ) -> list[Completion]:
         """Reply to many conversations at once, as ``generate_batch`` continues prompts."""
         rows = ({"messages": messages} for messages in _many(conversations))
@@ -116,7 +119,7 @@ class Model(Closable):
         *,
         template: str | None = None,
         batch_size: int = BATCH_SIZE,
-        **settings: Unpack[Keywords],
+        **settings: Unpack[GenerationSettings],
     ) -> Iterator[Completion]:
         """Results in order, for any number of rows that each hold ``prompt`` or ``messages``."""
         from harness.generation.batch import run_batch
@@ -124,7 +127,7 @@ class Model(Closable):
 
         if not (isinstance(batch_size, Integral) and batch_size > 0):
             raise UsageError(f"batch_size must be a whole number from 1 up, not {batch_size!r}.")
-        plain, chatting = (Settings.from_keywords(settings, reply) for reply in (False, True))
+        plain, chatting = (checked(settings, reply) for reply in (False, True))
         # A fault in the settings is raised here, rather than once in every row.
         first_seed = self._continue([0], plain).seed
         chat_template = lru_cache(lambda: ChatTemplate(self.tokenizer, template))
@@ -139,22 +142,24 @@ class Model(Closable):
             if (prompt is None) == (messages is None):
                 raise UsageError('A row must be an object with either "prompt" or "messages".')
             if prompt is not None:
-                return self._continue(prompt, replace(plain, seed=seed))
+                return self._continue(prompt, plain | {"seed": seed})
             ids = chat_template().ids(_listed(messages))
-            return self._continue(ids, replace(chatting, seed=seed), reply=True)
+            return self._continue(ids, chatting | {"seed": seed}, reply=True)
 
         return run_batch(self._engine, _many(rows), start, first_seed, batch_size)
 
     def sequence(self, capacity: int | None = None) -> Sequence:
         """An empty sequence with room for ``capacity`` tokens: by default, the whole context."""
-        history = History(self._engine, self._engine.new_cache(capacity))
-        return Sequence(history, lambda: self.tokenizer)
+        cached = CachedTokens(self._engine, self._engine.new_cache(capacity))
+        return Sequence(cached, lambda: self.tokenizer)
 
     def step(self, feeds: Iterable[tuple[Sequence, Iterable[int]]]) -> NDArray[np.float32]:
         """Feed each sequence its tokens in one batch. Returns their next logits: (feeds, vocab)."""
         return step(self._engine, feeds)
 
-    def _continue(self, prompt: Prompt, settings: Settings, reply: bool = False) -> Continuation:
+    def _continue(
+        self, prompt: Prompt, settings: GenerationSettings, reply: bool = False
+    ) -> Continuation:
         return Continuation(prompt, settings, self.tokenizer, self.config, reply=reply)
 
     def close(self) -> None:

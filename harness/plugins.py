@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from harness import hookspecs
-from harness.bench.contracts import Peer, Probe
 from harness.contracts import Backend, CacheType, Options
-from harness.cores import thread_count
 from harness.errors import BackendError
+from harness.system.cores import thread_count
+
+if TYPE_CHECKING:
+    from harness.bench.contracts import Peer, Probe
 
 
 class Registry:

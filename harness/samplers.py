@@ -9,15 +9,16 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.errors import UsageError
-from harness.generation.sampling import COLDEST, Logits
+from harness.sampling import rules
+from harness.sampling.drawing import COLDEST
+from harness.sampling.probabilities import Logits, Transform, log_softmax, nucleus
 
 __all__ = [
     "Chain",
@@ -30,8 +31,6 @@ __all__ = [
     "TopK",
     "TopP",
 ]
-
-Transform = Callable[[Logits, Sequence[int]], Logits]
 
 
 class Sampler(ABC):
@@ -77,6 +76,11 @@ class Chain(Sampler):
         )
 
 
+def copied_chain(steps: Sequence[Transform]) -> Chain:
+    """The caller's steps for one text, which shares no sampler's memory with another."""
+    return copy.deepcopy(Chain(*steps))
+
+
 @dataclass
 class Temperature(Sampler):
     """Below 1 favours the likely tokens, above 1 evens them out, and 0 is greedy."""
@@ -84,7 +88,7 @@ class Temperature(Sampler):
     temperature: float
 
     def __post_init__(self) -> None:
-        _require("The temperature", self.temperature, 0, 1e30)
+        rules.TEMPERATURE.require("The temperature", self.temperature)
 
     def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
         if self.temperature < COLDEST:
@@ -99,7 +103,7 @@ class TopK(Sampler):
     k: int
 
     def __post_init__(self) -> None:
-        _require("Top-k", self.k, 0, math.inf, Integral)
+        rules.COUNT.require("Top-k", self.k)
 
     def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
         if not 0 < self.k < len(logits):
@@ -114,15 +118,16 @@ class TopP(Sampler):
     p: float
 
     def __post_init__(self) -> None:
-        _require("Top-p", self.p, -math.inf, math.inf)
+        rules.TOP_P.require("Top-p", self.p)
 
     def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
         if not 0 < self.p < 1:
             return logits
-        falling = np.sort(logits)[::-1]
-        running = np.exp(falling - falling[0]).cumsum(dtype=np.float64)
-        last = running[:-1].searchsorted(self.p * running[-1], "right")
-        return _keep(logits, logits >= falling[last])
+        if not math.isfinite(highest := logits.max()):
+            return logits  # there is nothing to rank, and the draw says why
+        weights = np.exp(logits - highest)
+        candidates, kept, _ = nucleus(weights, self.p, float(weights.sum(dtype=np.float64)))
+        return _keep(logits, logits >= np.sort(logits[candidates])[-len(kept)])
 
 
 @dataclass
@@ -132,7 +137,7 @@ class MinP(Sampler):
     p: float
 
     def __post_init__(self) -> None:
-        _require("Min-p", self.p, 0, 1)
+        rules.SHARE.require("Min-p", self.p)
 
     def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
         return _keep(logits, logits >= logits.max() + math.log(self.p)) if self.p else logits
@@ -145,7 +150,7 @@ class RepetitionPenalty(Sampler):
     penalty: float
 
     def __post_init__(self) -> None:
-        _require("The repetition penalty", self.penalty, 1e-3, 1e3)
+        rules.PENALTY.require("The repetition penalty", self.penalty)
 
     def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
         seen, logits = np.asarray(tokens, np.intp), logits.copy()
@@ -159,8 +164,8 @@ class LogitBias(Sampler):
 
     def __init__(self, bias: Mapping[int, float]) -> None:
         for token, value in bias.items():
-            _require("A token in logit_bias", token, 0, 2**31, Integral)
-            _require("A value in logit_bias", value, -math.inf, 1e30)
+            rules.TOKEN_ID.require("A token in logit_bias", token)
+            rules.BIAS.require("A value in logit_bias", value)
         self._tokens = np.array(list(bias), np.intp)
         with np.errstate(over="ignore"):  # below float32's range is a ban
             self._values = np.array(list(bias.values()), np.float32)
@@ -181,8 +186,8 @@ class Mirostat(Sampler):
     rate: float = 0.1
 
     def __post_init__(self) -> None:
-        _require("Mirostat's target", self.target, 0, 100)
-        _require("Mirostat's rate", self.rate, 0, 1)
+        rules.SURPRISE.require("Mirostat's target", self.target)
+        rules.SHARE.require("Mirostat's rate", self.rate)
         self.reset()
 
     def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
@@ -199,15 +204,8 @@ class Mirostat(Sampler):
 
 def _surprise(logits: Logits) -> Logits:
     """Minus the base-2 logarithm of each token's probability."""
-    shifted = logits - logits.max()
-    return np.asarray((math.log(np.exp(shifted).sum()) - shifted) / math.log(2))
+    return np.asarray(log_softmax(logits, np.float32) / -math.log(2))
 
 
 def _keep(logits: Logits, kept: NDArray[np.bool_]) -> Logits:
     return np.where(kept, logits, np.float32(-np.inf))
-
-
-def _require(name: str, value: float, low: float, high: float, kind: type = Real) -> None:
-    if not (isinstance(value, kind) and low <= value <= high):
-        number = "whole number" if kind is Integral else "number"
-        raise UsageError(f"{name} must be a {number} from {low:g} to {high:g}, not {value!r}.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from abc import abstractmethod
 from typing import NamedTuple
 
@@ -11,14 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from harness.checkpoint import Checkpoint, Tensor
-from harness.closing import Closable
 from harness.errors import UsageError
+from harness.system.locks import SharedResource
 
 Buffer = NDArray[np.float32]
 Tokens = NDArray[np.int32]  # (batch, time), C-contiguous
 
 IGNORED = -1  # a target that adds nothing to the loss
 ALIGNMENT = 16  # floats: a cache line, and the widest vector
+# The memory estimate counts on a trainer taking no more at once, unless one row is longer.
+TOKENS_PER_PASS = 512
 
 
 class AdamStep(NamedTuple):
@@ -39,7 +40,7 @@ class AdamStep(NamedTuple):
     gradient_scale: float = 1.0  # clipping
 
 
-class Trainer(Closable):
+class Trainer(SharedResource):
     """A model in training. Calls from several threads take turns.
 
     Its four flat buffers are laid out alike: each tensor is row-major at ``spans[name]``, which
@@ -48,10 +49,9 @@ class Trainer(Closable):
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__("The trainer is closed. Start a new one.")
         self.config = checkpoint.config
         self._shapes = self.config.tensor_shapes()
-        self._closed = False
-        self._lock = threading.RLock()
         self.spans: dict[str, slice] = {}
         size = 0
         for name, shape in self._shapes.items():
@@ -77,9 +77,6 @@ class Trainer(Closable):
     @abstractmethod
     def apply(self, span: slice, step: AdamStep) -> None:
         """Update that span of all four buffers."""
-
-    def release(self) -> None:
-        """Drop scratch memory and any threads. Called once, on closing."""
 
     def loss(self, tokens: ArrayLike, targets: ArrayLike) -> float:
         """The mean cross-entropy in nats. Both arguments are (batch, time)."""
@@ -111,16 +108,6 @@ class Trainer(Closable):
         """The weights as a model. It is a view, which changes as training goes on."""
         views = self.named(self.parameters).items()
         return Checkpoint(self.config, {name: Tensor.from_array(name, v) for name, v in views})
-
-    def close(self) -> None:
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                self.release()
-
-    def _require_open(self) -> None:
-        if self._closed:
-            raise UsageError("The trainer is closed. Start a new one.")
 
     def _mean_loss(self, tokens: ArrayLike, targets: ArrayLike, scale: float | None) -> float:
         inputs, wanted = self._ids("Tokens", tokens, 0), self._ids("Targets", targets, IGNORED)

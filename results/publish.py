@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from harness.atomic import atomic_write
 from harness.bench import chart, tables
 from harness.bench.contracts import INFERENCE
 from harness.bench.results import Cell, Results
+from harness.files.atomic import atomic_write
 
 FOLDER = Path(__file__).parent
 PAGES = [FOLDER.parent / "README.md", FOLDER.parent / "docs/performance.md"]

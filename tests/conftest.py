@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from harness.cores import usable_cores
 from harness.errors import DownloadError
 from harness.formats.seeded import seeded_checkpoint
 from harness.sources import locate_model
+from harness.system.cores import usable_cores
 from support.backends import BACKENDS, select_backend
 from support.checkpoints import write_llama2c
 from support.scripted import CHATML, TINY

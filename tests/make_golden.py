@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from harness.conformance.lessons import GOLDEN_TRAINING, LESSONS
-from harness.conformance.specimens import GOLDEN, SPECIMENS
-from support.oracle import pytorch_lesson, transformers_logits
+from harness.conformance.golden_models import GOLDEN_MODELS, LOGITS_FILE
+from harness.conformance.golden_training import GOLDEN_TRAININGS, TRAINING_FILE
+from support.oracle import pytorch_training, transformers_logits
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
@@ -21,21 +21,21 @@ PROMPTS = [
 ]
 
 
-def record_specimens():
+def record_models():
     logits = {
-        name: transformers_logits(specimen.checkpoint(), specimen.tokens())
-        for name, specimen in SPECIMENS.items()
+        name: transformers_logits(golden.checkpoint(), golden.tokens())
+        for name, golden in GOLDEN_MODELS.items()
     }
-    np.savez(GOLDEN, **logits)
+    np.savez(LOGITS_FILE, **logits)
 
 
-def record_lessons():
+def record_trainings():
     results = {
         f"{name}.{quantity}": np.float32(values)
-        for name, lesson in LESSONS.items()
-        for quantity, values in pytorch_lesson(lesson).items()
+        for name, training in GOLDEN_TRAININGS.items()
+        for quantity, values in pytorch_training(training).items()
     }
-    np.savez(GOLDEN_TRAINING, **results)
+    np.savez(TRAINING_FILE, **results)
 
 
 def record_smollm2():
@@ -52,6 +52,6 @@ def record_smollm2():
 
 
 if __name__ == "__main__":
-    record_specimens()
-    record_lessons()
+    record_models()
+    record_trainings()
     record_smollm2()

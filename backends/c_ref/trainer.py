@@ -6,13 +6,10 @@ import numpy as np
 
 from harness.checkpoint import Checkpoint
 from harness.errors import BackendError
-from harness.trainer import AdamStep, Buffer, Tokens, Trainer
+from harness.trainer import TOKENS_PER_PASS, AdamStep, Buffer, Tokens, Trainer
 from harness_backends.native._native import ffi, lib
 from harness_backends.native.memory import Pointer
 from harness_backends.native.weights import panels_for, shape_of
-
-# Larger batches go through in parts, so activations do not grow with the batch.
-TOKENS_PER_PASS = 512
 
 
 class NativeTrainer(Trainer):
@@ -29,10 +26,10 @@ class NativeTrainer(Trainer):
         self._runtime = runtime
         self._memory = {name: ffi.from_buffer("float[]", array) for name, array in arrays.items()}
         self._memory["layers"] = ffi.new("LayerOffsets[]", layers)
-        self._learner = learner = ffi.new("Learner *", self._memory)
-        learner.shape, learner.bf16 = shape_of(config), bf16
-        learner.embedding, learner.final_norm = starts["embedding"], starts["final_norm"]
-        learner.classifier = starts.get("classifier", learner.embedding)
+        self._model = model = ffi.new("TrainingModel *", self._memory)
+        model.shape, model.bf16 = shape_of(config), bf16
+        model.embedding, model.final_norm = starts["embedding"], starts["final_norm"]
+        model.classifier = starts.get("classifier", model.embedding)
 
     def compute(self, tokens: Tokens, targets: Tokens, weight: float | None) -> float:
         batch, time = tokens.shape
@@ -41,7 +38,9 @@ class NativeTrainer(Trainer):
         for first in range(0, batch, size):
             part = [ffi.from_buffer("int32_t[]", ids[first:]) for ids in (tokens, targets)]
             sequences = min(size, batch - first)
-            self._call(lib.learn, *part, sequences, time, weight is not None, weight or 0, loss)
+            self._call(
+                lib.train_pass, *part, sequences, time, weight is not None, weight or 0, loss
+            )
             total += loss[0]
         return total
 
@@ -54,10 +53,10 @@ class NativeTrainer(Trainer):
         self._call(lib.adam_update, span.start, span.stop - span.start, step._asdict())
 
     def release(self) -> None:
-        del self._runtime, self._learner, self._memory
+        del self._runtime, self._model, self._memory
 
     def _call(self, function: Pointer, *arguments: object) -> None:
-        if not function(self._runtime, self._learner, *arguments):
+        if not function(self._runtime, self._model, *arguments):
             raise BackendError("Memory or threads ran out. Train with a shorter context.")
 
 

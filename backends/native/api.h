@@ -83,7 +83,8 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n_rows, 
 void probe_reads(const Runtime *runtime, const float *floats, size_t each, int repeats, int ahead);
 void probe_arithmetic(const Runtime *runtime, size_t each);
 
-/* Where each tensor starts in a Learner's buffers: a multiple of PANEL, after zero padding. */
+/* Where each tensor starts in a TrainingModel's buffers: a multiple of PANEL, after zero padding.
+ */
 typedef struct {
     size_t attention_norm, wq, wk, wv, wo, ffn_norm, gate, up, down;
 } LayerOffsets;
@@ -96,7 +97,7 @@ typedef struct {
     const LayerOffsets *layers;
     const float *rope_cos, *rope_sin; /* (positions / PANEL, head_dim / 2, PANEL) */
     bool bf16; /* round the inputs of the weights' products; the kernel set must have it */
-} Learner;
+} TrainingModel;
 
 /* As harness.trainer.AdamStep. */
 typedef struct {
@@ -106,9 +107,10 @@ typedef struct {
 /* These three return false if memory or threads ran out. `count` is a multiple of PANEL.
  * `loss` is the sum over (sequences, time) of the cross-entropy where the target is not negative.
  * Going backward adds `weight` times its gradient. */
-bool learn(Runtime *runtime, const Learner *learner, const int32_t *tokens, const int32_t *targets,
-           int sequences, int time, bool backward, float weight, double *loss);
-bool gradient_squares(Runtime *runtime, const Learner *learner, size_t offset, size_t count,
+bool train_pass(Runtime *runtime, const TrainingModel *model, const int32_t *tokens,
+                const int32_t *targets, int sequences, int time, bool backward, float weight,
+                double *loss);
+bool gradient_squares(Runtime *runtime, const TrainingModel *model, size_t offset, size_t count,
                       double *sum);
-bool adam_update(Runtime *runtime, const Learner *learner, size_t offset, size_t count,
+bool adam_update(Runtime *runtime, const TrainingModel *model, size_t offset, size_t count,
                  AdamStep step);

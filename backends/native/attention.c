@@ -217,7 +217,7 @@ void attend(const Runtime *runtime, const Attention *attention) {
 }
 
 /* An item is one KV head of PANEL rows, whose keys share their cache lines. */
-static void remember_head(const void *argument, int item, int thread) {
+static void store_head(const void *argument, int item, int thread) {
     (void)thread;
     const Job *job = argument;
     const Shape *shape = job->shape;
@@ -239,9 +239,9 @@ static void remember_head(const void *argument, int item, int thread) {
     }
 }
 
-void remember(const Runtime *runtime, const Attention *attention) {
+void store_kv(const Runtime *runtime, const Attention *attention) {
     const Shape *shape = &attention->model->shape;
     Job job = {runtime, attention, shape, divide_up(attention->n_rows, PANEL), 0};
     double work = 64.0 * attention->n_rows * qkv_width(shape); /* a cache line for each key value */
-    parallel(runtime, remember_head, &job, job.n_tiles * shape->n_kv_heads, work);
+    parallel(runtime, store_head, &job, job.n_tiles * shape->n_kv_heads, work);
 }

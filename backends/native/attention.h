@@ -27,7 +27,7 @@ size_t attention_thread_bytes(const Shape *shape);
 size_t attention_partial_bytes(const Runtime *runtime, const Shape *shape, int last_position);
 
 /* Apply RoPE to the queries and keys in place, and store the keys and values. */
-void remember(const Runtime *runtime, const Attention *attention);
+void store_kv(const Runtime *runtime, const Attention *attention);
 
 /* Let each row's queries gather from its sequence, up to its own position. */
 void attend(const Runtime *runtime, const Attention *attention);

@@ -37,8 +37,11 @@ class NativeEngine(Engine):
 
     def duplicate(self, state: Pointer, length: int) -> Pointer:
         copy = zeroed_pages(len(state), "cache")
-        ffi.memmove(copy, state, self._cache_bytes(length))
+        self.copy_prefix(state, copy, length)
         return copy
+
+    def copy_prefix(self, source: Pointer, target: Pointer, length: int) -> None:
+        ffi.memmove(target, source, self._cache_bytes(length))
 
     def compute(self, steps: Sequence[Step]) -> Floats:
         rows, wanted = [], 0

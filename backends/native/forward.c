@@ -89,7 +89,7 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n, float
         linear(runtime, (Linear){&layer->qkv, n, a.x, layer->attention_norm, eps, STORE, a.qkv,
                                  qkv_width(shape), a.prepared});
         Attention attention = {model, index, a.rows, n, a.qkv, a.gathered, a.tiles, a.partials};
-        remember(runtime, &attention);
+        store_kv(runtime, &attention);
 
         /* Later tokens need only the keys and values of the last layer, which are now stored. */
         if (index == shape->n_layers - 1) attention.n_rows = n = keep_wanted(shape, &a, n);

@@ -29,16 +29,16 @@ typedef struct {
     const void *_Atomic job;
     Pool *pool;
     pthread_t handle;
-} Member;
+} Worker;
 
 struct Pool {
     int size;
-    int started; /* members with a running thread, the caller included */
+    int started; /* workers with a running thread, the caller included */
     pid_t process;
     atomic_int sleepers;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
-    Member members[];
+    Worker workers[];
 };
 
 static void relax(int attempt) {
@@ -55,7 +55,7 @@ static void relax(int attempt) {
 
 static void work(Pool *pool, int thread, Task task, const void *job) {
     for (int offset = 0; offset < pool->size; offset++) {
-        Member *owner = &pool->members[(thread + offset) % pool->size];
+        Worker *owner = &pool->workers[(thread + offset) % pool->size];
         while (atomic_load_explicit(&owner->next, memory_order_relaxed) < owner->end) {
             int item = atomic_fetch_add_explicit(&owner->next, 1, memory_order_relaxed);
             if (item < owner->end) task(job, item, thread);
@@ -64,7 +64,7 @@ static void work(Pool *pool, int thread, Task task, const void *job) {
 }
 
 /* A wake-up that is missed costs one loop its help: the next loop sends another. */
-static void sleep_while_idle(Member *self) {
+static void sleep_while_idle(Worker *self) {
     Pool *pool = self->pool;
     pthread_mutex_lock(&pool->mutex);
     pool->sleepers++;
@@ -80,7 +80,7 @@ static void wake_sleepers(Pool *pool) {
 }
 
 static void *serve(void *argument) {
-    Member *self = argument;
+    Worker *self = argument;
     Pool *pool = self->pool;
     for (int idle = 0, state; (state = self->state) != STOPPING; idle++) {
         if (state == OFFERED) {
@@ -89,7 +89,7 @@ static void *serve(void *argument) {
                     (const char *)atomic_load_explicit(&self->job, memory_order_relaxed) +
                     line * CACHE_LINE);
             if (atomic_compare_exchange_strong(&self->state, &state, WORKING)) {
-                work(pool, (int)(self - pool->members), self->task, self->job);
+                work(pool, (int)(self - pool->workers), self->task, self->job);
                 atomic_store_explicit(&self->state, IDLE, memory_order_release);
             }
             idle = 0;
@@ -105,19 +105,19 @@ static void *serve(void *argument) {
 
 void pool_run(Pool *pool, Task task, const void *job, int items) {
     for (int i = 0; i < pool->size; i++) {
-        Member *member = &pool->members[i];
-        atomic_store_explicit(&member->next, (int64_t)items * i / pool->size, memory_order_relaxed);
-        member->end = (int)((int64_t)items * (i + 1) / pool->size);
-        member->task = task;
-        atomic_store_explicit(&member->job, job, memory_order_relaxed);
+        Worker *worker = &pool->workers[i];
+        atomic_store_explicit(&worker->next, (int64_t)items * i / pool->size, memory_order_relaxed);
+        worker->end = (int)((int64_t)items * (i + 1) / pool->size);
+        worker->task = task;
+        atomic_store_explicit(&worker->job, job, memory_order_relaxed);
     }
     for (int i = 1; i < pool->size; i++)
-        atomic_store_explicit(&pool->members[i].state, OFFERED, memory_order_release);
+        atomic_store_explicit(&pool->workers[i].state, OFFERED, memory_order_release);
     if (atomic_load_explicit(&pool->sleepers, memory_order_relaxed)) wake_sleepers(pool);
     work(pool, 0, task, job);
 
     for (int i = 1; i < pool->size; i++) {
-        atomic_int *state = &pool->members[i].state;
+        atomic_int *state = &pool->workers[i].state;
         int offered = OFFERED;
         if (*state == OFFERED) atomic_compare_exchange_strong(state, &offered, IDLE);
         for (int attempt = 0; *state != IDLE; attempt += attempt < SPINS) relax(attempt);
@@ -138,17 +138,17 @@ bool pool_revive(Pool *pool) {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     for (; pool->started < pool->size; pool->started++) {
-        Member *member = &pool->members[pool->started];
-        member->pool = pool;
-        member->state = IDLE;
-        if (pthread_create(&member->handle, NULL, serve, member)) break;
+        Worker *worker = &pool->workers[pool->started];
+        worker->pool = pool;
+        worker->state = IDLE;
+        if (pthread_create(&worker->handle, NULL, serve, worker)) break;
     }
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     return pool->started == pool->size;
 }
 
 Pool *pool_create(int threads) {
-    size_t bytes = sizeof(Pool) + threads * sizeof(Member);
+    size_t bytes = sizeof(Pool) + threads * sizeof(Worker);
     Pool *pool = aligned_alloc(CACHE_LINE, bytes);
     if (!pool) return NULL;
     memset(pool, 0, bytes);
@@ -160,9 +160,9 @@ Pool *pool_create(int threads) {
 
 void pool_destroy(Pool *pool) {
     if (pool->process == getpid()) {
-        for (int i = 1; i < pool->started; i++) pool->members[i].state = STOPPING;
+        for (int i = 1; i < pool->started; i++) pool->workers[i].state = STOPPING;
         wake_sleepers(pool);
-        for (int i = 1; i < pool->started; i++) pthread_join(pool->members[i].handle, NULL);
+        for (int i = 1; i < pool->started; i++) pthread_join(pool->workers[i].handle, NULL);
         pthread_cond_destroy(&pool->wake);
         pthread_mutex_destroy(&pool->mutex);
     }

@@ -18,13 +18,13 @@ from harness_backends.numba.jit import Array, Integers, kernel
 from harness_backends.numba.layout import Scratch, Weights, padded, zeros
 from harness_backends.numba.product import multiply
 from harness_backends.numba.rowwise import rotate, softmax
-from harness_backends.numba.team import Member, claim, claimed
+from harness_backends.numba.thread_pool import Worker, claim, claimed
 
 # A span's fields: its cache, the row and the position of its first token, and its length.
 ADDRESS, CAPACITY, ROW, POSITION, LENGTH = range(5)
 
 
-class History:
+class KVCache:
     """One sequence's keys and values. Kernels get its address, so one call can take many."""
 
     def __init__(self, config: Config, capacity: int) -> None:
@@ -37,8 +37,8 @@ class History:
 
 
 @kernel
-def history_of(span: Integers, head: int, head_dim: int) -> tuple[Array, Array]:
-    """``keys[head]`` and ``values[head]`` of a span's History. Heads count on through layers."""
+def cache_of(span: Integers, head: int, head_dim: int) -> tuple[Array, Array]:
+    """``keys[head]`` and ``values[head]`` of a span's KVCache. Heads count on through layers."""
     capacity, size = span[CAPACITY], -(-head_dim // LANES) * LANES
     n_bytes = 4 * capacity * size
     address = span[ADDRESS] + 2 * head * n_bytes
@@ -48,16 +48,16 @@ def history_of(span: Integers, head: int, head_dim: int) -> tuple[Array, Array]:
 
 
 @kernel
-def remember(member: Member, w: Weights, qkv: Array, spans: Integers, layer: int) -> None:
+def store_kv(worker: Worker, w: Weights, qkv: Array, spans: Integers, layer: int) -> None:
     """Turn the new keys by their positions, and store them with the new values."""
     size = w.head_dim
     kv_width = -(-w.n_kv_heads * size // LANES) * LANES
-    while claim(member, w.n_kv_heads):
-        head = claimed(member)
+    while claim(worker, w.n_kv_heads):
+        head = claimed(worker)
         value_start = qkv.shape[1] - kv_width + head * size
         for index in range(len(spans)):
             span = spans[index]
-            keys, values = history_of(span, layer * w.n_kv_heads + head, size)
+            keys, values = cache_of(span, layer * w.n_kv_heads + head, size)
             for token in range(span[LENGTH]):
                 row, position = qkv[span[ROW] + token], span[POSITION] + token
                 key, value = row[value_start - kv_width :], row[value_start:]
@@ -68,15 +68,15 @@ def remember(member: Member, w: Weights, qkv: Array, spans: Integers, layer: int
 
 
 @kernel
-def attend(member: Member, w: Weights, s: Scratch, spans: Integers, layer: int) -> None:
+def attend(worker: Worker, w: Weights, s: Scratch, spans: Integers, layer: int) -> None:
     """For each token and head: the average of the values, weighted by how well keys match."""
     size, group = w.head_dim, w.n_heads // w.n_kv_heads
     scale = np.float32(1 / math.sqrt(size))
-    scores, result = s.scores[member.number], s.head[member.number]
-    while claim(member, w.n_heads * len(spans)):
-        task = claimed(member)
+    scores, result = s.scores[worker.number], s.head[worker.number]
+    while claim(worker, w.n_heads * len(spans)):
+        task = claimed(worker)
         head, span = task // len(spans), spans[task % len(spans)]
-        keys, values = history_of(span, layer * w.n_kv_heads + head // group, size)
+        keys, values = cache_of(span, layer * w.n_kv_heads + head // group, size)
         row, position, length, column = span[ROW], span[POSITION], span[LENGTH], head * size
         end = position + length
         n_panels = -(-end // LANES)

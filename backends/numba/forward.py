@@ -1,20 +1,20 @@
-"""A whole forward pass, which every member of a team runs. Each step is one phase (team.py)."""
+"""A whole forward pass, which every worker runs. Each step is one phase of thread_pool.py."""
 
 from __future__ import annotations
 
-from harness_backends.numba.attention import attend, remember
+from harness_backends.numba.attention import attend, store_kv
 from harness_backends.numba.intrinsics import LANES
 from harness_backends.numba.jit import Array, Integers, kernel
 from harness_backends.numba.layout import Scratch, Weights
 from harness_backends.numba.product import claimed_panels, multiply, project, shares
 from harness_backends.numba.rowwise import rmsnorm, swiglu
-from harness_backends.numba.team import Member, claim, claimed
+from harness_backends.numba.thread_pool import Worker, claim, claimed
 
 ROWS_PER_TASK = 8
 
 
 def forward(
-    member: Member,
+    worker: Worker,
     w: Weights,
     s: Scratch,
     tokens: Integers,  # of all the sequences, one after another
@@ -23,38 +23,38 @@ def forward(
     logits: Array,  # (len(wanted), padded vocabulary)
 ) -> None:
     rows = len(tokens)
-    embed(member, s.x, s.found, w.embedding, tokens)
+    embed(worker, s.x, s.found, w.embedding, tokens)
     for layer in range(len(w.qkv)):
-        add_and_norm(member, s, rows, w.attention_norm[layer], w.norm_eps)
-        project(member, s.qkv[:rows], s.normed[:rows], w.qkv[layer])
-        remember(member, w, s.qkv, spans, layer)
-        attend(member, w, s, spans, layer)
-        project(member, s.found[:rows], s.gathered[:rows], w.wo[layer])
+        add_and_norm(worker, s, rows, w.attention_norm[layer], w.norm_eps)
+        project(worker, s.qkv[:rows], s.normed[:rows], w.qkv[layer])
+        store_kv(worker, w, s.qkv, spans, layer)
+        attend(worker, w, s, spans, layer)
+        project(worker, s.found[:rows], s.gathered[:rows], w.wo[layer])
 
-        add_and_norm(member, s, rows, w.ffn_norm[layer], w.norm_eps)
-        widen(member, s.gate[:rows], s.up[:rows], s.normed[:rows], w.gate[layer], w.up[layer])
-        project(member, s.found[:rows], s.gate[:rows], w.down[layer])
+        add_and_norm(worker, s, rows, w.ffn_norm[layer], w.norm_eps)
+        widen(worker, s.gate[:rows], s.up[:rows], s.normed[:rows], w.gate[layer], w.up[layer])
+        project(worker, s.found[:rows], s.gate[:rows], w.down[layer])
 
-    add_and_norm(member, s, rows, w.final_norm, w.norm_eps)
-    select(member, s.x, s.normed, wanted)
-    project(member, logits, s.x[: len(wanted)], w.classifier)
+    add_and_norm(worker, s, rows, w.final_norm, w.norm_eps)
+    select(worker, s.x, s.normed, wanted)
+    project(worker, logits, s.x[: len(wanted)], w.classifier)
 
 
 @kernel
-def embed(member: Member, x: Array, found: Array, embedding: Array, tokens: Integers) -> None:
+def embed(worker: Worker, x: Array, found: Array, embedding: Array, tokens: Integers) -> None:
     """Start each residual stream empty, with its token's embedding as the first thing to add."""
-    while claim(member, len(tokens)):
-        row = claimed(member)
+    while claim(worker, len(tokens)):
+        row = claimed(worker)
         panel, lane = divmod(tokens[row], LANES)
         for i in range(x.shape[1]):
             x[row, i], found[row, i] = 0, embedding[panel, i, lane]
 
 
 @kernel
-def add_and_norm(member: Member, s: Scratch, rows: int, gains: Array, epsilon: float) -> None:
+def add_and_norm(worker: Worker, s: Scratch, rows: int, gains: Array, epsilon: float) -> None:
     """Add the latest block's findings to the stream, and normalise it for the next block."""
-    while claim(member, -(-rows // ROWS_PER_TASK)):
-        task = claimed(member)
+    while claim(worker, -(-rows // ROWS_PER_TASK)):
+        task = claimed(worker)
         for row in range(task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, rows)):
             x, found = s.x[row], s.found[row]
             for i in range(len(x)):
@@ -63,11 +63,11 @@ def add_and_norm(member: Member, s: Scratch, rows: int, gains: Array, epsilon: f
 
 
 @kernel
-def widen(member: Member, gate: Array, up: Array, x: Array, w_gate: Array, w_up: Array) -> None:
+def widen(worker: Worker, gate: Array, up: Array, x: Array, w_gate: Array, w_up: Array) -> None:
     """SwiGLU: project x twice, and let one result gate the other. The product is in ``gate``."""
     inputs = x[:, : w_gate.shape[1]]
-    while claim(member, shares(member, len(w_gate))):
-        start, stop = claimed_panels(member, len(w_gate))
+    while claim(worker, shares(worker, len(w_gate))):
+        start, stop = claimed_panels(worker, len(w_gate))
         left, right = start * LANES, stop * LANES
         multiply(gate[:, left:right], inputs, w_gate[start:stop])
         multiply(up[:, left:right], inputs, w_up[start:stop])
@@ -76,9 +76,9 @@ def widen(member: Member, gate: Array, up: Array, x: Array, w_gate: Array, w_up:
 
 
 @kernel
-def select(member: Member, out: Array, x: Array, rows: Integers) -> None:
+def select(worker: Worker, out: Array, x: Array, rows: Integers) -> None:
     """``out = x[rows]``."""
-    while claim(member, len(rows)):
-        task = claimed(member)
+    while claim(worker, len(rows)):
+        task = claimed(worker)
         for i in range(x.shape[1]):
             out[task, i] = x[rows[task], i]

@@ -45,8 +45,8 @@ class Scratch(NamedTuple):
     gathered: Array  # the heads' results, side by side
     gate: Array
     up: Array
-    scores: Array  # (team size, TILE_ROWS, seq_len): each member has its own
-    head: Array  # (team size, TILE_ROWS, head_dim)
+    scores: Array  # (pool size, TILE_ROWS, seq_len): each worker has its own
+    head: Array  # (pool size, TILE_ROWS, head_dim)
 
 
 def padded(width: int) -> int:
@@ -104,7 +104,7 @@ def _packed(layers: list[list[Tensor]]) -> Array:
     return packed
 
 
-def new_scratch(config: Config, rows: int, team_size: int) -> Scratch:
+def new_scratch(config: Config, rows: int, pool_size: int) -> Scratch:
     return Scratch(
         x=zeros(rows, config.dim),
         found=zeros(rows, padded(config.dim)),
@@ -113,6 +113,6 @@ def new_scratch(config: Config, rows: int, team_size: int) -> Scratch:
         gathered=zeros(rows, config.q_dim),
         gate=zeros(rows, padded(config.hidden_dim)),
         up=zeros(rows, padded(config.hidden_dim)),
-        scores=zeros(team_size, TILE_ROWS, padded(config.seq_len)),
-        head=zeros(team_size, TILE_ROWS, padded(config.head_dim)),
+        scores=zeros(pool_size, TILE_ROWS, padded(config.seq_len)),
+        head=zeros(pool_size, TILE_ROWS, padded(config.head_dim)),
     )

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from harness_backends.numba.intrinsics import LANES, fma, load, prefetch, splat, store
 from harness_backends.numba.jit import Array, kernel
-from harness_backends.numba.team import Member, claim, claimed
+from harness_backends.numba.thread_pool import Worker, claim, claimed
 
 TILE_ROWS, TILE_PANELS = 6, 4
 AHEAD = 16  # how many vectors early the weights are prefetched
-SHARES_PER_MEMBER = 4  # more than one, so that a fast thread can relieve a slow one
+SHARES_PER_WORKER = 4  # more than one, so that a fast thread can relieve a slow one
 
 
 def pack(panels: Array, matrix: Array) -> None:
@@ -89,22 +89,22 @@ def tall_tile(out: Array, x: Array, panels: Array, r0: int, panel: int) -> None:
 
 
 @kernel
-def shares(member: Member, n_panels: int) -> int:
+def shares(worker: Worker, n_panels: int) -> int:
     """How many tasks a matrix is cut into."""
-    return min(-(-n_panels // TILE_PANELS), member.team_size * SHARES_PER_MEMBER)
+    return min(-(-n_panels // TILE_PANELS), worker.pool_size * SHARES_PER_WORKER)
 
 
 @kernel
-def claimed_panels(member: Member, n_panels: int) -> tuple[int, int]:
+def claimed_panels(worker: Worker, n_panels: int) -> tuple[int, int]:
     """The start and stop of the share in hand."""
-    tiles, share, n_shares = -(-n_panels // TILE_PANELS), claimed(member), shares(member, n_panels)
+    tiles, share, n_shares = -(-n_panels // TILE_PANELS), claimed(worker), shares(worker, n_panels)
     start, stop = tiles * share // n_shares, tiles * (share + 1) // n_shares
     return start * TILE_PANELS, min(stop * TILE_PANELS, n_panels)
 
 
 @kernel
-def project(member: Member, out: Array, x: Array, panels: Array) -> None:
-    """``multiply`` as a phase of a team. Columns of x past the matrix's inputs are ignored."""
-    while claim(member, shares(member, len(panels))):
-        start, stop = claimed_panels(member, len(panels))
+def project(worker: Worker, out: Array, x: Array, panels: Array) -> None:
+    """``multiply`` as one phase. Columns of x past the matrix's inputs are ignored."""
+    while claim(worker, shares(worker, len(panels))):
+        start, stop = claimed_panels(worker, len(panels))
         multiply(out[:, start * LANES : stop * LANES], x[:, : panels.shape[1]], panels[start:stop])

@@ -1,4 +1,4 @@
-"""The Trainer. Python walks through the layers, and a team runs each step on all the tokens."""
+"""The Trainer. Python walks through the layers, and a pool runs each step on all the tokens."""
 
 from __future__ import annotations
 
@@ -9,16 +9,13 @@ import numpy as np
 
 from harness.checkpoint import Checkpoint
 from harness.contracts import Options
-from harness.trainer import IGNORED, AdamStep, Tokens, Trainer
+from harness.trainer import IGNORED, TOKENS_PER_PASS, AdamStep, Tokens, Trainer
 from harness_backends.numba import training_kernels as kernels
 from harness_backends.numba.intrinsics import LANES
 from harness_backends.numba.jit import Array, compile_for
 from harness_backends.numba.layout import zeros
 from harness_backends.numba.product import TILE_PANELS
-from harness_backends.numba.team import Team, members
-
-# Larger batches go through in parts, so activations do not grow with the batch.
-TOKENS_PER_PASS = 512
+from harness_backends.numba.thread_pool import ThreadPool, workers
 
 
 class NumbaTrainer(Trainer):
@@ -27,14 +24,14 @@ class NumbaTrainer(Trainer):
         self._weights, self._d_weights = self.named(self.parameters), self.named(self.gradients)
         self._cos, self._sin = (table.copy() for table in checkpoint.rope_tables())
         self._epsilon = float(self.config.norm_eps)
-        self._team = Team(size := options.threads)
-        self._desks = kernels.Desks(
+        self._pool = ThreadPool(size := options.threads)
+        self._scratch = kernels.ThreadScratch(
             panels=zeros(size, TILE_PANELS, kernels.DEPTH, LANES),
             tile=zeros(size, kernels.ROWS, kernels.COLUMNS),
             shares=zeros(size, kernels.ROWS, self.config.seq_len),
             d_shares=zeros(size, kernels.ROWS, self.config.seq_len),
         )
-        self._compiled = _compile(self._desks)
+        self._compiled = _compile(self._scratch)
         self._tape: dict[str, Array] = {}  # activations by name, reused from pass to pass
         self._batch = self._time = 0  # of the pass in hand
 
@@ -54,7 +51,7 @@ class NumbaTrainer(Trainer):
         self._run(kernels.adam, tuple(buffer[span] for buffer in buffers), numbers)
 
     def release(self) -> None:
-        del self._team, self._desks, self._tape
+        del self._pool, self._scratch, self._tape
 
     def _pass(self, tokens: Tokens, targets: Tokens, weight: float | None) -> float:
         self._batch, self._time = tokens.shape
@@ -127,14 +124,14 @@ class NumbaTrainer(Trainer):
         return loss
 
     def _project(self, name: str, x: Array, out: Array, add: bool = False) -> None:
-        self._run(kernels.product, self._desks, out, x, self._weights[name].T, add)
+        self._run(kernels.product, self._scratch, out, x, self._weights[name].T, add)
 
     def _project_backward(
         self, name: str, x: Array, d_out: Array, d_x: Array, add: bool = False
     ) -> None:
         """d_x may be x itself."""
-        self._run(kernels.product, self._desks, self._d_weights[name], d_out.T, x, True)
-        self._run(kernels.product, self._desks, d_x, d_out, self._weights[name], add)
+        self._run(kernels.product, self._scratch, self._d_weights[name], d_out.T, x, True)
+        self._run(kernels.product, self._scratch, d_x, d_out, self._weights[name], add)
 
     def _norm(self, name: str, stream: Array) -> Array:
         self._rows(name + ".in")[:] = stream
@@ -154,7 +151,7 @@ class NumbaTrainer(Trainer):
     def _attend(self, heads: list[Array], d_heads: list[Array], backward: bool) -> None:
         shape = self._batch, self._time, -1, self.config.head_dim
         split = [tuple(x.reshape(shape) for x in arrays) for arrays in (heads, d_heads)]
-        self._run(kernels.attention, self._desks, *split, backward)
+        self._run(kernels.attention, self._scratch, *split, backward)
 
     def _heads(self, prefix: str) -> list[Array]:
         q, kv = self.config.q_dim, self.config.kv_dim
@@ -172,23 +169,23 @@ class NumbaTrainer(Trainer):
         return self._tape[name][:rows]
 
     def _run(self, step: Callable[..., None], *arguments: Any) -> None:
-        self._team.run(self._compiled[step], *arguments)
+        self._pool.run(self._compiled[step], *arguments)
 
 
-def _compile(desks: kernels.Desks) -> dict[Any, Callable[..., None]]:
+def _compile(scratch: kernels.ThreadScratch) -> dict[Any, Callable[..., None]]:
     """Every step, for the types that all models and batches have."""
     row, table, heads = (np.empty((2,) * rank, np.float32) for rank in (1, 2, 4))
     strided = heads[:, :, 0, 0]  # its type takes any matrix, transposed or not
     examples: dict[Any, tuple[Any, ...]] = {
-        kernels.product: (desks, strided, strided, strided, True),
+        kernels.product: (scratch, strided, strided, strided, True),
         kernels.norm: (table, table, row, 0.0),
         kernels.norm_backward: (table, row, table, table, row, 0.0),
         kernels.gating: (table, table, table),
         kernels.gating_backward: (table, table, table),
         kernels.turn: (table, table, table),
-        kernels.attention: (desks, (heads,) * 4, (heads,) * 4, True),
+        kernels.attention: (scratch, (heads,) * 4, (heads,) * 4, True),
         kernels.cross_entropy: (row, table, np.empty(0, np.int64), 0.0),
         kernels.sum_squares: (row, row),
         kernels.adam: ((row,) * 4, row),
     }
-    return {step: compile_for(step, *members(1), *types) for step, types in examples.items()}
+    return {step: compile_for(step, *workers(1), *types) for step, types in examples.items()}

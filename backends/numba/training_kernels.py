@@ -1,4 +1,4 @@
-"""The steps of training, each run by a team. Matrices are row-major, with a row for each token.
+"""The steps of training, each run by a pool. Matrices are row-major, with a row for each token.
 
 How work is cut into tasks never changes the order of a sum, so the thread count changes no bit.
 """
@@ -25,15 +25,15 @@ from harness_backends.numba.rowwise import (
     softmax,
     total,
 )
-from harness_backends.numba.team import Member, claim, claimed
+from harness_backends.numba.thread_pool import Worker, claim, claimed
 
 # A product goes in blocks of these sizes, which stay in cache.
 ROWS, DEPTH, COLUMNS = 16 * TILE_ROWS, 256, TILE_PANELS * LANES
 PRODUCT_ROWS, TOKENS, ELEMENTS = 4 * ROWS, 8, 1 << 14  # in one task
 
 
-class Desks(NamedTuple):
-    """Working memory. The first index is the member's number."""
+class ThreadScratch(NamedTuple):
+    """Working memory. The first index is the worker's number."""
 
     panels: Array  # (TILE_PANELS, DEPTH, LANES)
     tile: Array  # (ROWS, COLUMNS)
@@ -42,14 +42,16 @@ class Desks(NamedTuple):
 
 
 @kernel
-def claimed_range(member: Member, size: int, length: int) -> range:
-    return range(claimed(member) * size, min((claimed(member) + 1) * size, length))
+def claimed_range(worker: Worker, size: int, length: int) -> range:
+    return range(claimed(worker) * size, min((claimed(worker) + 1) * size, length))
 
 
 @kernel
-def block_product(member: Member, desks: Desks, out: Array, a: Array, b: Array, add: bool) -> None:
+def block_product(
+    worker: Worker, scratch: ThreadScratch, out: Array, a: Array, b: Array, add: bool
+) -> None:
     """``out = a @ b``, or ``+=``, with any strides. Weights change, so b is packed afresh."""
-    panels, tile = desks.panels[member.number], desks.tile[member.number]
+    panels, tile = scratch.panels[worker.number], scratch.tile[worker.number]
     for left in range(0, b.shape[1], COLUMNS):
         width = min(COLUMNS, b.shape[1] - left)
         n_panels = -(-width // LANES)
@@ -68,26 +70,28 @@ def block_product(member: Member, desks: Desks, out: Array, a: Array, b: Array, 
                         target[row, i] = tile[row, i] + (target[row, i] if adding else ZERO)
 
 
-def product(member: Member, desks: Desks, out: Array, a: Array, b: Array, add: bool) -> None:
+def product(
+    worker: Worker, scratch: ThreadScratch, out: Array, a: Array, b: Array, add: bool
+) -> None:
     across = -(-b.shape[1] // COLUMNS)
-    while claim(member, across * -(-len(a) // PRODUCT_ROWS)):
-        top, left = claimed(member) // across * PRODUCT_ROWS, claimed(member) % across * COLUMNS
+    while claim(worker, across * -(-len(a) // PRODUCT_ROWS)):
+        top, left = claimed(worker) // across * PRODUCT_ROWS, claimed(worker) % across * COLUMNS
         rows, columns = slice(top, top + PRODUCT_ROWS), slice(left, left + COLUMNS)
-        block_product(member, desks, out[rows, columns], a[rows], b[:, columns], add)
+        block_product(worker, scratch, out[rows, columns], a[rows], b[:, columns], add)
 
 
-def norm(member: Member, out: Array, x: Array, gains: Array, epsilon: float) -> None:
-    while claim(member, -(-len(x) // TOKENS)):
-        for row in claimed_range(member, TOKENS, len(x)):
+def norm(worker: Worker, out: Array, x: Array, gains: Array, epsilon: float) -> None:
+    while claim(worker, -(-len(x) // TOKENS)):
+        for row in claimed_range(worker, TOKENS, len(x)):
             rmsnorm(out[row], x[row], gains, epsilon)
 
 
 def norm_backward(
-    member: Member, d_x: Array, d_gains: Array, d_out: Array, x: Array, gains: Array, epsilon: float
+    worker: Worker, d_x: Array, d_gains: Array, d_out: Array, x: Array, gains: Array, epsilon: float
 ) -> None:
     """Add to d_x and d_gains. d_out is spoilt: it holds each token's part of d_gains."""
-    while claim(member, -(-len(x) // TOKENS)):
-        for row in claimed_range(member, TOKENS, len(x)):
+    while claim(worker, -(-len(x) // TOKENS)):
+        for row in claimed_range(worker, TOKENS, len(x)):
             scale = inverse_rms(x[row], epsilon)
             for i in range(len(gains)):
                 d_x[row, i] += d_out[row, i] * gains[i] * scale
@@ -95,23 +99,23 @@ def norm_backward(
             shrink = dot(d_out[row], gains) * scale * scale / np.float32(len(gains))
             for i in range(len(gains)):
                 d_x[row, i] -= shrink * x[row, i]
-    while claim(member, 1):
+    while claim(worker, 1):
         for row in range(len(x)):
             for i in range(len(gains)):
                 d_gains[i] += d_out[row, i]
 
 
-def gating(member: Member, out: Array, gate: Array, up: Array) -> None:
-    while claim(member, -(-len(out) // TOKENS)):
-        for row in claimed_range(member, TOKENS, len(out)):
+def gating(worker: Worker, out: Array, gate: Array, up: Array) -> None:
+    while claim(worker, -(-len(out) // TOKENS)):
+        for row in claimed_range(worker, TOKENS, len(out)):
             for i in range(out.shape[1]):
                 out[row, i] = gate[row, i] * sigmoid(gate[row, i]) * up[row, i]
 
 
-def gating_backward(member: Member, d_out: Array, gate: Array, up: Array) -> None:
+def gating_backward(worker: Worker, d_out: Array, gate: Array, up: Array) -> None:
     """Replace gate and up with their gradients."""
-    while claim(member, -(-len(gate) // TOKENS)):
-        for row in claimed_range(member, TOKENS, len(gate)):
+    while claim(worker, -(-len(gate) // TOKENS)):
+        for row in claimed_range(worker, TOKENS, len(gate)):
             for i in range(gate.shape[1]):
                 g, u = gate[row, i], up[row, i]
                 s = sigmoid(g)
@@ -119,17 +123,17 @@ def gating_backward(member: Member, d_out: Array, gate: Array, up: Array) -> Non
                 gate[row, i], up[row, i] = passed * u * (ONE + g * (ONE - s)), passed * g
 
 
-def turn(member: Member, x: Array, cos: Array, sin: Array) -> None:
+def turn(worker: Worker, x: Array, cos: Array, sin: Array) -> None:
     """RoPE on every head. The tables have a row for each position of a sequence."""
-    while claim(member, -(-len(x) // TOKENS)):
-        for row in claimed_range(member, TOKENS, len(x)):
+    while claim(worker, -(-len(x) // TOKENS)):
+        for row in claimed_range(worker, TOKENS, len(x)):
             for start in range(0, x.shape[1], 2 * cos.shape[1]):
                 rotate(x[row][start:], cos[row % len(cos)], sin[row % len(cos)])
 
 
 def attention(
-    member: Member,
-    desks: Desks,
+    worker: Worker,
+    scratch: ThreadScratch,
     heads: tuple[Array, ...],  # q, k, v and the result, each (batch, time, heads, head_dim)
     d_heads: tuple[Array, ...],  # backward: the last is given, and d_k and d_v start as zeros
     backward: bool,  # the shares are computed again, so memory stays linear in the context
@@ -137,39 +141,39 @@ def attention(
     (q, k, v, out), (d_q, d_k, d_v, d_out) = heads, d_heads
     batch, time, n_kv_heads, size = k.shape
     group, scale = q.shape[2] // n_kv_heads, np.float32(1 / math.sqrt(size))
-    shares, d_shares = desks.shares[member.number], desks.d_shares[member.number]
+    shares, d_shares = scratch.shares[worker.number], scratch.d_shares[worker.number]
     replace, add = bool(0), bool(1)  # for a literal, numba would compile the product again
-    while claim(member, batch * n_kv_heads):
-        sequence, kv_head = divmod(claimed(member), n_kv_heads)
+    while claim(worker, batch * n_kv_heads):
+        sequence, kv_head = divmod(claimed(worker), n_kv_heads)
         for head in range(kv_head * group, (kv_head + 1) * group):
             for top in range(0, time, ROWS):
                 end = min(top + ROWS, time)
                 own, seen = (sequence, slice(top, end), head), (sequence, slice(0, end), kv_head)
                 p, d_p = shares[: end - top, :end], d_shares[: end - top, :end]
-                block_product(member, desks, p, q[own], k[seen].T, replace)
+                block_product(worker, scratch, p, q[own], k[seen].T, replace)
                 for row in range(end - top):
                     softmax(shares[row][: top + row + 1], scale)
                     for later in range(top + row + 1, end):
                         shares[row, later] = 0
                 if not backward:
-                    block_product(member, desks, out[own], p, v[seen], replace)
+                    block_product(worker, scratch, out[own], p, v[seen], replace)
                     continue
-                block_product(member, desks, d_v[seen], p.T, d_out[own], add)
-                block_product(member, desks, d_p, d_out[own], v[seen].T, replace)
+                block_product(worker, scratch, d_v[seen], p.T, d_out[own], add)
+                block_product(worker, scratch, d_p, d_out[own], v[seen].T, replace)
                 for row in range(end - top):
                     mean = dot(shares[row][:end], d_shares[row])
                     for i in range(end):
                         d_shares[row, i] = shares[row, i] * (d_shares[row, i] - mean) * scale
-                block_product(member, desks, d_q[own], d_p, k[seen], replace)
-                block_product(member, desks, d_k[seen], d_p.T, q[own], add)
+                block_product(worker, scratch, d_q[own], d_p, k[seen], replace)
+                block_product(worker, scratch, d_k[seen], d_p.T, q[own], add)
 
 
 def cross_entropy(
-    member: Member, losses: Array, logits: Array, targets: Integers, weight: float
+    worker: Worker, losses: Array, logits: Array, targets: Integers, weight: float
 ) -> None:
     """Each row's loss. The logits are replaced with ``weight`` times its gradient."""
-    while claim(member, len(logits)):
-        task = claimed(member)
+    while claim(worker, len(logits)):
+        task = claimed(worker)
         row, target = logits[task], targets[task]
         top, wanted = row[0], row[target]
         for i in range(len(row)):
@@ -184,17 +188,17 @@ def cross_entropy(
         row[target] -= weight
 
 
-def sum_squares(member: Member, sums: Array, x: Array) -> None:
-    while claim(member, len(sums)):
-        part = x[claimed(member) * ELEMENTS :][:ELEMENTS]
-        sums[claimed(member)] = dot(part, part)
+def sum_squares(worker: Worker, sums: Array, x: Array) -> None:
+    while claim(worker, len(sums)):
+        part = x[claimed(worker) * ELEMENTS :][:ELEMENTS]
+        sums[claimed(worker)] = dot(part, part)
 
 
-def adam(member: Member, buffers: tuple[Array, ...], step: Array) -> None:
+def adam(worker: Worker, buffers: tuple[Array, ...], step: Array) -> None:
     """``step`` is an AdamStep, followed by 1 - beta1 and 1 - beta2."""
     rate, beta1, beta2, second_scale, epsilon, keep, gradient_scale, rest1, rest2 = step
-    while claim(member, -(-len(buffers[0]) // ELEMENTS)):
-        part = slice(claimed(member) * ELEMENTS, (claimed(member) + 1) * ELEMENTS)
+    while claim(worker, -(-len(buffers[0]) // ELEMENTS)):
+        part = slice(claimed(worker) * ELEMENTS, (claimed(worker) + 1) * ELEMENTS)
         weights, gradients = buffers[0][part], buffers[1][part]
         first, second = buffers[2][part], buffers[3][part]
         for i in range(len(weights)):

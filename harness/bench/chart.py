@@ -6,10 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from harness.atomic import atomic_write
 from harness.bench import tables
 from harness.bench.results import Cell, Results
 from harness.errors import UsageError
+from harness.files.atomic import atomic_write
 
 SUFFIXES = (".png", ".svg", ".pdf")
 # By (is a backend, precision)

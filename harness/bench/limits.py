@@ -9,8 +9,8 @@ from typing import NamedTuple
 from harness.bench.contracts import Probe, Workload
 from harness.checkpoint import Checkpoint, Config
 from harness.contracts import Precision
-from harness.control_groups import available_bytes
 from harness.errors import HarnessError
+from harness.system.control_groups import available_bytes
 
 LARGEST_BUFFER = 1 << 31  # far beyond any cache, so a larger one would read no differently
 

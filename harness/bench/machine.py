@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from harness.bench.results import Machine
-from harness.cores import usable_cores
+from harness.system.cores import usable_cores
 
 
 def describe() -> Machine:

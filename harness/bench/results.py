@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 
-from harness.atomic import atomic_write
 from harness.errors import UsageError
-from harness.reading import read_json
+from harness.files.atomic import atomic_write
+from harness.files.reading import read_json
 
 VERSION = 1
 NOISY_SPREAD = 0.05

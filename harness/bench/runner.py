@@ -10,17 +10,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from harness.bench import machine, tasks
+from harness.bench.contender_run import ContenderRun, contender_process
 from harness.bench.contracts import Kind, Peer, Probe
 from harness.bench.engines import BackendPeer
-from harness.bench.entrant import Entrant
 from harness.bench.limits import Limit, Limits
 from harness.bench.models import BenchModel
+from harness.bench.output_check import OutputCheck
 from harness.bench.plan import Plan
-from harness.bench.referee import Referee
 from harness.bench.results import Contender, MeasuredLimit, Results, Status, without_folders
-from harness.bench.worker import Failure, Worker
-from harness.control_groups import available_bytes
 from harness.errors import UsageError
+from harness.system.control_groups import available_bytes
+from harness.system.worker import Failure, Worker
 
 MEMORY_SHARE = 0.8  # of what is free: the contenders' needs are estimates
 
@@ -57,13 +57,13 @@ class Benchmark:
             self._admit(peer)
         for model, plan in itertools.product(self._models, self._plan.parts()):
             with _scratch() as scratch, ExitStack() as stack:
-                entrants = list(self._entrants(model, plan, Path(scratch)))
-                for entrant in entrants:
-                    stack.callback(entrant.close)
-                for finished, kinds in self._run_model(model, plan.kinds, entrants):
-                    for entrant in finished:
+                runs = list(self._runs(model, plan, Path(scratch)))
+                for run in runs:
+                    stack.callback(run.close)
+                for finished, kinds in self._run_model(model, plan.kinds, runs):
+                    for run in finished:
                         for kind in kinds:
-                            self.results.add(entrant.cells[kind])
+                            self.results.add(run.cells[kind])
                     on_cells()
         self.results.complete = True
         return self.results
@@ -78,7 +78,7 @@ class Benchmark:
             self._announce(f"checking {peer.name}")
             about["kernels"], began = peer.backend.kernels(), time.perf_counter()
             try:
-                with _scratch() as scratch, Worker(Path(scratch)) as worker:
+                with _scratch() as scratch, contender_process(Path(scratch)) as worker:
                     pace = worker.call(self._plan.load_timeout, tasks.admit, peer.backend)
                     if "train" in self._plan.kinds and "train" in peer.kinds:
                         self._admit_trainer(peer, worker)
@@ -95,40 +95,40 @@ class Benchmark:
         except Failure as failure:
             self._wrong_trainers[peer.name] = str(failure)
 
-    def _entrants(self, model: BenchModel, plan: Plan, scratch: Path) -> Iterator[Entrant]:
+    def _runs(self, model: BenchModel, plan: Plan, scratch: Path) -> Iterator[ContenderRun]:
         for threads in self._plan.threads:
             for peer in self._peers:
                 barred, pace = self._barred.get(peer.name), self._paces.get(peer.name)
                 if "train" in plan.kinds and peer.name in self._wrong_trainers:
                     barred = "failed", self._wrong_trainers[peer.name]
                 for setting in [""] if barred else peer.settings():
-                    entrant = Entrant(peer, setting, threads, model, plan, scratch, pace)
+                    run = ContenderRun(peer, setting, threads, model, plan, scratch, pace)
                     if barred:
-                        entrant.end(*barred)
-                    entrant.rule_out()
-                    yield entrant
+                        run.end(*barred)
+                    run.rule_out()
+                    yield run
 
     def _run_model(
-        self, model: BenchModel, kinds: Sequence[Kind], entrants: list[Entrant]
-    ) -> Iterator[tuple[list[Entrant], Sequence[Kind]]]:
-        """Yield entrants, and which of their cells have just become final."""
-        groups = _groups(entrants, int(available_bytes() * MEMORY_SHARE))
-        yield [entrant for entrant in entrants if not entrant.running], kinds
-        referee = Referee(model.open())
+        self, model: BenchModel, kinds: Sequence[Kind], runs: list[ContenderRun]
+    ) -> Iterator[tuple[list[ContenderRun], Sequence[Kind]]]:
+        """Yield runs, and which of their cells have just become final."""
+        groups = _groups(runs, int(available_bytes() * MEMORY_SHARE))
+        yield [run for run in runs if not run.running], kinds
+        output_check = OutputCheck(model.open())
         for number, group in enumerate(groups):
             self._measure_limits(model, group)
             check = self._load_and_check_losses if "train" in kinds else self._load_and_check
-            check(model, group, referee)
+            check(model, group, output_check)
             for kind in kinds:
                 self._time(model, group, kind)
-                for entrant in group:
-                    entrant.cells[kind].group = number
+                for run in group:
+                    run.cells[kind].group = number
                 self._measure_limits(model, group)
                 yield group, [kind]
-            for entrant in group:
-                entrant.close()
+            for run in group:
+                run.close()
 
-    def _measure_limits(self, model: BenchModel, group: list[Entrant]) -> None:
+    def _measure_limits(self, model: BenchModel, group: list[ContenderRun]) -> None:
         """Take another reading, and bring the ceilings of the cells timed so far up to date."""
         self._announce(f"{model.name}: measuring the machine's limits")
         for precision, threads in dict.fromkeys((e.peer.precision, e.threads) for e in group):
@@ -144,71 +144,73 @@ class Benchmark:
                     flops=limit.flops,
                 )
             )
-            for entrant in group:
-                if (entrant.peer.precision, entrant.threads) == (precision, threads):
-                    _set_ceilings(entrant, model, limit)
+            for run in group:
+                if (run.peer.precision, run.threads) == (precision, threads):
+                    _set_ceilings(run, model, limit)
 
-    def _load_and_check(self, model: BenchModel, group: list[Entrant], referee: Referee) -> None:
+    def _load_and_check(
+        self, model: BenchModel, group: list[ContenderRun], output_check: OutputCheck
+    ) -> None:
         outputs = {}
-        for entrant in group:
-            self._announce(f"{model.name}: loading {entrant}")
-            if (evidence := entrant.load(referee.tokens)) is not None:
-                outputs[entrant] = evidence
+        for run in group:
+            self._announce(f"{model.name}: loading {run}")
+            if (evidence := run.load(output_check.tokens)) is not None:
+                outputs[run] = evidence
         self._announce(f"{model.name}: checking the outputs")
-        referee.study(outputs.values())
-        for entrant, evidence in outputs.items():
-            for cell in entrant.cells.values():
+        output_check.study(outputs.values())
+        for run, evidence in outputs.items():
+            for cell in run.cells.values():
                 cell.checked = "tokens" if isinstance(evidence, list) else "logits"
-            peer = entrant.peer
-            if objection := referee.objection(evidence, peer.precision, peer.rounds_inputs):
-                entrant.end("failed", objection)
+            peer = run.peer
+            if objection := output_check.objection(evidence, peer.precision, peer.rounds_inputs):
+                run.end("failed", objection)
 
     def _load_and_check_losses(
-        self, model: BenchModel, group: list[Entrant], referee: Referee
+        self, model: BenchModel, group: list[ContenderRun], output_check: OutputCheck
     ) -> None:
-        for entrant in group:
-            self._announce(f"{model.name}: loading {entrant} to train")
-            if (loss := entrant.first_loss()) is not None:
-                entrant.cells["train"].checked = "loss"
-                if objection := referee.loss_objection(loss, entrant.workloads["train"]):
-                    entrant.end("failed", objection)
+        for run in group:
+            self._announce(f"{model.name}: loading {run} to train")
+            if (loss := run.first_loss()) is not None:
+                run.cells["train"].checked = "loss"
+                if objection := output_check.loss_objection(loss, run.workloads["train"]):
+                    run.end("failed", objection)
 
-    def _time(self, model: BenchModel, group: list[Entrant], kind: Kind) -> None:
+    def _time(self, model: BenchModel, group: list[ContenderRun], kind: Kind) -> None:
         self._announce(f"{model.name}: timing {kind}")
-        for entrant in group:
-            if kind in entrant.running:
-                entrant.warm_up(kind)
+        for run in group:
+            if kind in run.running:
+                run.warm_up(kind)
         for repeat in range(self._plan.repeats):
             first = repeat % len(group)  # so that nobody always goes first
-            for entrant in group[first:] + group[:first]:
-                if kind in entrant.running and repeat < entrant.repeats[kind]:
-                    entrant.take_sample(kind)
+            for run in group[first:] + group[:first]:
+                if kind in run.running and repeat < run.repeats[kind]:
+                    run.take_sample(kind)
 
 
-def _set_ceilings(entrant: Entrant, model: BenchModel, limit: Limit) -> None:
-    for kind, cell in entrant.cells.items():
+def _set_ceilings(run: ContenderRun, model: BenchModel, limit: Limit) -> None:
+    for kind, cell in run.cells.items():
         # Prompts and steps are bound by arithmetic, whose peak is measured for float32 alone.
         if cell.samples and (cell.precision == "float32" or kind not in ("prefill", "train")):
-            cell.ceiling_tokens_per_s = limit.ceiling(model.config, entrant.workloads[kind])
+            cell.ceiling_tokens_per_s = limit.ceiling(model.config, run.workloads[kind])
 
 
 def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="harness-bench-")
 
 
-def _groups(entrants: list[Entrant], room: int) -> list[list[Entrant]]:
+def _groups(runs: list[ContenderRun], room: int) -> list[list[ContenderRun]]:
     """Those that fit in memory together. Only they can take turns."""
-    groups: list[list[Entrant]] = []
-    for entrant in entrants:
-        if not entrant.running:
+    groups: list[list[ContenderRun]] = []
+    for run in runs:
+        if not run.running:
             continue
-        if (need := entrant.memory()) > room:
+        if (need := run.memory()) > room:
             sizes = f"needs about {need / 1e9:,.1f} GB, and {room / 1e9:,.1f} GB can be spared"
-            entrant.end("skipped", f"too large for memory: {sizes}")
+            run.end("skipped", f"too large for memory: {sizes}")
             continue
-        fitting = (each for each in groups if need + sum(map(Entrant.memory, each)) <= room)
+        fitting = (each for each in groups if need + sum(map(ContenderRun.memory, each)) <= room)
         if group := next(fitting, None):
-            group.append(entrant)
+            group.append(run)
         else:
-            groups.append([entrant])
+            groups.append([run])
     return groups

@@ -16,11 +16,11 @@ from harness.bench import usage
 from harness.bench.contracts import Peer, Session, Subject, Workload
 from harness.bench.engines import EngineSession
 from harness.bench.models import BenchModel
-from harness.bench.worker import Failure
 from harness.checkpoint import Checkpoint, Config, RowReader
 from harness.conformance import check_backend, check_training
 from harness.contracts import Backend, Options
 from harness.formats.seeded import seeded_checkpoint
+from harness.system.worker import Failure
 
 _session: Session  # this process serves one
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.cores import allowed_cores
+from harness.system.cores import allowed_cores
 
 BUSY = ("user", "nice", "system", "irq", "softirq", "steal")  # steal: taken by other guests
 

@@ -19,8 +19,8 @@ from harness.cli import options
 from harness.cli.output import remark
 from harness.cli.progress import progress_bar
 from harness.contracts import CacheType, TrainingPrecision
-from harness.cores import thread_count
 from harness.errors import UsageError
+from harness.system.cores import thread_count
 
 if TYPE_CHECKING:
     from harness.bench.results import Results

@@ -19,7 +19,7 @@ from harness.errors import HarnessError, UsageError
 from harness.generation.conversation import Conversation
 from harness.generation.stream import TextStream
 from harness.model import Model
-from harness.model_files import ModelFiles
+from harness.sources.model_files import ModelFiles
 from harness.text.chat import MAX_CHAT_LENGTH, ChatTemplate, is_chat_model
 
 PROMPT = "> "

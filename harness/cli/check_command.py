@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from harness.ports.referee import verdicts
-from harness.ports.trials import Verdict
+from harness.ports.check import verdicts
+from harness.ports.invocations import Verdict
 from harness.text.escapes import for_terminal
 
 LAST_LINES, LINE_WIDTH = 3, 200  # how much of a crashed program's output is quoted
@@ -35,7 +35,7 @@ def _report(verdict: Verdict) -> Iterator[str]:
         if failure.cause:
             yield f"    likely cause: {failure.cause}"
         else:
-            output = failure.run.stderr.strip() or failure.run.stdout.strip()
+            output = failure.result.stderr.strip() or failure.result.stdout.strip()
             for line in output.splitlines()[-LAST_LINES:]:
                 yield f"    it said: {line[:LINE_WIDTH]}"
         yield f"    reproduce: {failure.command}"

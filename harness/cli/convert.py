@@ -10,7 +10,7 @@ from harness.cli import options
 from harness.cli.progress import progress_bar
 from harness.conversion import FORMATS, Conversion, format_for
 from harness.errors import TokenizerError
-from harness.model_files import ModelFiles
+from harness.sources.model_files import ModelFiles
 from harness.text.escapes import for_terminal
 
 

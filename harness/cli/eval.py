@@ -19,7 +19,7 @@ from harness.contracts import CacheType
 from harness.errors import UsageError
 from harness.generation.file_tokens import FileTokens
 from harness.generation.scoring import Score, score_window, windows
-from harness.model_files import ModelFiles
+from harness.sources.model_files import ModelFiles
 
 DEFAULT_CONTEXT = 1024
 

@@ -14,9 +14,9 @@ from harness.cli.sampling import sampling_options, sampling_settings
 from harness.contracts import CacheType
 from harness.errors import HarnessError
 from harness.generation.continuation import prompt_ids
-from harness.generation.settings import Settings
+from harness.generation.settings import is_constrained
 from harness.model import BATCH_SIZE, Model
-from harness.model_files import ModelFiles
+from harness.sources.model_files import ModelFiles
 from harness.sources.models import demo_folder
 
 
@@ -122,7 +122,7 @@ def command(
         limits = [limit for limit in (by_steps, settings.get("max_tokens")) if limit is not None]
         settings["max_tokens"] = min(limits, default=None)
     echo = files.tokenizer.decode(ids) if text else ""
-    if Settings.from_keywords(settings).constrained and not as_json:
+    if is_constrained(settings) and not as_json:
         echo = ""  # so that what is printed matches the constraint
 
     with Model(files, backend, threads, cache) as model:

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from harness.cli.options import read_text, together
-from harness.generation.settings import Keywords, Settings
+from harness.generation.settings import SETTINGS, Setting, checked
+from harness.sampling import rules
 from harness.text.escapes import expand_escapes
 
 
@@ -23,50 +24,26 @@ def _file_text(context: click.Context, option: click.Parameter, file: Any) -> st
     return None if file is None else read_text(file)
 
 
-def _option(*names: str, help: str, metavar: str = "X", **details: Any) -> Any:
-    return click.option(*names, help=help, metavar=metavar, **details)
+_FILE: dict[str, Any] = {"type": click.File("rb"), "metavar": "FILE", "callback": _file_text}
+# How options are read, by setting and else by rule. Any other takes one number.
+_READING: dict[object, dict[str, Any]] = {
+    "logit_bias": {"metavar": "ID=X", "multiple": True, "callback": _biases},
+    "stop": {"metavar": "TEXT", "multiple": True},
+    "schema": _FILE,
+    "regex": {"metavar": "PATTERN"},
+    "grammar": _FILE,
+    rules.COUNT: {"type": click.IntRange(min=0), "metavar": "N"},
+    rules.WHOLE: {"type": int, "metavar": "N"},
+}
 
 
-_count: dict[str, Any] = {"type": click.IntRange(min=0), "metavar": "N"}
-_file: dict[str, Any] = {"type": click.File("rb"), "metavar": "FILE", "callback": _file_text}
+def _option(name: str, setting: Setting) -> Any:
+    flags = [flag for flag in (setting.short_flag, "--" + name.replace("_", "-")) if flag]
+    reading = _READING.get(name) or _READING.get(setting.rule, {"type": float, "metavar": "X"})
+    return click.option(*flags, help=setting.help, **reading)
 
-sampling_options = together(
-    _option(
-        "--max-tokens",
-        **_count,
-        help=f"Length in new tokens. [default: {Settings.max_tokens}; a reply has no limit]",
-    ),
-    _option("-t", "--temperature", type=float, help="0 is greedy. [default: 1]"),
-    _option(
-        "-p",
-        "--top-p",
-        type=float,
-        help="Sample among the likeliest tokens that hold this much probability; 1 is off. "
-        f"[default: {Settings.top_p}]",
-    ),
-    _option("--top-k", **_count, help="Sample among this many of the likeliest; 0 is off."),
-    _option("--min-p", type=float, help="Drop tokens under this share of the likeliest's chance."),
-    _option("--repetition-penalty", type=float, help="Above 1 discourages tokens already used."),
-    _option(
-        "--logit-bias",
-        metavar="ID=X",
-        multiple=True,
-        callback=_biases,
-        help="Add X to a token's logit; -inf bans it. May be repeated.",
-    ),
-    _option("--mirostat", type=float, metavar="BITS", help="Hold the mean surprise at this level."),
-    _option("-s", "--seed", type=int, metavar="N", help="Repeat a run. [default: a fresh one]"),
-    _option(
-        "--stop",
-        metavar="TEXT",
-        multiple=True,
-        help=r"End before this text, with \n, \t and \\ expanded. May be repeated.",
-    ),
-    _option("--logprobs", **_count, help="Add log-probabilities to --json, with N alternatives."),
-    _option("--schema", **_file, help="Write JSON that follows this JSON schema."),
-    _option("--regex", metavar="PATTERN", help="Write text that matches this regular expression."),
-    _option("--grammar", **_file, help="Write text that follows this GBNF grammar."),
-)
+
+sampling_options = together(*(_option(name, row) for name, row in SETTINGS.items() if row.help))
 
 
 def sampling_settings(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,9 +51,9 @@ def sampling_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     settings = {
         name: value
         for name, value in values.items()
-        if name in Keywords.__annotations__ and value not in (None, (), {})
+        if name in SETTINGS and value not in (None, (), {})
     }
     if "stop" in settings:
         settings["stop"] = list(map(expand_escapes, settings["stop"]))
-    Settings.from_keywords(settings)  # before the model is downloaded or loaded
+    checked(settings)  # before the model is downloaded or loaded
     return settings

@@ -9,7 +9,7 @@ import click
 
 from harness.cli import options
 from harness.cli.output import print_table
-from harness.model_files import ModelFiles
+from harness.sources.model_files import ModelFiles
 
 
 @click.command("tokenize")

@@ -120,10 +120,10 @@ def command(
     from harness.training.start import open_run
 
     given = {name: value for name, value in flags.items() if value is not None}
-    with join(threads) as team:
-        if team is None:
+    with join(threads) as group:
+        if group is None:
             return
-        with reading_bar() as (reading, done), open_run(given, out, resume, team, reading) as run:
+        with reading_bar() as (reading, done), open_run(given, out, resume, group, reading) as run:
             done()
             with display(run) as observer:
                 ending = train(run, observer, pause_at)

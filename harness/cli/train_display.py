@@ -82,7 +82,7 @@ def display(run: Run) -> Iterator[Display]:
 
 
 def _introduce(run: Run) -> None:
-    settings, config, members = run.settings, run.trainer.config, run.team.members
+    settings, config, ranks = run.settings, run.trainer.config, run.group.ranks
     if settings.dataset is None:
         length = f" for about {settings.minutes:g} minutes" if settings.minutes else ""
         remark(f"No --dataset: training a small model on Python's reference text{length}.")
@@ -94,11 +94,11 @@ def _introduce(run: Run) -> None:
         f"{config.n_parameters:,} parameters, a vocabulary of {config.vocab_size:,}, "
         f"{run.data.train_tokens:,} tokens of text, {run.tokens_per_step:,} a step; "
         f"{settings.optimizer} in {settings.precision} on {run.backend.name}, "
-        f"threads: {' + '.join(str(member.threads(members)) for member in members)}."
+        f"threads: {' + '.join(str(rank.threads(ranks)) for rank in ranks)}."
     )
-    if len(members) > 1:
+    if len(ranks) > 1:
         remark(
-            f"{len(members)} ranks. Each step, {in_words(run.trainer.parameters.nbytes)} of "
+            f"{len(ranks)} ranks. Each step, {in_words(run.trainer.parameters.nbytes)} of "
             "weights go out to each, and as much of gradients come back."
         )
     start = f"Resuming after step {run.progress.step:,}. " if run.progress.step else ""

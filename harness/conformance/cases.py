@@ -8,136 +8,139 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.conformance.causes import Cause
-from harness.conformance.specimens import SPECIMENS
-from harness.conformance.trial import Mismatch, Trial, require_refusal
+from harness.conformance.context import CaseContext, Mismatch, require_refusal
+from harness.conformance.golden_models import GOLDEN_MODELS
 
-PLAIN, OTHER = SPECIMENS["plain"], SPECIMENS["other_text"]  # the same weights, with 24 tokens each
-LONG = SPECIMENS["long_context"]
+PLAIN, OTHER = (
+    GOLDEN_MODELS["plain"],
+    GOLDEN_MODELS["other_text"],
+)  # the same weights, with 24 tokens each
+LONG = GOLDEN_MODELS["long_context"]
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    run: Callable[[Trial], None]
+    run: Callable[[CaseContext], None]
     suspect: Cause  # when it fails, though the cases that it builds on pass
     builds_on: tuple[str, ...] = ()  # besides "plain"
 
 
 def golden(name: str, suspect: Cause, *builds_on: str) -> Case:
-    """A specimen's whole context in one call, judged at every position."""
-    specimen = SPECIMENS[name]
+    """A model's whole context in one call, judged at every position."""
+    model = GOLDEN_MODELS[name]
 
-    def run(trial: Trial) -> None:
-        engine = trial.load(specimen)
-        trial.feed(engine, (engine.new_cache(), specimen, specimen.config.seq_len, "all"))
+    def run(context: CaseContext) -> None:
+        engine = context.load(model)
+        context.feed(engine, (engine.new_cache(), model, model.config.seq_len, "all"))
 
     return Case(name, run, suspect, builds_on)
 
 
-def scripted(run: Callable[[Trial], None], suspect: Cause, *builds_on: str) -> Case:
+def scripted(run: Callable[[CaseContext], None], suspect: Cause, *builds_on: str) -> Case:
     return Case(run.__name__, run, suspect, builds_on)
 
 
-def one_thread(trial: Trial) -> None:
-    engine = trial.load(PLAIN, threads=1)
-    trial.feed(engine, (engine.new_cache(), PLAIN, 24, "all"))
+def one_thread(context: CaseContext) -> None:
+    engine = context.load(PLAIN, threads=1)
+    context.feed(engine, (engine.new_cache(), PLAIN, 24, "all"))
 
 
-def stepwise(trial: Trial) -> None:
-    engine = trial.load(PLAIN)
+def stepwise(context: CaseContext) -> None:
+    engine = context.load(PLAIN)
     cache = engine.new_cache()
     for _ in range(24):
-        trial.feed(engine, (cache, PLAIN, 1, "last"))
+        context.feed(engine, (cache, PLAIN, 1, "last"))
 
 
-def chunked(trial: Trial) -> None:
-    engine = trial.load(PLAIN)
+def chunked(context: CaseContext) -> None:
+    engine = context.load(PLAIN)
     cache = engine.new_cache()
     for count in (2, 5, 1, 13, 3):
-        trial.feed(engine, (cache, PLAIN, count, "all"))
+        context.feed(engine, (cache, PLAIN, count, "all"))
 
 
-def fewer_logits(trial: Trial) -> None:
-    engine = trial.load(PLAIN)
+def fewer_logits(context: CaseContext) -> None:
+    engine = context.load(PLAIN)
     cache = engine.new_cache()
     for count in (7, 1, 4):
-        trial.feed(engine, (cache, PLAIN, count, "none"))
-        trial.feed(engine, (cache, PLAIN, count, "last"))
+        context.feed(engine, (cache, PLAIN, count, "none"))
+        context.feed(engine, (cache, PLAIN, count, "last"))
 
 
-def several_sequences(trial: Trial) -> None:
-    engine = trial.load(PLAIN)
+def several_sequences(context: CaseContext) -> None:
+    engine = context.load(PLAIN)
     a, b, c = engine.new_cache(), engine.new_cache(17), engine.new_cache(9)
-    trial.feed(engine, (a, PLAIN, 9, "all"), (b, OTHER, 4, "all"))
-    trial.feed(engine, (b, OTHER, 6, "none"), (c, OTHER, 5, "last"), (a, PLAIN, 3, "all"))
+    context.feed(engine, (a, PLAIN, 9, "all"), (b, OTHER, 4, "all"))
+    context.feed(engine, (b, OTHER, 6, "none"), (c, OTHER, 5, "last"), (a, PLAIN, 3, "all"))
     for _ in range(4):
-        trial.feed(engine, (c, OTHER, 1, "last"), (a, PLAIN, 1, "last"), (b, OTHER, 1, "last"))
+        context.feed(engine, (c, OTHER, 1, "last"), (a, PLAIN, 1, "last"), (b, OTHER, 1, "last"))
 
 
-def truncated_cache(trial: Trial) -> None:
-    engine = trial.load(PLAIN)
+def truncated_cache(context: CaseContext) -> None:
+    engine = context.load(PLAIN)
     cache = engine.new_cache()
-    trial.feed(engine, (cache, PLAIN, 5, "all"))
+    context.feed(engine, (cache, PLAIN, 5, "all"))
     engine.forward([(cache, OTHER.tokens()[5:], "none")])
     cache.truncate(5)
-    trial.feed(engine, (cache, PLAIN, 1, "all"))
-    trial.feed(engine, (cache, PLAIN, 11, "all"))
+    context.feed(engine, (cache, PLAIN, 1, "all"))
+    context.feed(engine, (cache, PLAIN, 11, "all"))
     cache.truncate(0)
-    trial.feed(engine, (cache, OTHER, 9, "all"))
+    context.feed(engine, (cache, OTHER, 9, "all"))
 
 
-def copied_cache(trial: Trial) -> None:
-    engine = trial.load(PLAIN)
+def copied_cache(context: CaseContext) -> None:
+    engine = context.load(PLAIN)
     cache = engine.new_cache()
-    trial.feed(engine, (cache, PLAIN, 9, "all"))
+    context.feed(engine, (cache, PLAIN, 9, "all"))
     copy = cache.copy()
-    trial.feed(engine, (copy, PLAIN, 6, "all"))
+    context.feed(engine, (copy, PLAIN, 6, "all"))
     engine.forward([(cache, OTHER.tokens()[9:], "none")])  # lands on the copy, if they share
     cache.close()
-    trial.feed(engine, (copy, PLAIN, 9, "all"))
+    context.feed(engine, (copy, PLAIN, 9, "all"))
 
 
-def small_cache(trial: Trial) -> None:
-    engine = trial.load(PLAIN)
+def small_cache(context: CaseContext) -> None:
+    engine = context.load(PLAIN)
     for capacity in (1, 7, 17):
-        trial.feed(engine, (engine.new_cache(capacity), PLAIN, capacity, "all"))
+        context.feed(engine, (engine.new_cache(capacity), PLAIN, capacity, "all"))
 
 
-def full_context(trial: Trial) -> None:
-    engine = trial.load(LONG)
+def full_context(context: CaseContext) -> None:
+    engine = context.load(LONG)
     cache = engine.new_cache()
     for count in (127, 1, 1, 168, 1, 1, 1):
-        trial.feed(engine, (cache, LONG, count, "all"))
+        context.feed(engine, (cache, LONG, count, "all"))
     require_refusal("feeding a full cache", lambda: engine.forward([(cache, [0], "last")]))
 
 
-def two_models(trial: Trial) -> None:
-    specimens = PLAIN, SPECIMENS["own_classifier"]
-    engines = [trial.load(specimen) for specimen in specimens]
+def two_models(context: CaseContext) -> None:
+    models = PLAIN, GOLDEN_MODELS["own_classifier"]
+    engines = [context.load(model) for model in models]
     caches = [engine.new_cache() for engine in engines]
     for _ in range(2):
-        for engine, cache, specimen in zip(engines, caches, specimens, strict=True):
-            trial.feed(engine, (cache, specimen, 4, "all"))
+        for engine, cache, model in zip(engines, caches, models, strict=True):
+            context.feed(engine, (cache, model, 4, "all"))
     engines[1].close()
-    trial.feed(engines[0], (caches[0], PLAIN, 4, "all"))
+    context.feed(engines[0], (caches[0], PLAIN, 4, "all"))
 
 
-def kept_logits(trial: Trial) -> None:
-    engine = trial.load(PLAIN)
-    logits = trial.feed(engine, (engine.new_cache(), PLAIN, 4, "all"))
+def kept_logits(context: CaseContext) -> None:
+    engine = context.load(PLAIN)
+    logits = context.feed(engine, (engine.new_cache(), PLAIN, 4, "all"))
     before = logits.copy()
-    trial.feed(engine, (engine.new_cache(), OTHER, 4, "all"))
+    context.feed(engine, (engine.new_cache(), OTHER, 4, "all"))
     engine.close()
     if not np.array_equal(logits, before):
         raise Mismatch("logits changed after they were returned")
 
 
-def use_after_close(trial: Trial) -> None:
-    engine = trial.load(PLAIN)
+def use_after_close(context: CaseContext) -> None:
+    engine = context.load(PLAIN)
     closed, cache = engine.new_cache(), engine.new_cache()
     closed.close()
     require_refusal("feeding a closed cache", lambda: engine.forward([(closed, [0], "last")]))
-    trial.feed(engine, (cache, PLAIN, 2, "all"))
+    context.feed(engine, (cache, PLAIN, 2, "all"))
     engine.close()
     require_refusal("feeding a closed engine", lambda: engine.forward([(cache, [0], "last")]))
     require_refusal("making a cache on a closed engine", engine.new_cache)

@@ -10,9 +10,9 @@ from pathlib import Path
 from harness import plugins
 from harness.conformance.cases import CASES, QUICK
 from harness.conformance.causes import Cause
+from harness.conformance.context import CaseContext, Mismatch
 from harness.conformance.tolerances import LIMITS
 from harness.conformance.training_cases import BF16_CASE, QUICK_TRAINING, TRAINING_CASES
-from harness.conformance.trial import Mismatch, Trial
 from harness.contracts import Backend
 from harness.errors import BackendError
 
@@ -98,8 +98,8 @@ def make_test(backend: Backend | str) -> Callable[[str], None]:
         if case not in cases_for(chosen):
             pytest.skip(f"{'bf16 ' * chosen.trains}training is not offered")
         try:  # any other exception is left to pytest, which shows its traceback
-            with Trial(chosen) as trial:
-                ALL_CASES[case].run(trial)
+            with CaseContext(chosen) as context:
+                ALL_CASES[case].run(context)
         except Mismatch as mismatch:
             raise pytest.fail.Exception(f"{case}: {mismatch}", pytrace=False) from None
 
@@ -118,8 +118,8 @@ def resolve(backend: Backend | str) -> Backend:
 
 def run_case(backend: Backend, name: str) -> Outcome:
     try:
-        with Trial(backend) as trial:
-            ALL_CASES[name].run(trial)
+        with CaseContext(backend) as context:
+            ALL_CASES[name].run(context)
     except Mismatch as mismatch:
         return Outcome(name, str(mismatch))
     except (Exception, SystemExit) as error:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from harness.contracts import Precision, TrainingPrecision
-from harness.generation.scoring import kl_divergence, log_softmax
+from harness.sampling.probabilities import kl_divergence, log_softmax
 
 Rows = NDArray[np.float32]  # (positions, vocab)
 Measure = Callable[[Rows, Rows], NDArray[np.floating]]  # (expected, actual) -> one error a row
@@ -27,7 +27,7 @@ def _kl(expected: Rows, actual: Rows) -> NDArray[np.floating]:
     return kl_divergence(log_softmax(expected), log_softmax(actual))
 
 
-# Each limit holds at every position. The specimens' logits have a spread of about 1.
+# Each limit holds at every position. The golden logits have a spread of about 1.
 LIMITS: Mapping[Precision, tuple[tuple[str, Measure, float], ...]] = MappingProxyType(
     {
         "float32": (("largest error", _largest, 1e-4),),

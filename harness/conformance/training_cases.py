@@ -8,85 +8,85 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.conformance import lessons
+from harness.conformance import golden_training
 from harness.conformance.cases import Case
 from harness.conformance.causes import Cause
-from harness.conformance.lessons import LESSONS, Lesson, Tensors, sketch
+from harness.conformance.context import CaseContext, Mismatch
+from harness.conformance.golden_training import GOLDEN_TRAININGS, GoldenTraining, Tensors, sketch
 from harness.conformance.tolerances import training_error
-from harness.conformance.trial import Mismatch, Trial
 from harness.trainer import AdamStep, Trainer
 
 
-def loss(trial: Trial) -> None:
-    lesson = LESSONS["gradients"]
-    trainer = trial.trainer(lesson.checkpoint())
-    _compare_losses(lesson, [trainer.loss(*lesson.batch(0))])
+def loss(context: CaseContext) -> None:
+    training = GOLDEN_TRAININGS["gradients"]
+    trainer = context.trainer(training.checkpoint())
+    _compare_losses(training, [trainer.loss(*training.batch(0))])
     _require_no_gradient(trainer, "a loss alone")
 
 
-def gradients(trainer: Trainer, lesson: Lesson) -> None:
-    scales = enumerate(lesson.scales)
-    _compare_losses(lesson, [trainer.backward(*lesson.batch(i), scale) for i, scale in scales])
-    _compare_tensors(lesson, "gradient", trainer.named(trainer.gradients))
+def gradients(trainer: Trainer, training: GoldenTraining) -> None:
+    scales = enumerate(training.scales)
+    _compare_losses(training, [trainer.backward(*training.batch(i), scale) for i, scale in scales])
+    _compare_tensors(training, "gradient", trainer.named(trainer.gradients))
 
 
-def bf16_gradients(trial: Trial) -> None:
+def bf16_gradients(context: CaseContext) -> None:
     for name in "odd_gradients", "long_batch", "accumulation":
-        lesson = replace(LESSONS[name], precision="bf16")
-        gradients(trial.trainer(lesson.checkpoint(), lesson.precision), lesson)
+        training = replace(GOLDEN_TRAININGS[name], precision="bf16")
+        gradients(context.trainer(training.checkpoint(), training.precision), training)
 
 
-def adamw(trainer: Trainer, lesson: Lesson) -> None:
+def adamw(trainer: Trainer, training: GoldenTraining) -> None:
     before = trainer.parameters.copy()
-    for step in range(lesson.steps):
-        for name, values in lesson.given_gradients(step).items():
+    for step in range(training.steps):
+        for name, values in training.given_gradients(step).items():
             trainer.named(trainer.gradients)[name][:] = values
             if error := training_error(np.linalg.norm(values), trainer.gradient_norm(name)):
                 raise Mismatch(f"wrong gradient norm of {name}: {error}")
         _clip_and_update(trainer, step + 1)
         _require_no_gradient(trainer, "an update")
-    _compare_tensors(lesson, "first moment", trainer.named(trainer.first_moments))
-    _compare_tensors(lesson, "second moment", trainer.named(trainer.second_moments))
-    _compare_tensors(lesson, "movement", trainer.named(trainer.parameters - before))
+    _compare_tensors(training, "first moment", trainer.named(trainer.first_moments))
+    _compare_tensors(training, "second moment", trainer.named(trainer.second_moments))
+    _compare_tensors(training, "movement", trainer.named(trainer.parameters - before))
 
 
-def training_run(trainer: Trainer, lesson: Lesson) -> None:
+def training_run(trainer: Trainer, training: GoldenTraining) -> None:
     before, losses = trainer.parameters.copy(), []
-    for step in range(lesson.steps):
-        losses.append(trainer.backward(*lesson.batch(step)))
+    for step in range(training.steps):
+        losses.append(trainer.backward(*training.batch(step)))
         _clip_and_update(trainer, step + 1)
-    _compare_losses(lesson, losses)
-    _compare_tensors(lesson, "movement", trainer.named(trainer.parameters - before))
+    _compare_losses(training, losses)
+    _compare_tensors(training, "movement", trainer.named(trainer.parameters - before))
 
 
 def _clip_and_update(trainer: Trainer, count: int) -> None:
-    beta1, beta2 = lessons.BETAS
+    beta1, beta2 = golden_training.BETAS
     norm = math.hypot(*map(trainer.gradient_norm, trainer.spans))
     step = AdamStep(
-        rate=lessons.RATE / (1 - beta1**count),
+        rate=golden_training.RATE / (1 - beta1**count),
         beta1=beta1,
         beta2=beta2,
         second_scale=1 / (1 - beta2**count),
-        epsilon=lessons.EPSILON,
-        keep=1 - lessons.RATE * lessons.DECAY,
-        gradient_scale=lessons.MAX_NORM / max(norm, lessons.MAX_NORM),
+        epsilon=golden_training.EPSILON,
+        keep=1 - golden_training.RATE * golden_training.DECAY,
+        gradient_scale=golden_training.MAX_NORM / max(norm, golden_training.MAX_NORM),
     )
     for name in trainer.spans:
         trainer.update(name, step)
 
 
-def _compare_losses(lesson: Lesson, losses: list[float]) -> None:
-    for index, (expected, actual) in enumerate(zip(lesson.golden("loss"), losses, strict=True)):
-        if error := training_error(expected, actual, lesson.precision):
+def _compare_losses(training: GoldenTraining, losses: list[float]) -> None:
+    for index, (expected, actual) in enumerate(zip(training.golden("loss"), losses, strict=True)):
+        if error := training_error(expected, actual, training.precision):
             raise Mismatch(f"wrong loss on batch {index}: {error}")
 
 
-def _compare_tensors(lesson: Lesson, quantity: str, tensors: Tensors) -> None:
-    golden, wrong = lesson.golden(quantity), []
+def _compare_tensors(training: GoldenTraining, quantity: str, tensors: Tensors) -> None:
+    golden, wrong = training.golden(quantity), []
     for name, values in tensors.items():
         actual = sketch(values)
         expected, golden = np.split(golden, [len(actual)])
-        if error := training_error(expected, actual, lesson.precision):
+        if error := training_error(expected, actual, training.precision):
             wrong.append(f"{name}: {error}")
     if wrong:  # a backward pass meets the last tensor first, so that one is nearest the fault
         count = f"{len(wrong)} of {len(tensors)} tensors"
@@ -100,10 +100,10 @@ def _require_no_gradient(trainer: Trainer, action: str) -> None:
 
 
 def _case(
-    name: str, script: Callable[[Trainer, Lesson], None], suspect: Cause, *builds_on: str
+    name: str, script: Callable[[Trainer, GoldenTraining], None], suspect: Cause, *builds_on: str
 ) -> Case:
-    def run(trial: Trial) -> None:
-        script(trial.trainer(LESSONS[name].checkpoint()), LESSONS[name])
+    def run(context: CaseContext) -> None:
+        script(context.trainer(GOLDEN_TRAININGS[name].checkpoint()), GOLDEN_TRAININGS[name])
 
     return Case(name, run, suspect, builds_on)
 

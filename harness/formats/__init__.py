@@ -6,9 +6,9 @@ from pathlib import Path
 
 from harness.checkpoint import Checkpoint
 from harness.errors import CheckpointError
+from harness.files.gguf_header import is_gguf
 from harness.formats import gguf_reader, huggingface, llama2c, notorch, signatures
 from harness.formats.weights_file import WeightsFile
-from harness.gguf_header import is_gguf
 
 __all__ = ["read_checkpoint"]
 

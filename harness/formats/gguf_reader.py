@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from harness import rope
 from harness.checkpoint import Checkpoint, Config, DType, Tensor
 from harness.errors import CheckpointError
+from harness.files.gguf_header import Entry, Header, read_header
 from harness.formats import gguf_names
 from harness.formats.huggingface_config import OTHER_RUNNER, positive
 from harness.formats.weights_file import FETCH_AGAIN, WeightsFile
-from harness.gguf_header import Entry, Header, read_header
 
 # By ggml's numbers. These types are read without the gguf library, which is slow to import.
 _FLOATS: dict[int, tuple[DType, str]] = {

@@ -13,9 +13,9 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from harness import rope
-from harness.atomic import atomic_write
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.errors import CheckpointError, UsageError
+from harness.files.atomic import atomic_write
 from harness.formats import gguf_names
 from harness.text.exporting import gguf_settings
 from harness.text.merging import MergingTokenizer

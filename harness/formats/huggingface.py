@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Tensor
 from harness.errors import CheckpointError
+from harness.files.reading import read_json
 from harness.formats.huggingface_config import OTHER_RUNNER, read_config
 from harness.formats.safetensors_file import read_tensors
 from harness.formats.signatures import PICKLE_REMEDY, is_pickle_name
-from harness.reading import read_json
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"

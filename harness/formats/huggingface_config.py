@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.checkpoint import LIMITS, Config
 from harness.errors import CheckpointError
-from harness.reading import read_json
+from harness.files.reading import read_json
 from harness.rope import LinearScaling, Llama3Scaling, RopeScaling
 
 # Config's field: its key in config.json.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from harness.atomic import atomic_write
 from harness.checkpoint import Checkpoint, Tensor
 from harness.errors import TokenizerError
+from harness.files.atomic import atomic_write
 from harness.formats.huggingface import CONFIG, ROTATED, WEIGHTS, interleave_rows, stored_name
 from harness.formats.huggingface_config import config_settings
 from harness.formats.safetensors_file import write_tensors

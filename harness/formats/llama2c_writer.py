@@ -8,9 +8,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from harness.atomic import atomic_write
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.errors import CheckpointError, UsageError
+from harness.files.atomic import atomic_write
 from harness.formats.int8 import quantise
 from harness.formats.llama2c import HEADER_V0, HEADER_V1, MAGIC, ROPE_TABLES, SHAPE_FIELDS, layout
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.errors import CheckpointError
+from harness.files.reading import read_text, starts_with
 from harness.formats.weights_file import WeightsFile
-from harness.reading import read_text, starts_with
 
 MAGIC = b"ROTN"
 NORM_EPS = 1e-6  # what its engine computes with, though its configuration says 1e-5

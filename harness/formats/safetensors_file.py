@@ -12,11 +12,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.atomic import atomic_write
 from harness.checkpoint import DType, Tensor
 from harness.errors import CheckpointError
+from harness.files.atomic import atomic_write
+from harness.files.reading import read_start
 from harness.formats.weights_file import FETCH_AGAIN, WeightsFile
-from harness.reading import read_start
 
 # The file's name for a type: ours, and NumPy's for the stored bits.
 DTYPES: dict[str, tuple[DType, str]] = {

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from harness.errors import CheckpointError
+from harness.files.reading import read_start
 from harness.formats.weights_file import WeightsFile
-from harness.reading import read_start
 
 PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl")
 PICKLE_REMEDY = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Sequence
 
@@ -10,32 +9,25 @@ import numpy as np
 
 from harness import samplers
 from harness.errors import UsageError
-from harness.generation.sampling import COLDEST, Logits, likeliest, sample
-from harness.generation.settings import Settings
-from harness.generation.xorshift import Xorshift
+from harness.generation.settings import DRAWN, GenerationSettings, sampler_steps
+from harness.sampling.drawing import COLDEST, likeliest, sample
+from harness.sampling.probabilities import Logits, Transform
+from harness.sampling.xorshift import Xorshift
 
 
 class Chooser:
     """One text's samplers. ``first`` runs before the others, so that they see only its tokens."""
 
-    def __init__(self, settings: Settings, first: samplers.Sampler | None = None) -> None:
-        steps: list[samplers.Transform] = [first] if first else []
-        if settings.logit_bias:
-            steps.append(samplers.LogitBias(settings.logit_bias))
-        if settings.repetition_penalty != 1:
-            steps.append(samplers.RepetitionPenalty(settings.repetition_penalty))
-        if settings.samplers:
-            steps.append(copy.deepcopy(samplers.Chain(*settings.samplers)))
-        if settings.top_k:
-            steps.append(samplers.TopK(settings.top_k))  # the same before a temperature as after
-        # The draw applies the temperature and top-p quickly, unless other steps must follow them.
-        self._draw = settings.temperature, settings.top_p
-        if settings.temperature >= COLDEST and (settings.min_p or settings.mirostat is not None):
-            steps += [samplers.Temperature(settings.temperature), samplers.TopP(settings.top_p)]
-            steps.append(samplers.MinP(settings.min_p))
-            if settings.mirostat is not None:
-                steps.append(samplers.Mirostat(settings.mirostat))
+    def __init__(self, settings: GenerationSettings, first: samplers.Sampler | None = None) -> None:
+        rows = sampler_steps(settings)
+        drawn_from = [name for name, _, _ in rows].index(DRAWN[0])
+        self._draw = settings["temperature"], settings["top_p"]
+        if settings["temperature"] < COLDEST or len(rows) == drawn_from + len(DRAWN):
+            del rows[drawn_from:]  # nothing that follows could change the draw
+        else:
             self._draw = 1.0, 1.0
+        steps: list[Transform] = [first] if first else []
+        steps += [getattr(samplers, sampler)(value) for _, sampler, value in rows]
         self._chain = samplers.Chain(*steps)
         self._chain.reset()
 

@@ -12,9 +12,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from harness.errors import UsageError
-from harness.generation.sampling import Logits
-from harness.generation.settings import Settings
+from harness.generation.settings import GenerationSettings
 from harness.samplers import Sampler
+from harness.sampling.probabilities import Logits
 from harness.text.tokenizer import Tokenizer
 
 SPECIAL = b"\xff"  # llguidance's prefix for a token that is not text
@@ -23,7 +23,7 @@ SPECIAL = b"\xff"  # llguidance's prefix for a token that is not text
 class Constraint(Sampler):
     """Rules out the tokens that would break the pattern, and stop tokens until it is matched."""
 
-    def __init__(self, settings: Settings, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(self, settings: GenerationSettings, tokenizer: Tokenizer, vocab_size: int) -> None:
         if tokenizer not in _vocabularies:
             _vocabularies[tokenizer] = _Vocabulary(tokenizer, vocab_size).for_llguidance()
         self._tokenizer = tokenizer
@@ -58,15 +58,15 @@ class Constraint(Sampler):
             raise UsageError(f"{problem}: {cause:.500}")
 
 
-def _grammar(settings: Settings) -> tuple[str, str]:
+def _grammar(settings: GenerationSettings) -> tuple[str, str]:
     """What the user gave, by name and in llguidance's form."""
-    name = "regex" if settings.regex else "grammar" if settings.grammar else "schema"
+    name = "regex" if settings["regex"] else "grammar" if settings["grammar"] else "schema"
     try:
-        if settings.regex:
-            return name, LLMatcher.grammar_from_regex(settings.regex)
-        if settings.grammar:
-            return name, LLMatcher.grammar_from_lark(gbnf_to_lark(settings.grammar))
-        schema = settings.schema
+        if settings["regex"]:
+            return name, LLMatcher.grammar_from_regex(settings["regex"])
+        if settings["grammar"]:
+            return name, LLMatcher.grammar_from_lark(gbnf_to_lark(settings["grammar"]))
+        schema = settings["schema"]
         # With free whitespace, even a bounded schema could go on for ever.
         return name, LLMatcher.grammar_from_json_schema(
             schema if isinstance(schema, str) else json.dumps(dict(schema or {})),

@@ -12,9 +12,10 @@ import numpy as np
 from harness.checkpoint import Config
 from harness.errors import UsageError
 from harness.generation.feeding import require_fit
-from harness.generation.sampling import Logits, sample
-from harness.generation.settings import Settings
-from harness.generation.xorshift import Xorshift
+from harness.generation.settings import DRAWN, GenerationSettings, is_constrained, sampler_steps
+from harness.sampling.drawing import sample
+from harness.sampling.probabilities import Logits, log_softmax
+from harness.sampling.xorshift import Xorshift
 from harness.text.stream import StreamDecoder
 from harness.text.tokenizer import Tokenizer
 
@@ -65,7 +66,7 @@ class Continuation:
     def __init__(
         self,
         prompt: Prompt,
-        settings: Settings,
+        settings: GenerationSettings,  # checked
         tokenizer: Tokenizer,
         config: Config,
         *,
@@ -73,11 +74,11 @@ class Continuation:
         capacity: int | None = None,  # of its cache, if that is less than the context
     ) -> None:
         self.prompt = prompt_ids(prompt, tokenizer, config)
-        seed = settings.seed
+        seed = settings["seed"]
         self.seed = int.from_bytes(os.urandom(4)) >> 1 if seed is None else int(seed)
         self.tokens: list[int] = []  # new ones, without the stop token
         self.pieces: list[str] = []
-        self.logprobs: list[Logprob] | None = None if settings.logprobs is None else []
+        self.logprobs: list[Logprob] | None = None if settings["logprobs"] is None else []
         self.finish_reason: FinishReason | None = None
 
         self._context = capacity or config.seq_len
@@ -88,15 +89,16 @@ class Continuation:
                 f"The prompt is {len(self.prompt):,} tokens long, but the sequence holds "
                 f"{self._context:,}. Open a larger one."
             )
-        most = settings.max_tokens
-        self._limit = most if settings.slide or (most is not None and most <= room) else room
+        most = settings["max_tokens"]
+        self._limit = most if settings["slide"] or (most is not None and most <= room) else room
         self._at_limit: FinishReason = "length" if self._limit == most else "context"
-        self._settings = settings
+        self._settings, self._constrained = settings, is_constrained(settings)
+        self._temperature, self._top_p = settings["temperature"], settings["top_p"]
         self._bos_id, self._stop_ids = tokenizer.bos_id, tokenizer.stop_ids
         self._random = Xorshift(self.seed)
         # A constraint governs every byte of the text, so there no leading space is dropped.
-        self._decoder = StreamDecoder(tokenizer, at_start=not settings.constrained)
-        if not (settings.constrained or reply):
+        self._decoder = StreamDecoder(tokenizer, at_start=not self._constrained)
+        if not (self._constrained or reply):
             for token in self.prompt:
                 self._decoder.push(token)
         self._prepare_extras(tokenizer, config)
@@ -109,19 +111,19 @@ class Continuation:
         self._constraint: Constraint | None = None
         self._chooser: Chooser | None = None
         self._stops: StopStrings | None = None
-        if settings.constrained:
+        if self._constrained:
             from harness.generation import constraint
 
             self._constraint = constraint.Constraint(settings, tokenizer, config.vocab_size)
-        if settings.constrained or settings.has_samplers:
+        if self._constrained or any(name not in DRAWN for name, _, _ in sampler_steps(settings)):
             from harness.generation import choosing
 
             self._chooser = choosing.Chooser(settings, self._constraint)
-            config.token_ids(settings.logit_bias or ())
-        if settings.stop:
+            config.token_ids(settings["logit_bias"] or ())
+        if settings["stop"]:
             from harness.generation import stops
 
-            self._stops = stops.StopStrings(settings.stop)
+            self._stops = stops.StopStrings(settings["stop"])
 
     @property
     def positions(self) -> int:
@@ -138,7 +140,7 @@ class Continuation:
     def advance(self, logits: Logits) -> str:
         """Choose the next token, and return the text that it completes."""
         if self._chooser is None:
-            token = sample(logits, self._settings.temperature, self._settings.top_p, self._random)
+            token = sample(logits, self._temperature, self._top_p, self._random)
         else:
             token = self._chooser.choose(logits, self.prompt + self.tokens, self._random)
         piece = ""
@@ -148,7 +150,7 @@ class Continuation:
             self.tokens.append(token)
             piece = self._decoder.push(token)
             if self.logprobs is not None:
-                self.logprobs.append(_logprob(logits, token, self._settings.logprobs or 0))
+                self.logprobs.append(_logprob(logits, token, self._settings["logprobs"] or 0))
             if self._constraint and self._constraint.complete:
                 self.finish_reason = "stop"
             elif len(self.tokens) == self._limit:
@@ -184,8 +186,7 @@ class Continuation:
 
 
 def _logprob(logits: Logits, token: int, n_top: int) -> Logprob:
-    values = logits.astype(np.float64) - logits.max()
-    values -= np.log(np.exp(values).sum())
+    values = log_softmax(logits)
     n_top = min(int(n_top), len(values))
     best = np.argpartition(values, -n_top)[-n_top:].tolist() if n_top else []
     top = [(each, float(values[each])) for each in sorted(best, key=lambda at: (-values[at], at))]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from harness.contracts import Engine
 from harness.errors import BackendError
 from harness.generation.feeding import feed_in_chunks
+from harness.sampling.probabilities import kl_divergence, log_softmax
 
 BLOCK_VALUES = 1 << 17  # logits that are widened to float64 at a time
 
@@ -25,18 +26,6 @@ class Score:
     reference_loss: float = 0.0
     kl: float = 0.0
     agreements: int = 0
-
-
-def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
-
-
-def kl_divergence(
-    reference: NDArray[np.float64], other: NDArray[np.float64]
-) -> NDArray[np.float64]:
-    """KL(reference || other) for each row of log-probabilities."""
-    return np.asarray((np.exp(reference) * (reference - other)).sum(axis=1))
 
 
 def windows(tokens: Iterable[int], context: int, bos: int | None) -> Iterator[list[int]]:

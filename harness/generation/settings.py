@@ -1,123 +1,158 @@
-"""How to generate: the keywords that every generating call takes, and their checking."""
+"""How to generate: the one table of keywords, with their defaults, rules, flags and samplers."""
 
-from __future__ import annotations
-
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, TypedDict, cast, get_args
 
 from harness.errors import UsageError
-
-if TYPE_CHECKING:
-    from harness.samplers import Transform
-
-
-class Keywords(TypedDict, total=False):
-    """The fields of Settings, for type checkers."""
-
-    max_tokens: int | None
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    logit_bias: Mapping[int, float] | None
-    mirostat: float | None
-    samplers: Sequence[Transform]
-    seed: int | None
-    stop: str | Sequence[str] | None
-    logprobs: int | None
-    schema: Mapping[str, Any] | str | None
-    regex: str | None
-    grammar: str | None
-    slide: bool
+from harness.sampling import rules
+from harness.sampling.probabilities import Transform
+from harness.sampling.rules import Rule
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    max_tokens: int | None = 256  # new tokens; None means no limit but the context
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
-    top_p: float = 0.9  # off unless strictly between 0 and 1
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] | None = None
-    mirostat: float | None = None  # the target surprise, in bits
-    samplers: Sequence[Transform] = ()
-    seed: int | None = None  # None draws a fresh one
-    stop: str | Sequence[str] | None = None
-    logprobs: int | None = None  # how many alternatives to report beside each token
-    schema: Mapping[str, Any] | str | None = None
-    regex: str | None = None
-    grammar: str | None = None  # GBNF
-    slide: bool = False
-
-    @classmethod
-    def from_keywords(cls, keywords: Mapping[str, Any], reply: bool = False) -> Settings:
-        """Checked settings. A chat ``reply`` has no length limit unless it is given one."""
-        for name in keywords:
-            if name not in _RULES:
-                raise UsageError(f"There is no setting {name!r}. Choose from {', '.join(_RULES)}.")
-        defaults: dict[str, Any] = {"max_tokens": None} if reply else {}
-        if keywords.get("mirostat") is not None or keywords.get("samplers"):
-            defaults["top_p"] = 1.0  # these bring their own truncation
-        return cls(**{**defaults, **keywords})
-
-    def __post_init__(self) -> None:
-        for name, (expected, holds) in _RULES.items():
-            value = getattr(self, name)
-            optional = name == "max_tokens" or getattr(Settings, name) is None
-            if not ((optional and value is None) or holds(value)):
-                raise UsageError(f"{name} must be {expected}, not {value!r:.80}.")
-        if sum(each is not None for each in (self.schema, self.regex, self.grammar)) > 1:
-            raise UsageError("Give only one of schema, regex and grammar.")
-        if self.constrained and self.stop:
-            raise UsageError("A stop string would cut constrained output short. Leave it out.")
-
-    @property
-    def has_samplers(self) -> bool:
-        """Whether more than the temperature and top-p shapes the choice of a token."""
-        filters = self.top_k or self.min_p or self.mirostat is not None
-        return bool(filters or self.repetition_penalty != 1 or self.logit_bias or self.samplers)
-
-    @property
-    def constrained(self) -> bool:
-        return (self.schema, self.regex, self.grammar) != (None, None, None)
+class Setting(NamedTuple):
+    default: Any
+    rule: Rule
+    help: str | None = None  # of its option in `run` and `chat`, if they share one
+    short_flag: str | None = None
+    sampler: str | None = None  # the name in harness.samplers that makes its step from its value
 
 
-def _count(value: Any) -> bool:
-    return isinstance(value, Integral) and int(value) >= 0
-
-
-def _number(low: float, high: float) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, Real) and low <= float(value) <= high
-
-
-def _list_of(value: Any, holds: Callable[[Any], bool]) -> bool:
-    return isinstance(value, list | tuple) and all(map(holds, value))
-
-
-def _text(value: Any) -> bool:
+def _is_text(value: Any) -> bool:
     return isinstance(value, str) and value != ""
 
 
-_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "max_tokens": ("a whole number from 0 up", _count),
-    "temperature": ("0 or more", _number(0, 1e30)),
-    "top_k": ("a whole number from 0 up", _count),
-    "top_p": ("a number from 0 to 1", _number(-math.inf, math.inf)),
-    "min_p": ("a number from 0 to 1", _number(0, 1)),
-    "repetition_penalty": ("a number from 0.001 to 1,000", _number(1e-3, 1e3)),
-    "logit_bias": ("a dict from token ids to numbers", lambda value: isinstance(value, Mapping)),
-    "mirostat": ("a surprise from 0 to 100 bits", _number(0, 100)),
-    "samplers": ("a list of samplers or functions", lambda value: _list_of(value, callable)),
-    "seed": ("a whole number", lambda value: isinstance(value, Integral)),
-    "stop": ("one or more non-empty strings", lambda value: _text(value) or _list_of(value, _text)),
-    "logprobs": ("a whole number from 0 up", _count),
-    "schema": ("a JSON schema, as a dict or text", lambda value: isinstance(value, Mapping | str)),
-    "regex": ("non-empty text", _text),
-    "grammar": ("non-empty text", _text),
-    "slide": ("True or False", lambda value: isinstance(value, bool)),
+def _is_list_of(value: Any, holds: Any) -> bool:
+    return isinstance(value, list | tuple) and all(map(holds, value))
+
+
+_TEXT = Rule("non-empty text", _is_text)
+_TEXTS = Rule("one or more non-empty strings", lambda it: _is_text(it) or _is_list_of(it, _is_text))
+_BIASES = Rule("a dict from token ids to numbers", lambda it: isinstance(it, Mapping))
+_STEPS = Rule("a list of samplers or functions", lambda it: _is_list_of(it, callable))
+_SCHEMA = Rule("a JSON schema, as a dict or text", lambda it: isinstance(it, Mapping | str))
+_SWITCH = Rule("True or False", lambda it: isinstance(it, bool))
+
+
+class GenerationSettings(TypedDict, total=False):
+    """Samplers run in the order of their rows. ``checked`` fills in every key."""
+
+    max_tokens: Annotated[
+        int | None,
+        Setting(256, rules.COUNT, "Length in new tokens. [default: 256; a reply has no limit]"),
+    ]
+    logit_bias: Annotated[
+        Mapping[int, float] | None,
+        Setting(
+            None,
+            _BIASES,
+            "Add X to a token's logit; -inf bans it. May be repeated.",
+            sampler="LogitBias",
+        ),
+    ]
+    repetition_penalty: Annotated[
+        float,
+        Setting(
+            1.0,
+            rules.PENALTY,
+            "Above 1 discourages tokens already used.",
+            sampler="RepetitionPenalty",
+        ),
+    ]
+    samplers: Annotated[Sequence[Transform], Setting((), _STEPS, sampler="copied_chain")]
+    top_k: Annotated[
+        int,
+        Setting(
+            0, rules.COUNT, "Sample among this many of the likeliest; 0 is off.", sampler="TopK"
+        ),
+    ]
+    temperature: Annotated[
+        float, Setting(1.0, rules.TEMPERATURE, "0 is greedy. [default: 1]", "-t", "Temperature")
+    ]
+    top_p: Annotated[
+        float,
+        Setting(
+            0.9,
+            rules.TOP_P,
+            "Sample among the likeliest tokens that hold this much probability; 1 is off. "
+            "[default: 0.9]",
+            "-p",
+            "TopP",
+        ),
+    ]
+    min_p: Annotated[
+        float,
+        Setting(
+            0.0,
+            rules.SHARE,
+            "Drop tokens under this share of the likeliest's chance.",
+            sampler="MinP",
+        ),
+    ]
+    mirostat: Annotated[
+        float | None,
+        Setting(None, rules.SURPRISE, "Hold the mean surprise at X bits.", sampler="Mirostat"),
+    ]
+    seed: Annotated[
+        int | None, Setting(None, rules.WHOLE, "Repeat a run. [default: a fresh one]", "-s")
+    ]
+    stop: Annotated[
+        str | Sequence[str] | None,
+        Setting(
+            None, _TEXTS, r"End before this text, with \n, \t and \\ expanded. May be repeated."
+        ),
+    ]
+    logprobs: Annotated[
+        int | None,
+        Setting(None, rules.COUNT, "Add log-probabilities to --json, with N alternatives."),
+    ]
+    schema: Annotated[
+        Mapping[str, Any] | str | None,
+        Setting(None, _SCHEMA, "Write JSON that follows this JSON schema."),
+    ]
+    regex: Annotated[
+        str | None, Setting(None, _TEXT, "Write text that matches this regular expression.")
+    ]
+    grammar: Annotated[
+        str | None, Setting(None, _TEXT, "Write text that follows this GBNF grammar.")
+    ]
+    slide: Annotated[bool, Setting(False, _SWITCH)]
+
+
+SETTINGS: dict[str, Setting] = {
+    name: get_args(row)[1] for name, row in GenerationSettings.__annotations__.items()
 }
+CONSTRAINTS = ("schema", "regex", "grammar")
+DRAWN = ("temperature", "top_p")  # the draw applies these itself, faster than their samplers
+
+
+def checked(keywords: Mapping[str, Any], reply: bool = False) -> GenerationSettings:
+    """Every setting, checked. A chat ``reply`` has no length limit unless it is given one."""
+    for name, value in keywords.items():
+        if name not in SETTINGS:
+            raise UsageError(f"There is no setting {name!r}. Choose from {', '.join(SETTINGS)}.")
+        if value is not None or (name != "max_tokens" and SETTINGS[name].default is not None):
+            SETTINGS[name].rule.require(name, value)
+    defaults = {name: setting.default for name, setting in SETTINGS.items()}
+    if reply:
+        defaults["max_tokens"] = None
+    if keywords.get("mirostat") is not None or keywords.get("samplers"):
+        defaults["top_p"] = 1.0  # these bring their own truncation
+    if sum(keywords.get(name) is not None for name in CONSTRAINTS) > 1:
+        raise UsageError("Give only one of schema, regex and grammar.")
+    if is_constrained(keywords) and keywords.get("stop"):
+        raise UsageError("A stop string would cut constrained output short. Leave it out.")
+    return cast(GenerationSettings, defaults | dict(keywords))
+
+
+def is_constrained(settings: Mapping[str, Any]) -> bool:
+    return any(settings.get(name) is not None for name in CONSTRAINTS)
+
+
+def sampler_steps(settings: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
+    """The setting, sampler and value of each step that is in force, DRAWN among them, in order."""
+    return [
+        (name, setting.sampler, value)
+        for name, setting in SETTINGS.items()
+        if setting.sampler and ((value := settings[name]) != setting.default or name in DRAWN)
+        if not (isinstance(value, Mapping | Sequence) and not value)
+    ]

@@ -1,34 +1,37 @@
-"""The decode loop for one sequence."""
+"""One text, piece by piece: a Scheduler's client with a single request."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from harness.contracts import Engine
 from harness.errors import UsageError
+from harness.generation.cached_tokens import CachedTokens
 from harness.generation.continuation import Continuation, FinishReason, Logprob
-from harness.generation.history import History
+from harness.generation.scheduler import Scheduler
 
 
 @dataclass
 class _Clock:
-    passes: int = 0
-    seconds: float = 0.0
+    """Times of the first token and the latest."""
+
+    tokens: int = 0
+    first: float = 0.0
+    latest: float = 0.0
 
 
 class TextStream(Iterator[str]):
     """New text, made as it is iterated over. The properties describe what has been made so far."""
 
     def __init__(
-        self, engine: Engine, continuation: Continuation, history: History | None = None
+        self, engine: Engine, continuation: Continuation, cached: CachedTokens | None = None
     ) -> None:
         self._continuation = continuation
         self._clock = _Clock()
         # The generator does not refer to self, so dropping a stream frees its cache at once.
-        self._pieces = _decode(engine, continuation, history, self._clock)
+        self._pieces = _pieces(engine, continuation, cached, self._clock)
 
     def __next__(self) -> str:
         return next(self._pieces)
@@ -69,33 +72,30 @@ class TextStream(Iterator[str]):
     @property
     def tokens_per_s(self) -> float | None:
         """Speed since the prompt was read, the consumer's time included; None before two tokens."""
-        return self._clock.passes / self._clock.seconds if self._clock.passes else None
+        clock = self._clock
+        return (clock.tokens - 1) / (clock.latest - clock.first) if clock.tokens > 1 else None
 
 
-def _decode(
-    engine: Engine, continuation: Continuation, history: History | None, clock: _Clock
+def _pieces(
+    engine: Engine, continuation: Continuation, cached: CachedTokens | None, clock: _Clock
 ) -> Generator[str, None, None]:
-    if continuation.finish_reason:
-        return
-    with ExitStack() as stack:
-        if history is None:
-            history = History(engine, stack.enter_context(engine.new_cache(continuation.positions)))
-        piece = continuation.advance(history.feed(history.seek(continuation.prompt)))
-        cache, held, edits = history.cache, history.tokens, history.edits
-        capacity, start = cache.capacity, time.perf_counter()
-        while True:
-            if piece:
-                yield piece
-            if continuation.finish_reason:
-                return
-            if history.edits != edits:
-                raise UsageError("The sequence has changed since this stream began. Start another.")
-            if len(held) < capacity:  # History.feed, without the calls that one token can spare
-                held += (last := continuation.tokens[-1:])
-                logits = engine.forward([(cache, last, "last")])[0]
-            else:
-                logits = history.feed(history.seek(continuation.recent()))
-                edits = history.edits
-            piece = continuation.advance(logits)
-            clock.passes += 1
-            clock.seconds = time.perf_counter() - start
+    scheduler = Scheduler(engine)
+    request = scheduler.submit(continuation, cached)
+    try:
+        while not request.finished:
+            for _, piece in scheduler.step():
+                if request.error:
+                    raise request.error
+                clock.latest = time.perf_counter()
+                if not clock.tokens:
+                    clock.first = clock.latest
+                clock.tokens += 1
+                if piece:
+                    edits = request.cached.edits
+                    yield piece
+                    if request.cached.edits != edits and not request.finished:
+                        raise UsageError(
+                            "The sequence has changed since this stream began. Start another."
+                        )
+    finally:
+        scheduler.cancel(request)

@@ -18,9 +18,9 @@ import numpy as np
 
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.formats.seeded import seeded_checkpoint
+from harness.ports.invocations import Candidate, Invocation, Verdict
 from harness.ports.labels import BOS, FIRST_PIECE, find_tokens, labelled_vocabulary, spell
-from harness.ports.program import Request
-from harness.ports.trials import Candidate, Trial, Verdict
+from harness.ports.program import Arguments
 from harness.text.tokenizer import SPACE_MARK
 
 RECORDED = Path(__file__).with_name("recorded.json")
@@ -149,14 +149,14 @@ def check_maths(candidate: Candidate) -> Verdict:
             # A prompt has two right texts: with the tokenizer's leading space, and without.
             seed, texts = recorded[case.name]["seed"], recorded[case.name]["tokens"]
             steps = case.length + SPARE_STEPS + (len(case.prompt) + 1 if case.prompt else 0)
-            trial = Trial(
+            invocation = Invocation(
                 case.name,
                 case.checkpoint(seed),
                 labelled_vocabulary(case.config.vocab_size, PIECES),
-                Request(steps, prompt=case.prompt),
+                Arguments(steps, prompt=case.prompt),
                 spell(texts[0]),
             )
-            candidate.attempt(trial, partial(_judge, case, texts), verdict)
+            candidate.attempt(invocation, partial(_judge, case, texts), verdict)
     if skipped := len(CASES) - len(verdict.passed) - len(verdict.failures):
         verdict.notes.append(f"{skipped} of {len(CASES)} cases wait for the failures to be fixed.")
     return verdict

@@ -9,18 +9,18 @@ import signal
 import subprocess
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.system.processes import describe_exit, signal_group
 
 OUTPUT_LIMIT = 1 << 20  # bytes, stdout and stderr together
 POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Request:
+class Arguments:
     """What to generate. A flag whose field is None is left out: not every port has them all."""
 
     steps: int
@@ -29,7 +29,7 @@ class Request:
     seed: int | None = None
     prompt: str | None = None
 
-    def arguments(self, model: Path, tokenizer: Path) -> list[str]:
+    def words(self, model: Path, tokenizer: Path) -> list[str]:
         flags = {"-z": tokenizer, "-n": self.steps, "-t": self.temperature}
         optional = {"-p": self.top_p, "-s": self.seed, "-i": self.prompt}
         given = [pair for pair in (flags | optional).items() if pair[1] is not None]
@@ -37,7 +37,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Run:
+class ProgramResult:
     stdout: str
     stderr: str
     seconds: float
@@ -58,7 +58,7 @@ def split_command(command: str) -> list[str]:
     return words
 
 
-def run_program(words: Sequence[str], timeout: float) -> Run:
+def run_program(words: Sequence[str], timeout: float) -> ProgramResult:
     """Run it to its end or its limits, then kill whatever is left of its process group."""
     started = time.monotonic()
     try:
@@ -81,9 +81,8 @@ def run_program(words: Sequence[str], timeout: float) -> Run:
         except subprocess.TimeoutExpired:
             overrun = f"did not finish within {timeout:g} s"
         finally:
-            with suppress(ProcessLookupError, PermissionError):  # the group is already gone
-                os.killpg(process.pid, signal.SIGKILL)
-    return Run(
+            signal_group(process.pid, signal.SIGKILL)
+    return ProgramResult(
         stdout.decode(errors="replace"),
         stderr.decode(errors="replace"),
         time.monotonic() - started,
@@ -120,5 +119,5 @@ def _collect(
 
 def _describe_status(status: int) -> str | None:
     if status < 0:
-        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        return f"was killed by signal {-status} ({describe_exit(status)})"
     return f"exited with status {status}" if status else None

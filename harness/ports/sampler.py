@@ -13,11 +13,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.generation.sampling import sample
-from harness.generation.xorshift import Xorshift
+from harness.ports.invocations import Candidate, Invocation, Verdict, hollow_checkpoint
 from harness.ports.labels import find_tokens, labelled_vocabulary, spell
-from harness.ports.program import Request
-from harness.ports.trials import Candidate, Trial, Verdict, hollow_checkpoint
+from harness.ports.program import Arguments
+from harness.sampling.drawing import sample
+from harness.sampling.xorshift import Xorshift
 from harness.text.tokenizer import SPACE_MARK
 
 PROBABILITIES = {270: 0.12, 281: 0.38, 292: 0.08, 303: 0.24, 319: 0.18}
@@ -69,9 +69,9 @@ def check_sampler(candidate: Candidate) -> Verdict:
     model = hollow_checkpoint(np.repeat(logits()[:, None], DIM, axis=1), SEQ_LEN)
     drawn: dict[Case, list[int]] = {}
 
-    def trial(name: str, case: Case, seed: int, expected: str) -> Trial:
-        request = Request(DRAWS + 2, case.temperature, case.top_p, seed)
-        return Trial(name, model, VOCABULARY, request, expected)
+    def invocation(name: str, case: Case, seed: int, expected: str) -> Invocation:
+        arguments = Arguments(DRAWS + 2, case.temperature, case.top_p, seed)
+        return Invocation(name, model, VOCABULARY, arguments, expected)
 
     def judge(case: Case, stdout: str) -> tuple[str, str] | None:
         drawn[case] = find_tokens(stdout)[:DRAWS]
@@ -79,7 +79,9 @@ def check_sampler(candidate: Candidate) -> Verdict:
 
     for case in CASES:
         expected = spell(case.draws())
-        candidate.attempt(trial(case.name, case, SEED, expected), partial(judge, case), verdict)
+        candidate.attempt(
+            invocation(case.name, case, SEED, expected), partial(judge, case), verdict
+        )
         if not verdict.passed:
             verdict.notes.append("The other settings wait for plain sampling to work.")
             return verdict
@@ -90,7 +92,7 @@ def check_sampler(candidate: Candidate) -> Verdict:
             ("other_seed", SEED + 1, f"any text but that of seed {SEED}"),
         ):
             seed_judge = partial(_judge_seed, drawn[PLAIN], seed)
-            candidate.attempt(trial(name, PLAIN, seed, expected), seed_judge, verdict)
+            candidate.attempt(invocation(name, PLAIN, seed, expected), seed_judge, verdict)
     elif verdict.ok and any(tokens != case.draws() for case, tokens in drawn.items()):
         verdict.notes.append("It has llama2.c's random generator, but maps draws to other tokens.")
     return verdict

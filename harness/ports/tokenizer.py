@@ -13,9 +13,9 @@ from functools import partial
 import numpy as np
 
 from harness.checkpoint import Checkpoint
+from harness.ports.invocations import Candidate, Invocation, Verdict, hollow_checkpoint
 from harness.ports.labels import BOS, FIRST_PIECE, find_tokens, labelled_vocabulary, spell
-from harness.ports.program import Request
-from harness.ports.trials import Candidate, Trial, Verdict, hollow_checkpoint
+from harness.ports.program import Arguments
 
 # Scores do not follow the ids, so merging by id shows.
 PIECES = {
@@ -83,8 +83,10 @@ def check_tokenizer(candidate: Candidate) -> Verdict:
     model = naming_model()
     for case in ENCODINGS:
         expected = spell([NAMED + VOCABULARY.pieces.index(case.last_piece)])
-        trial = Trial(case.name, model, VOCABULARY, Request(STEPS, prompt=case.prompt), expected)
-        candidate.attempt(trial, partial(_judge_encoding, case), verdict)
+        invocation = Invocation(
+            case.name, model, VOCABULARY, Arguments(STEPS, prompt=case.prompt), expected
+        )
+        candidate.attempt(invocation, partial(_judge_encoding, case), verdict)
         if not verdict.passed:
             verdict.notes.append("The other prompts wait for the simplest one to work.")
             break
@@ -92,8 +94,8 @@ def check_tokenizer(candidate: Candidate) -> Verdict:
         ("print_spaces", "▁a", "a" + " a" * (STEPS - 1), _judge_spaces),
         ("print_bytes", "<0x5A>", "Z" * STEPS, _judge_bytes),
     ):
-        trial = Trial(name, repeating_model(piece), VOCABULARY, Request(STEPS), text)
-        candidate.attempt(trial, judge, verdict)
+        invocation = Invocation(name, repeating_model(piece), VOCABULARY, Arguments(STEPS), text)
+        candidate.attempt(invocation, judge, verdict)
     return verdict
 
 

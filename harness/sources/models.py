@@ -10,9 +10,9 @@ from pathlib import Path
 
 import harness_models
 from harness.errors import CheckpointError
+from harness.files.paths import from_home
 from harness.formats.huggingface import CONFIG
 from harness.formats.signatures import PICKLE_SUFFIXES
-from harness.paths import from_home
 from harness.sources import places, runs
 from harness.sources.catalogue import CatalogueModel, RemoteFile, RemoteFolder, load_catalogue
 

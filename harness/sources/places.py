@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from harness.paths import from_home
+from harness.files.paths import from_home
 from harness.sources.catalogue import RemoteFile, RemoteFolder
 
 

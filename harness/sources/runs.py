@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import CheckpointError
-from harness.reading import read_json
+from harness.files.reading import read_json
 
 RECORD = "run.json"
 FORMAT, VERSION = "llama-harness run", 1

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from harness.errors import DownloadError, TokenizerError
+from harness.files.gguf_header import is_gguf, read_setting
 from harness.formats.huggingface import folder_of
 from harness.formats.notorch import is_notorch
-from harness.gguf_header import is_gguf, read_setting
 from harness.sources import places
 from harness.sources.catalogue import RemoteFile, load_catalogue
 from harness.sources.models import ModelSource

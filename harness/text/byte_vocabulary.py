@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.errors import TokenizerError, UsageError
+from harness.text.saving import byte_files
 from harness.text.tokenizer import Tokenizer
 
 
@@ -23,8 +24,6 @@ class ByteTokenizer(Tokenizer):
 
     @cached_property
     def files(self) -> Mapping[str, bytes]:
-        from harness.text.saving import byte_files
-
         return byte_files(self.alphabet)
 
     def has_prefix_space(self, token: int) -> bool:

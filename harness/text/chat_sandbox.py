@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.system.processes import signal_group
 
 CPU_SECONDS = 2.0  # for one rendering; published templates take milliseconds
 MEMORY_BYTES = 1 << 30
@@ -64,7 +65,8 @@ class _Renderer:
         process, self._process = self._process, None
         if process is not None:
             with contextlib.suppress(BrokenPipeError), process:
-                process.kill()
+                if process.poll() is None:
+                    signal_group(process.pid, signal.SIGKILL)
 
 
 _renderer = _Renderer()

@@ -16,7 +16,7 @@ from harness.text import pipelines
 from harness.text.llama2c import FIXED_KINDS
 from harness.text.merging import MergingTokenizer
 from harness.text.saving import PIPELINE, PLAIN_CONFIG, as_json
-from harness.text.settings import CONFIG, Settings
+from harness.text.settings import CONFIG, TokenizerSettings
 from harness.text.tokenizer import END_OF_TURN, MARKER, PASS_ONE, Tokenizer
 from harness.text.vocabulary import BYTE_PIECES, LONGEST_PIECE, Kind, Vocabulary
 
@@ -174,7 +174,7 @@ def _byte_level(path: Path, tokens: _Tokens, fields: Mapping[str, Any]) -> Token
     merges = [merge.split(" ") for merge in _listed(fields, "merges", str)]
     bos = tokens.bos_id if adds_bos else None
     pipeline = pipelines.byte_level(tokens.pieces, tokens.kinds, merges, splitter, bos)
-    settings = Settings(
+    settings = TokenizerSettings(
         names={"bos": [] if tokens.bos_id is None else [tokens.bos_id], "eos": [*tokens.end_ids]},
         add_bos=adds_bos,
         chat_template=tokens.chat_template,

@@ -10,8 +10,8 @@ import math
 import struct
 from pathlib import Path
 
-from harness.atomic import atomic_write
 from harness.errors import TokenizerError
+from harness.files.atomic import atomic_write
 from harness.text.tokenizer import MARKER, MAX_TOKENS, SPACE_MARK
 from harness.text.vocabulary import BYTE_PIECES, LONGEST_PIECE, Kind, Vocabulary
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from harness.errors import TokenizerError
-from harness.gguf_header import is_gguf, read_header
-from harness.reading import require_small
+from harness.files.gguf_header import is_gguf, read_header
+from harness.files.reading import read_json, require_small
 from harness.text.byte_vocabulary import ByteTokenizer, read_alphabet
 from harness.text.llama2c import read_vocabulary
 from harness.text.merging import MergingTokenizer
-from harness.text.saving import PIPELINE, load_own
-from harness.text.settings import Settings
+from harness.text.saving import OWN, PIPELINE, SCORED, VERSION, checksums
+from harness.text.settings import CONFIG, TokenizerSettings
 from harness.text.tokenizer import MAX_FILE_BYTES, MAX_TOKENS, Tokenizer
 
 FOLDER_FILES = (PIPELINE, "tokenizer.model")  # the first one present wins
@@ -90,9 +91,9 @@ def _is_training_text(path: Path) -> bool:
 
 
 def _load_with_settings(path: Path) -> Tokenizer:
-    if path.name == PIPELINE and (own := load_own(path.parent)):
+    if path.name == PIPELINE and (own := _load_own(path.parent)):
         return own
-    settings = Settings.read(path.parent)
+    settings = TokenizerSettings.read(path.parent)
     # Imported here, so that each kind of file pays for its own library alone.
     if path.suffix.lower() == ".json":
         from harness.text.tokenizer_json import JsonTokenizer
@@ -101,3 +102,24 @@ def _load_with_settings(path: Path) -> Tokenizer:
     from harness.text.sentencepiece_model import SentencePieceTokenizer
 
     return SentencePieceTokenizer(path, settings)
+
+
+def _load_own(folder: Path) -> Tokenizer | None:
+    """The tokenizer that was saved here in its own form, unless the folder has changed since."""
+    own = (
+        read_json(folder / CONFIG, TokenizerError).get(OWN) if (folder / CONFIG).exists() else None
+    )
+    if not isinstance(own, dict) or own.get("version") != VERSION:
+        return None
+    names = [PIPELINE] if "bytes" in own else [PIPELINE, SCORED]
+    files = {}
+    for path in filter(Path.exists, map(folder.joinpath, names)):
+        require_small(path, TokenizerError, MAX_FILE_BYTES)
+        files[path.name] = path.read_bytes()
+    if own.get("crc32") != checksums(files):
+        return None
+    if "bytes" not in own:
+        return MergingTokenizer(read_vocabulary(folder / SCORED))
+    if not (isinstance(own["bytes"], str) and re.fullmatch("([0-9a-f]{2}){1,256}", own["bytes"])):
+        return None
+    return ByteTokenizer(bytes.fromhex(own["bytes"]))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from heapq import heappop, heappush
 
+from harness.text.saving import scored_files
 from harness.text.tokenizer import END_OF_TURN, SPACE_MARK, Tokenizer
 from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary, piece_bytes
 
@@ -42,8 +43,6 @@ class MergingTokenizer(Tokenizer):
 
     @cached_property
     def files(self) -> Mapping[str, bytes]:
-        from harness.text.saving import scored_files
-
         return scored_files(self._vocabulary)
 
     def has_prefix_space(self, token: int) -> bool:

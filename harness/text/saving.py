@@ -14,16 +14,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.atomic import atomic_write
-from harness.errors import TokenizerError
-from harness.reading import read_json, require_small
+from harness.files.atomic import atomic_write
 from harness.text.byte_level import BYTE_SPELLINGS
-from harness.text.byte_vocabulary import ByteTokenizer
-from harness.text.llama2c import read_vocabulary, vocabulary_bytes
-from harness.text.merging import MergingTokenizer
-from harness.text.settings import CONFIG as CONFIG
-from harness.text.settings import GENERATION
-from harness.text.tokenizer import MAX_FILE_BYTES, SPACE_MARK, Tokenizer
+from harness.text.llama2c import vocabulary_bytes
+from harness.text.settings import CONFIG, GENERATION
+from harness.text.tokenizer import SPACE_MARK, Tokenizer
 from harness.text.vocabulary import Kind, Vocabulary
 
 PIPELINE, SCORED = "tokenizer.json", "tokenizer.bin"
@@ -43,27 +38,6 @@ def save_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     for name in sorted(files, key=lambda name: name == CONFIG):
         with atomic_write(folder / name) as file:
             file.write(files[name])
-
-
-def load_own(folder: Path) -> Tokenizer | None:
-    """The tokenizer that was saved here in its own form, unless the folder has changed since."""
-    own = (
-        read_json(folder / CONFIG, TokenizerError).get(OWN) if (folder / CONFIG).exists() else None
-    )
-    if not isinstance(own, dict) or own.get("version") != VERSION:
-        return None
-    names = [PIPELINE] if "bytes" in own else [PIPELINE, SCORED]
-    files = {}
-    for path in filter(Path.exists, map(folder.joinpath, names)):
-        require_small(path, TokenizerError, MAX_FILE_BYTES)
-        files[path.name] = path.read_bytes()
-    if own.get("crc32") != _checksums(files):
-        return None
-    if "bytes" not in own:
-        return MergingTokenizer(read_vocabulary(folder / SCORED))
-    if not (isinstance(own["bytes"], str) and re.fullmatch("([0-9a-f]{2}){1,256}", own["bytes"])):
-        return None
-    return ByteTokenizer(bytes.fromhex(own["bytes"]))
 
 
 def special_ids(tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -161,12 +135,12 @@ def _files(
     config = {
         **PLAIN_CONFIG,
         **config,
-        OWN: {"version": VERSION, "crc32": _checksums(files), **own},
+        OWN: {"version": VERSION, "crc32": checksums(files), **own},
     }
     return {**files, CONFIG: as_json(config)}
 
 
-def _checksums(files: Mapping[str, bytes]) -> dict[str, int]:
+def checksums(files: Mapping[str, bytes]) -> dict[str, int]:
     return {name: zlib.crc32(data) for name, data in files.items()}
 
 

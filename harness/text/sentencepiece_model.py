@@ -12,7 +12,7 @@ from sentencepiece import SentencePieceProcessor
 from harness.errors import TokenizerError
 from harness.text.llama2c import FIXED_KINDS
 from harness.text.merging import MergingTokenizer
-from harness.text.settings import Settings
+from harness.text.settings import TokenizerSettings
 from harness.text.tokenizer import MARKER, SPACE_MARK, Tokenizer
 from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary, piece_bytes
 
@@ -25,7 +25,7 @@ _PROBE = " Two  spaces,\ta ﬁne naïve\nline: 東京 12345 "
 class SentencePieceTokenizer(Tokenizer):
     """A SentencePiece model, and the tokens that its folder adds to it."""
 
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, settings: TokenizerSettings) -> None:
         contents = path.read_bytes()
         try:
             model = SentencePieceProcessor(model_proto=contents)

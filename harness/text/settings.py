@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import TokenizerError
-from harness.reading import parse_json, read_text
+from harness.files.reading import parse_json, read_text
 from harness.text.tokenizer import END_OF_TURN, MAX_TOKENS
 
 # Finds a piece's id, if the vocabulary has that piece.
@@ -23,7 +23,7 @@ _ROLES = ("bos", "eos")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class TokenizerSettings:
     """Checked values, with None or nothing wherever the files are silent."""
 
     names: Mapping[str, list[str | int]]  # pieces and ids for "bos" and "eos", the best first
@@ -37,7 +37,7 @@ class Settings:
     any_stated: bool = True
 
     @classmethod
-    def read(cls, folder: Path) -> Settings:
+    def read(cls, folder: Path) -> TokenizerSettings:
         present = (name for name in (*COMPANIONS, GENERATION, _MODEL) if (folder / name).exists())
         texts = {name: read_text(folder / name, TokenizerError) for name in present}
         config, added, generation, model = (

@@ -13,10 +13,10 @@ from typing import Any
 import tokenizers
 
 from harness.errors import TokenizerError
-from harness.reading import parse_json, read_text
+from harness.files.reading import parse_json, read_text
 from harness.text.byte_level import TO_LATIN_1
 from harness.text.saving import PIPELINE, PLAIN_CLASS
-from harness.text.settings import Settings
+from harness.text.settings import TokenizerSettings
 from harness.text.tokenizer import MARKER, MAX_FILE_BYTES, SPACE_MARK, Tokenizer
 from harness.text.vocabulary import BYTE_PIECES, Kind, piece_bytes
 
@@ -26,7 +26,9 @@ _TEXT_IN_A_PROMPT = {"<s>", "</s>", "<unk>"}
 class JsonTokenizer(Tokenizer):
     """A SentencePiece-style or byte-level tokenizer."""
 
-    def __init__(self, path: Path, settings: Settings, spec: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, path: Path, settings: TokenizerSettings, spec: dict[str, Any] | None = None
+    ) -> None:
         """``spec`` is the pipeline, where ``path`` holds it in another form than JSON."""
         text = read_text(path, TokenizerError, MAX_FILE_BYTES) if spec is None else json.dumps(spec)
         self._path, self._spec = path, spec or parse_json(text, path, TokenizerError)
@@ -132,7 +134,7 @@ class JsonTokenizer(Tokenizer):
         return piece.translate(TO_LATIN_1).encode("latin-1", errors="replace")
 
 
-def _adapt(spec: dict[str, Any], settings: Settings) -> None:
+def _adapt(spec: dict[str, Any], settings: TokenizerSettings) -> None:
     """Make the file's pipeline fit for prompts."""
     spec["truncation"] = spec["padding"] = None
     listed = spec.get("added_tokens")

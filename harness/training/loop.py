@@ -51,7 +51,7 @@ def train(run: Run, observer: Observer, pause_at: int | None = None) -> Ending:
             if progress.step % eval_every == 0 or progress.step == run.total_steps or out_of_time:
                 measurement.val_loss = run.evaluate()
             run.log.add(measurement)
-            if run.team.asked_to_stop:
+            if run.group.asked_to_stop:
                 interrupted.set()
 
             milestone = progress.step % settings.save_every == 0

@@ -1,13 +1,16 @@
-"""How much memory a run will need."""
+"""How much memory a run will need, and refusing one that some host has no room for."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.checkpoint import Config
+from harness.errors import UsageError
+from harness.trainer import TOKENS_PER_PASS
+from harness.training.process_group import Rank
+from harness.training.settings import TrainingSettings
 
-TOKENS_PER_PASS = 512  # what the built-in trainers take at once, unless one row is longer
-SCORED_TOKENS = 512  # and the most for which they hold logits
 BATCH_BYTES = 32  # for each token of a step, while its rows are gathered
 OTHER_BYTES = 100_000_000  # the tokenizer, libraries loaded later, and each thread's scratch
 
@@ -32,8 +35,47 @@ def estimate(config: Config, context: int, rows: int, leads: bool = True) -> Nee
     tokens = max(context, TOKENS_PER_PASS)
     layer = 4 * config.dim + 3 * config.hidden_dim + 2 * (config.q_dim + config.kv_dim)
     # Every layer is kept for the way back, which needs about one more for its gradients.
-    activations = tokens * (config.n_layers + 1) * layer + SCORED_TOKENS * config.vocab_size
+    activations = tokens * (config.n_layers + 1) * layer + TOKENS_PER_PASS * config.vocab_size
     return Need(4 * model, 4 * activations, BATCH_BYTES * rows * context)
+
+
+def require_room(
+    settings: TrainingSettings, config: Config, context: int, ranks: Sequence[Rank]
+) -> int:
+    """Returns the bytes that rank 0's host needs."""
+    rows, totals = settings.batch * settings.accumulate, []
+    for host in dict.fromkeys(rank.host for rank in ranks):
+        there = [number for number, rank in enumerate(ranks) if rank.host == host]
+        needs = [estimate(config, context, rows, leads=number == 0) for number in there]
+        totals.append(sum(need.total for need in needs))
+        free = min(ranks[number].free_bytes for number in there)
+        if totals[-1] <= free:
+            continue
+        smaller = "lower --dim, --layers or the --tokenizer's size"
+        if settings.init_from:
+            smaller = "give --init-from a smaller model"
+        parts = [
+            (sum(n.model for n in needs), f"{config.n_parameters:,} parameters", smaller),
+            (
+                sum(n.activations for n in needs),
+                "activations",
+                "lower --ctx" if context > TOKENS_PER_PASS else smaller,
+            ),
+            (sum(n.batch for n in needs), "a step's rows", "lower --batch or --accumulate"),
+        ]
+        large = [
+            part for part in sorted(parts, reverse=True) if part[0] >= sum(p[0] for p in parts) / 10
+        ]
+        remedies = [remedy for *_, remedy in large]
+        if len(there) > 1:
+            remedies.insert(0, "start fewer ranks there (mpiexec -n)")
+        where = f" on {host}" if len(ranks) > 1 else ""
+        raise UsageError(
+            f"This run needs about {in_words(totals[-1])} of memory{where}, and {in_words(free)} "
+            f"is free: {', '.join(f'{in_words(size)} for {use}' for size, use, _ in large)}. "
+            f"Free some, or {', or '.join(dict.fromkeys(remedies))}."
+        )
+    return totals[0]
 
 
 def in_words(n_bytes: int) -> str:

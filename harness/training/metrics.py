@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.atomic import atomic_write
+from harness.files.atomic import atomic_write
 
 
 @dataclass

@@ -23,7 +23,7 @@ from harness.errors import BackendError, HarnessError, UsageError
 from harness.trainer import Buffer, Trainer
 from harness.training.interruption import interruption
 from harness.training.passes import Work
-from harness.training.team import Member, Team, require_precision
+from harness.training.process_group import ProcessGroup, Rank, require_precision
 
 # Where launchers state the number of ranks: Open MPI; MPICH, Intel MPI and Slurm's PMI-2.
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -32,20 +32,20 @@ SPIN_SECONDS, NAP_SECONDS = 0.05, 0.001
 
 
 @contextmanager
-def join(threads: int | None) -> Iterator[Team | None]:
-    """The team to train with. Ranks other than 0 serve it, and get None once the run is over."""
+def join(threads: int | None) -> Iterator[ProcessGroup | None]:
+    """The group to train with. Ranks other than 0 serve it, and get None once the run is over."""
     world = _world()
     if world is None:
-        yield Team([Member.here(threads)])
+        yield ProcessGroup([Rank.here(threads)])
         return
     with _ending_the_job_on_error():
-        members = world.allgather(Member.here(threads))
+        ranks = world.allgather(Rank.here(threads))
         if world.rank:
-            _serve(world, members[world.rank].threads(members))
+            _serve(world, ranks[world.rank].threads(ranks))
     if world.rank:
         yield None
         return
-    leader = _Leader(world, members)
+    leader = _Leader(world, ranks)
     try:
         yield leader
     finally:
@@ -84,21 +84,21 @@ def _ending_the_job_on_error() -> Iterator[None]:
         raise
 
 
-class _Leader(Team):
-    def __init__(self, world: Any, members: Sequence[Member]) -> None:
-        super().__init__(members)
+class _Leader(ProcessGroup):
+    def __init__(self, world: Any, ranks: Sequence[Rank]) -> None:
+        super().__init__(ranks)
         self._world = world
         self._listening = True  # the others are waiting for an order
 
     def start(self, trainer: Trainer, backend: Backend, options: Options) -> None:
-        with self._exchange([(trainer.config, backend.name, options)] * len(self.members)):
+        with self._exchange([(trainer.config, backend.name, options)] * len(self.ranks)):
             faults = self._world.gather(None)
         for rank, fault in enumerate(faults):
             if fault:
-                raise BackendError(f"Rank {rank}, on {self.members[rank].host}: {fault}")
+                raise BackendError(f"Rank {rank}, on {self.ranks[rank].host}: {fault}")
 
     def run(self, trainer: Trainer, work: Work) -> float:
-        shares = work.divided(len(self.members))
+        shares = work.divided(len(self.ranks))
         with self._exchange(shares):
             replies = self._world.gather((_take_part(self._world, trainer, shares[0]), False))
         losses, signalled = zip(*replies, strict=True)
@@ -107,7 +107,7 @@ class _Leader(Team):
 
     def dismiss(self) -> None:
         if self._listening:
-            self._order([None] * len(self.members))
+            self._order([None] * len(self.ranks))
 
     @contextmanager
     def _exchange(self, orders: Sequence[object]) -> Iterator[None]:

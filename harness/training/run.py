@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 
 from harness.contracts import Backend, Options
 from harness.generation.continuation import Continuation
-from harness.generation.settings import Settings
+from harness.generation.settings import checked
 from harness.generation.stream import TextStream
 from harness.trainer import Trainer
 from harness.training.data import Data
 from harness.training.metrics import Measurement, MetricsLog
 from harness.training.optimizer import Diverged, Optimizer
 from harness.training.passes import Work
+from harness.training.process_group import ProcessGroup
 from harness.training.run_folder import Progress, RunFolder
 from harness.training.schedule import learning_rate
 from harness.training.settings import TrainingSettings
-from harness.training.team import Team
 
 SAMPLE_TOKENS = 200
 
@@ -34,7 +34,7 @@ class Run:
     options: Options
     trainer: Trainer
     optimizer: Optimizer
-    team: Team
+    group: ProcessGroup
     notes: list[str] = field(default_factory=list)  # for the user, at the start
 
     @property
@@ -51,7 +51,7 @@ class Run:
         """Accumulate the gradient of a step's mean loss. Returns that loss, and its tokens."""
         batch = self.data.batch(step, self.settings.batch * self.settings.accumulate)
         work = Work.of(batch, self.settings.batch, backward=True)
-        return self.team.run(self.trainer, work), int(work.lengths.sum())
+        return self.group.run(self.trainer, work), int(work.lengths.sum())
 
     def step(self) -> Measurement:
         start, settings = time.perf_counter(), self.settings
@@ -65,7 +65,7 @@ class Run:
     def evaluate(self) -> float:
         """The validation loss. If it is the best so far, the caller must save."""
         batch, progress = self.data.validation(), self.progress
-        loss = _finite(self.team.run(self.trainer, Work.of(batch, len(batch[0]), backward=False)))
+        loss = _finite(self.group.run(self.trainer, Work.of(batch, len(batch[0]), backward=False)))
         progress.stale_evaluations += 1
         if progress.best_val_loss is None or loss < progress.best_val_loss:
             progress.best_step, progress.best_val_loss = progress.step, loss
@@ -85,7 +85,9 @@ class Run:
     def sample(self) -> str:
         """Text from the present weights: from nothing, or a conversation's first reply."""
         tokenizer, prompt = self.data.tokenizer, self.data.sample_prompt()
-        settings = Settings(max_tokens=SAMPLE_TOKENS, temperature=0.8, seed=self.progress.step)
+        settings = checked(
+            {"max_tokens": SAMPLE_TOKENS, "temperature": 0.8, "seed": self.progress.step}
+        )
         with self.backend.load(self.trainer.checkpoint(), self.options) as engine:
             continuation = Continuation(prompt, settings, tokenizer, engine.config)
             asked = tokenizer.decode(prompt) if len(prompt) > 1 else ""

@@ -29,8 +29,8 @@ from typing import Any
 import msgspec
 import safetensors.numpy
 
-from harness.atomic import atomic_write
 from harness.errors import CheckpointError, UsageError
+from harness.files.atomic import atomic_write
 from harness.formats.huggingface_writer import write_model
 from harness.sources import runs
 from harness.text.tokenizer import Tokenizer

@@ -13,7 +13,7 @@ from msgspec import Meta
 from harness.checkpoint import Config
 from harness.contracts import TrainingPrecision
 from harness.errors import CheckpointError, UsageError
-from harness.paths import from_home
+from harness.files.paths import from_home
 from harness.training.data import DataSettings
 
 MOST_STEPS = 12_000

@@ -12,23 +12,22 @@ from harness import plugins
 from harness.checkpoint import Checkpoint
 from harness.contracts import Options
 from harness.errors import UsageError
+from harness.files.paths import from_home
 from harness.formats import notorch, read_checkpoint
-from harness.paths import from_home
 from harness.text.loading import load_tokenizer
 from harness.text.tokenizer import Tokenizer
 from harness.trainer import Trainer
+from harness.training.base_model import fine_tuning_settings, open_base_model, shape_flags
 from harness.training.chuck import Chuck
 from harness.training.data import prepare
-from harness.training.fitting import require_room
 from harness.training.initial import initial_checkpoint
-from harness.training.memory import in_words
+from harness.training.memory import in_words, require_room
 from harness.training.metrics import MetricsLog
 from harness.training.optimizer import AdamW, Optimizer
-from harness.training.origin import fine_tuning_settings, open_origin, shape_flags
+from harness.training.process_group import ProcessGroup, require_precision
 from harness.training.run import Run
 from harness.training.run_folder import Progress, RunFolder
 from harness.training.settings import MOST_STEPS, TrainingSettings
-from harness.training.team import Team, require_precision
 
 Reading = Callable[[int, int], None]  # bytes of text tokenised, and in all
 
@@ -42,7 +41,7 @@ def open_run(
     given: Mapping[str, Any],
     out: Path | None,
     resume: Path | None,
-    team: Team,
+    group: ProcessGroup,
     reading: Reading,
 ) -> Iterator[Run]:
     """``given`` holds only the settings that the user named."""
@@ -55,7 +54,7 @@ def open_run(
             settings, progress = folder.read()
             settings = settings.resumed(given)
             weights = None if progress.saved_step is None else folder.model(progress.saved_step)
-            run = _assemble(stack, folder, settings, progress, weights, team, reading)
+            run = _assemble(stack, folder, settings, progress, weights, group, reading)
             folder.commit(settings, progress)  # also clears away a save that was cut short
         else:
             settings, progress = _new(given, resume)
@@ -63,7 +62,7 @@ def open_run(
             try:
                 if not resume:  # from here on, a killed run can be resumed
                     folder.commit(settings, progress)
-                run = _assemble(stack, folder, settings, progress, resume, team, reading)
+                run = _assemble(stack, folder, settings, progress, resume, group, reading)
                 folder.commit(settings, progress)
                 if resume:
                     run.save()
@@ -96,16 +95,16 @@ def _assemble(
     settings: TrainingSettings,
     progress: Progress,
     weights: Path | None,
-    team: Team,
+    group: ProcessGroup,
     reading: Reading,
 ) -> Run:
     backend = plugins.installed().training_backend(settings.backend)
-    options = Options(threads=team.threads, training_precision=settings.precision)
+    options = Options(threads=group.threads, training_precision=settings.precision)
     require_precision(backend, options)
     checkpoint, tokenizer = _existing_model(settings, weights)
     # Refuse a bad shape, or one that no data could make fit, before reading any.
     least = checkpoint.config if checkpoint else settings.config(vocab_size=1, context=1)
-    require_room(settings, least, 1, team.members)
+    require_room(settings, least, 1, group.ranks)
 
     fine_tunes = settings.init_from is not None
     data = prepare(
@@ -121,7 +120,7 @@ def _assemble(
     if checkpoint is None:
         config = settings.config(data.tokenizer.vocab_size, data.context)
         checkpoint = initial_checkpoint(config, settings.seed)
-    needed = require_room(settings, checkpoint.config, data.longest_row, team.members)
+    needed = require_room(settings, checkpoint.config, data.longest_row, group.ranks)
     try:
         trainer = stack.enter_context(backend.trainer(checkpoint, options))
     except MemoryError:
@@ -129,7 +128,7 @@ def _assemble(
             f"There is no room to train {checkpoint.config.n_parameters:,} parameters, at 16 "
             "bytes each. Choose a smaller model: lower --dim or --layers, or change --init-from."
         ) from None
-    team.start(trainer, backend, options)
+    group.start(trainer, backend, options)
     optimizer = _optimizer(settings, trainer)
     if progress.saved_step is not None and progress.optimizer is not None:
         folder.read_moments(progress.saved_step, trainer)
@@ -137,9 +136,9 @@ def _assemble(
             optimizer.restore(progress.optimizer)
 
     log = stack.enter_context(closing(MetricsLog(folder.metrics, progress.metrics_bytes)))
-    run = Run(settings, progress, folder, log, data, backend, options, trainer, optimizer, team)
+    run = Run(settings, progress, folder, log, data, backend, options, trainer, optimizer, group)
     run.notes += [*data.notes, f"Memory needed: about {in_words(needed)}."]
-    if (rows := settings.batch * settings.accumulate) < (ranks := len(team.members)):
+    if (rows := settings.batch * settings.accumulate) < (ranks := len(group.ranks)):
         run.notes.append(
             f"The {ranks} ranks share a batch of {rows}, so some have nothing to do. "
             f"Make --batch a multiple of {ranks}."
@@ -168,7 +167,7 @@ def _existing_model(
         checkpoint = read_checkpoint(weights)
         source = weights if weights.is_dir() else Path(settings.tokenizer)
         return checkpoint, load_tokenizer(source, checkpoint.config.vocab_size)
-    return (None, None) if settings.init_from is None else open_origin(settings)
+    return (None, None) if settings.init_from is None else open_base_model(settings)
 
 
 def _optimizer(settings: TrainingSettings, trainer: Trainer) -> Optimizer:

@@ -6,11 +6,11 @@ import weakref
 import numpy as np
 import pytest
 
-from harness.conformance.specimens import SPECIMENS
+from harness.conformance.golden_models import GOLDEN_MODELS
 from harness.contracts import Options, TokenEngine
 from harness.errors import BackendError, UsageError
 
-PLAIN = SPECIMENS["plain"]
+PLAIN = GOLDEN_MODELS["plain"]
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from harness.checkpoint import Checkpoint, Config, Tensor
-from harness.conformance.specimens import SPECIMENS
+from harness.conformance.golden_models import GOLDEN_MODELS
 from harness.contracts import Options
 from support.backends import NATIVE, select_backend
 
@@ -14,15 +14,15 @@ def backend(request, monkeypatch):
 
 @pytest.mark.parametrize("name", ["grouped_heads", "odd_dim", "long_context"])
 def test_logits_stay_near_the_golden_ones_and_do_not_depend_on_chunks(backend, name):
-    specimen = SPECIMENS[name]
-    with backend.load(specimen.checkpoint(), Options(threads=2, cache="float16")) as engine:
-        whole = engine.forward([(engine.new_cache(), specimen.tokens(), "all")])
+    golden = GOLDEN_MODELS[name]
+    with backend.load(golden.checkpoint(), Options(threads=2, cache="float16")) as engine:
+        whole = engine.forward([(engine.new_cache(), golden.tokens(), "all")])
         cache = engine.new_cache()
-        first = engine.forward([(cache, specimen.tokens()[:5], "all")])
+        first = engine.forward([(cache, golden.tokens()[:5], "all")])
         cache = cache.copy()
-        rest = [engine.forward([(cache, [token], "last")]) for token in specimen.tokens()[5:]]
+        rest = [engine.forward([(cache, [token], "last")]) for token in golden.tokens()[5:]]
     np.testing.assert_array_equal(np.concatenate([first, *rest]), whole)
-    assert 1e-4 < np.abs(whole - specimen.logits()).max() < 1e-2  # float16 has 11 bits
+    assert 1e-4 < np.abs(whole - golden.logits()).max() < 1e-2  # float16 has 11 bits
 
 
 def test_values_are_rounded_as_numpy_rounds_them_and_held_within_range(backend):

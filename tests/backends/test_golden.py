@@ -3,7 +3,7 @@ import pytest
 
 import harness
 from harness.conformance import check_backend
-from harness.conformance.specimens import SPECIMENS
+from harness.conformance.golden_models import GOLDEN_MODELS
 from support.backends import BACKENDS, INT8, select_backend
 from support.oracle import transformers_logits
 
@@ -15,9 +15,9 @@ def test_every_backend_passes_on_every_kernel_set(parameter, monkeypatch):
 
 
 def test_the_recorded_logits_are_what_transformers_gives_today():
-    for specimen in SPECIMENS.values():
-        fresh = transformers_logits(specimen.checkpoint(), specimen.tokens())
-        np.testing.assert_allclose(specimen.logits(), fresh, rtol=0, atol=2e-5)
+    for golden in GOLDEN_MODELS.values():
+        fresh = transformers_logits(golden.checkpoint(), golden.tokens())
+        np.testing.assert_allclose(golden.logits(), fresh, rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize(("version", "key"), [(0, "logits"), (1, "logits"), (2, "logits_v2")])
@@ -34,6 +34,7 @@ def test_chunks_of_eight_give_the_logits_of_single_tokens(backend, tiny_model, m
     with harness.load(tiny_model, backend=backend.name) as model:
         for size in (8, 1):
             monkeypatch.setattr("harness.generation.feeding.chunk_size", lambda _, size=size: size)
+            monkeypatch.setattr("harness.generation.scheduler.chunk_size", lambda _, n=size: n)
             first = model.generate(tokens, max_tokens=4, temperature=0)
             results.append((model.logits(tokens), "".join(first), first.tokens))
     np.testing.assert_allclose(results[0][0], results[1][0], rtol=0, atol=1e-5)

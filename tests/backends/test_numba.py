@@ -43,7 +43,7 @@ def python(code, *arguments, **variables):
     return done.stdout.split()
 
 
-def test_a_team_gives_the_logits_of_transformers():
+def test_a_pool_gives_the_logits_of_transformers():
     expected = transformers_logits(seeded_checkpoint(CONFIG), TOKENS)
     np.testing.assert_allclose(in_chunks(load(2), 100), expected, rtol=0, atol=1e-4)
 
@@ -113,18 +113,18 @@ def test_only_a_large_model_starts_helpers_and_closing_ends_them(config, n_helpe
 
 
 def test_no_helper_goes_on_alone_when_the_caller_is_interrupted():
-    from harness_backends.numba.team import Team
+    from harness_backends.numba.thread_pool import ThreadPool
 
-    def kernel(member):
-        entered.append(member.number)
-        if member.number == 0:
+    def kernel(worker):
+        entered.append(worker.number)
+        if worker.number == 0:
             raise KeyboardInterrupt
 
-    entered, before, team = [], set(threading.enumerate()), Team(2)
+    entered, before, pool = [], set(threading.enumerate()), ThreadPool(2)
     with suppress(KeyboardInterrupt):
-        team.run(kernel)
+        pool.run(kernel)
     (helper,) = set(threading.enumerate()) - before
-    del team
+    del pool
     helper.join(10)
     assert not helper.is_alive()
     assert entered == [0]

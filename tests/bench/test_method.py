@@ -7,10 +7,11 @@ import psutil
 import pytest
 
 from harness.bench.models import BenchModel
+from harness.bench.output_check import OutputCheck
 from harness.bench.plan import Plan
-from harness.bench.referee import Referee, reference_logits
 from harness.bench.runner import Benchmark
 from harness.checkpoint import Config
+from harness.conformance.reference import reference_logits
 from harness.contracts import Options
 from harness.formats import read_checkpoint
 from harness.formats.seeded import seeded_checkpoint
@@ -95,7 +96,7 @@ def test_a_depth_beyond_the_context_is_skipped():
     assert "context is only 64" in run([Clocked("peer")], depth=64)["peer", "decode"].reason
 
 
-def test_the_referee_agrees_with_the_definition_of_the_maths():
+def test_the_output_check_agrees_with_the_definition_of_the_maths():
     checkpoint = seeded_checkpoint(Config(24, 40, 2, 4, 2, 50, 8, tied=False, head_dim=10))
     sequences = [[1, 7, 49, 3, 3], [4, 0, 9, 20, 11]]
     with PurePython().load(checkpoint, Options()) as engine:
@@ -118,7 +119,7 @@ def test_rounding_is_allowed_only_to_a_peer_that_rounds_on_bf16_weights(
     checkpoint = seeded_checkpoint(Config(24, 40, 2, 4, 2, 50, 8))
     if bf16:
         checkpoint = read_checkpoint(write_hf(tmp_path, checkpoint, "bfloat16"))
-    referee = Referee(checkpoint)
-    [logits] = reference_logits(checkpoint, [referee.tokens])
+    output_check = OutputCheck(checkpoint)
+    [logits] = reference_logits(checkpoint, [output_check.tokens])
     off = logits + error * logits.std(axis=1, keepdims=True)
-    assert (referee.objection(off, "float32", rounds_inputs) is None) == passes
+    assert (output_check.objection(off, "float32", rounds_inputs) is None) == passes

@@ -6,15 +6,15 @@ import pytest
 
 from harness import plugins
 from harness.bench import tasks
+from harness.bench.contender_run import shortest
 from harness.bench.contracts import INFERENCE, Subject
 from harness.bench.engines import BackendPeer, EngineSession
-from harness.bench.entrant import shortest
 from harness.bench.models import BABY, STANDARD_MODELS, find_model
+from harness.bench.output_check import OutputCheck
 from harness.bench.peers.libraries import PyTorch
 from harness.bench.plan import Plan
-from harness.bench.referee import Referee
 from harness.contracts import Options
-from harness.cores import usable_cores
+from harness.system.cores import usable_cores
 
 LONGEST_ROUND = 1.5  # seconds, by the estimate
 
@@ -27,8 +27,8 @@ def model(request):
 
 
 @functools.cache
-def referee_of(model):
-    return Referee(model.open())
+def output_check_of(model):
+    return OutputCheck(model.open())
 
 
 @pytest.fixture(scope="module", params=list(plugins.installed().backends))
@@ -37,7 +37,7 @@ def loaded(request, model):
     backend = plugins.installed().backends[request.param]
     if reason := backend.unavailable():
         pytest.skip(reason)
-    pace, referee = admit(backend), referee_of(model)
+    pace, output_check = admit(backend), output_check_of(model)
     if (
         pace.seconds(model.config, shortest(Plan().workload("decode", model.config)))
         > LONGEST_ROUND
@@ -45,7 +45,10 @@ def loaded(request, model):
         pytest.skip(f"{backend.name} is too slow for {model.name}")
     with backend.load(model.open(), Options(threads=usable_cores())) as engine:
         session = EngineSession(engine)
-        assert referee.objection(session.logits(referee.tokens[:3]), backend.precision) is None
+        assert (
+            output_check.objection(session.logits(output_check.tokens[:3]), backend.precision)
+            is None
+        )
         yield backend.name, session, pace
 
 
@@ -83,7 +86,7 @@ def test_training_speed(benchmark, record_property, tmp_path, peer, setting):
             pytest.skip(f"{peer.name} is too slow to train {model.name}")
         tasks.admit_trainer(peer.backend)
     session = peer.start(Subject(model.open(), tmp_path), usable_cores(), setting, [workload])
-    assert referee_of(model).loss_objection(session.loss(workload), workload) is None
+    assert output_check_of(model).loss_objection(session.loss(workload), workload) is None
     measure(benchmark, record_property, model, f"{peer.name} {setting}".strip(), session, workload)
 
 

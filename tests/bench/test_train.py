@@ -3,13 +3,13 @@ import json
 import pytest
 
 from harness.bench import tasks
+from harness.bench.contender_run import ContenderRun
 from harness.bench.contracts import Workload
 from harness.bench.engines import BackendPeer
-from harness.bench.entrant import Entrant
 from harness.bench.limits import training_operations
 from harness.bench.models import BenchModel, find_model
+from harness.bench.output_check import OutputCheck
 from harness.bench.plan import Plan
-from harness.bench.referee import Referee
 from harness.bench.runner import Benchmark
 from harness.bench.steps import TrainerSession
 from harness.checkpoint import Config
@@ -70,9 +70,9 @@ def test_a_wrong_trainer_gets_no_speed_but_still_decodes():
 
 def test_a_slow_trainer_is_skipped_before_it_loads(tmp_path):
     peer, plan, pace = BackendPeer(PurePython()), Plan(kinds=("train",)), tasks.Pace(3e-8, 3e-8)
-    entrant = Entrant(peer, "", 1, find_model("baby"), plan, tmp_path, pace)
-    entrant.rule_out()
-    assert "too slow" in entrant.cells["train"].reason
+    run = ContenderRun(peer, "", 1, find_model("baby"), plan, tmp_path, pace)
+    run.rule_out()
+    assert "too slow" in run.cells["train"].reason
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -84,7 +84,7 @@ def test_pytorch_takes_the_same_steps_as_a_backend(torch, tied):
         sessions = TrainerSession(trainer), PyTorchSession(checkpoint, compiled=False)
         ours, theirs = ([session.loss(STEP) for _ in range(10)] for session in sessions)
     assert ours == pytest.approx(theirs, abs=1e-5)
-    assert Referee(checkpoint).loss_objection(theirs[0], STEP) is None
+    assert OutputCheck(checkpoint).loss_objection(theirs[0], STEP) is None
 
 
 def test_the_operation_count_is_pytorchs_plus_causal_attention(torch):

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
+from harness.contracts import Engine
 from harness.generation.continuation import Continuation
-from harness.generation.history import History
 from harness.text.loading import load_tokenizer
 from support.chats import QUESTIONS, recorded
 from support.commands import HARNESS, harness
@@ -64,8 +64,13 @@ def test_a_system_prompt_has_the_escapes_of_a_prompt(parrot, command, flags, sys
 
 
 def test_each_turn_computes_only_what_is_new(parrot, monkeypatch):
-    fed, feed = [], History.feed
-    monkeypatch.setattr(History, "feed", lambda self, ids: fed.append(len(ids)) or feed(self, ids))
+    fed, forward = [], Engine.forward
+
+    def counting(engine, feeds):
+        fed.extend(len(tokens) for _, tokens, _ in feeds if len(tokens) > 1)  # prompts alone
+        return forward(engine, feeds)
+
+    monkeypatch.setattr(Engine, "forward", counting)
     turns = replies(harness("chat", parrot, "-t", 0, "--json", stdin="a\nb\nc\n"))
     first, second, third = (len(turn["prompt_tokens"]) for turn in turns)
     assert fed == [first, second - first - len("42"), third - second - len("42")]

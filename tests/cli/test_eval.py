@@ -8,7 +8,7 @@ from harness import load
 from harness.formats.seeded import seeded_checkpoint
 from harness.generation.file_tokens import FileTokens
 from harness.generation.scoring import windows
-from harness.model_files import ModelFiles
+from harness.sources.model_files import ModelFiles
 from support.commands import harness
 from support.oracle import transformers_model
 from support.scripted import BOS, TINY

@@ -167,7 +167,7 @@ def test_running_a_local_file_imports_nothing_heavy(tiny_model):
 @pytest.mark.parametrize("quota", [[], [0.5]], ids=["cores", "quota"])
 def test_more_threads_than_can_run_are_not_started(tiny_model, monkeypatch, quota):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1}, raising=False)
-    monkeypatch.setattr("harness.cores.cpu_quotas", lambda: quota)
+    monkeypatch.setattr("harness.system.cores.cpu_quotas", lambda: quota)
     described = harness("run", tiny_model, "-j", 16, "-pc", 1).stderr
     assert f"threads: {1 if quota else 2}\n" in described
 

@@ -8,14 +8,14 @@ import pytest
 from harness.conformance import check_backend, check_training, make_test
 from harness.conformance.cases import CASES, QUICK
 from harness.conformance.causes import Cause
-from harness.conformance.lessons import LESSONS
+from harness.conformance.golden_training import GOLDEN_TRAININGS
 from harness.conformance.training_cases import TRAINING_CASES
 from harness.errors import BackendError
 from harness_backends.c_ref import CRef
 from harness_backends.c_ref.trainer import NativeTrainer
 from harness_backends.native.engine import start_runtime
 from support.commands import harness
-from support.oracle import pytorch_lesson
+from support.oracle import pytorch_training
 
 
 class NoFault:
@@ -170,8 +170,8 @@ def test_the_list_of_backends_shows_which_train():
     assert {"c_ref": "yes", "pure_python": "yes", "quant_int8": "no"}.items() <= trains.items()
 
 
-def test_the_recorded_lessons_are_what_pytorch_gives_today():
-    for lesson in LESSONS.values():
-        for quantity, fresh in pytorch_lesson(lesson).items():
-            error = np.linalg.norm(lesson.golden(quantity) - fresh) / np.linalg.norm(fresh)
-            assert error < 2e-5, (lesson.name, quantity)
+def test_the_recorded_trainings_are_what_pytorch_gives_today():
+    for training in GOLDEN_TRAININGS.values():
+        for quantity, fresh in pytorch_training(training).items():
+            error = np.linalg.norm(training.golden(quantity) - fresh) / np.linalg.norm(fresh)
+            assert error < 2e-5, (training.name, quantity)

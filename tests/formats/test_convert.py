@@ -8,7 +8,7 @@ import harness as library
 from harness.checkpoint import Config
 from harness.formats import read_checkpoint
 from harness.formats.seeded import seeded_checkpoint
-from harness.model_files import ModelFiles
+from harness.sources.model_files import ModelFiles
 from support.checkpoints import write_hf, write_llama2c
 from support.commands import harness
 from support.vocabularies import write_tokenizer

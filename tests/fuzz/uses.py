@@ -13,8 +13,8 @@ from harness.sources import locate_model
 from harness.text import exporting, saving
 from harness.text.chat import chat_ids
 from harness.text.loading import load_tokenizer
+from harness.training.process_group import ProcessGroup, Rank
 from harness.training.start import open_run
-from harness.training.team import Member, Team
 
 TEXTS = ["", "a", " ab  abc\n東京 🦙 12<s>", "<|im_start|>ab<|im_end|> a"]
 MESSAGES = [{"role": "system", "content": "ab"}, {"role": "user", "content": " a <|im_end|>"}]
@@ -59,7 +59,7 @@ def results(path, rng):
 
 @cache
 def alone():
-    return Team([Member.here(1)])
+    return ProcessGroup([Rank.here(1)])
 
 
 def run(folder):

@@ -41,7 +41,7 @@ def test_the_batch_is_refilled_as_sequences_end(model, passes):
     prompts = [[1], *([100 + index] * 39 for index in range(4))]  # room for 40 tokens, then for 2
     done = model.generate_batch(prompts, max_tokens=8, temperature=0, batch_size=2)
     assert [len(each.tokens) for each in done] == [8, 2, 2, 2, 2]
-    assert [each for each in passes if each != [38]] == [[1, 1]] * 8
+    assert passes == [[1, 39], [1, 1]] * 4
 
 
 def test_a_bad_row_fails_alone(model):

@@ -6,8 +6,8 @@ import pytest
 import harness
 from harness import samplers
 from harness.generation.choosing import Chooser
-from harness.generation.settings import Settings
-from harness.generation.xorshift import Xorshift
+from harness.generation.settings import checked
+from harness.sampling.xorshift import Xorshift
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_the_mirostat_setting_is_the_sampler_after_the_temperature():
     logits = np.random.default_rng(0).normal(size=300).astype(np.float32)
 
     def draws(**settings):
-        chooser, random = Chooser(Settings.from_keywords(settings)), Xorshift(1)
+        chooser, random = Chooser(checked(settings)), Xorshift(1)
         return [chooser.choose(logits, [], random) for _ in range(50)]
 
     steps = [samplers.Temperature(0.5), samplers.Mirostat(3)]

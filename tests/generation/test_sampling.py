@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.errors import CheckpointError
-from harness.generation.sampling import sample
+from harness.sampling.drawing import sample
 
 
 class Fixed:

@@ -114,7 +114,7 @@ static void train_model(int set, int threads, bool bf16, float *out) {
     LayerOffsets layer = {0,          TENSOR,     2 * TENSOR, 3 * TENSOR, 4 * TENSOR,
                           5 * TENSOR, 6 * TENSOR, 7 * TENSOR, 8 * TENSOR};
     size_t bytes = N_TRAINED * sizeof(float);
-    Learner learner = {
+    TrainingModel model = {
         .shape = shape_with(FLOAT32),
         .parameters = random_floats(N_TRAINED, 0, 0.5f),
         .gradients = zeros(bytes),
@@ -128,17 +128,18 @@ static void train_model(int set, int threads, bool bf16, float *out) {
         .rope_sin = rope_table(sinf),
         .bf16 = bf16,
     };
-    learner.shape.n_layers = 1;
+    model.shape.n_layers = 1;
     for (int norm = 0; norm <= 10; norm += 5)
-        memset(learner.parameters + norm * TENSOR + DIM, 0, PANEL * sizeof(float));
+        memset(model.parameters + norm * TENSOR + DIM, 0, PANEL * sizeof(float));
     int32_t tokens[2 * TRAINED_TOKENS + 1];
     for (int i = 0; i <= 2 * TRAINED_TOKENS; i++) tokens[i] = i * 7 % VOCAB;
     double loss;
-    if (!learn(runtime, &learner, tokens, tokens + 1, 2, TRAINED_TOKENS, true, 1, &loss)) abort();
-    memcpy(out, learner.gradients, bytes);
-    if (!adam_update(runtime, &learner, 0, N_TRAINED, (AdamStep){1, 0.9f, 0.9f, 1, 0.1f, 0.5f, 1}))
+    if (!train_pass(runtime, &model, tokens, tokens + 1, 2, TRAINED_TOKENS, true, 1, &loss))
         abort();
-    memcpy(out + N_TRAINED, learner.parameters, bytes);
+    memcpy(out, model.gradients, bytes);
+    if (!adam_update(runtime, &model, 0, N_TRAINED, (AdamStep){1, 0.9f, 0.9f, 1, 0.1f, 0.5f, 1}))
+        abort();
+    memcpy(out + N_TRAINED, model.parameters, bytes);
     runtime_destroy(runtime);
 }
 

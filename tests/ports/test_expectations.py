@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from harness.generation.xorshift import Xorshift
 from harness.ports import maths, sampler, tokenizer
 from harness.ports.labels import BOS, FIRST_PIECE
+from harness.sampling.xorshift import Xorshift
 from support.oracle import transformers_logits
 
 

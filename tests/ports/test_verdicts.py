@@ -4,13 +4,13 @@ import subprocess
 import pytest
 
 from harness.cli.check_command import check_command
-from harness.ports import trials
+from harness.ports import invocations
+from harness.ports.check import verdicts
+from harness.ports.invocations import Candidate
 from harness.ports.maths import check_maths
-from harness.ports.program import Run
-from harness.ports.referee import verdicts
+from harness.ports.program import ProgramResult
 from harness.ports.sampler import check_sampler
 from harness.ports.tokenizer import check_tokenizer
-from harness.ports.trials import Candidate
 from support.commands import harness
 
 ALL_PASSED = "maths: passed (12 cases)\ntokenizer: passed (14 cases)\nsampler: passed (3 cases)\n"
@@ -24,9 +24,9 @@ def test_a_right_port_passes_despite_banners_and_leaves_nothing(port, tmp_path, 
 
 def test_harness_run_passes_as_a_port(monkeypatch, tmp_path, capsys):
     def in_this_process(words, timeout):
-        return Run(harness(*words[1:]).stdout, "", 0, None, False)
+        return ProgramResult(harness(*words[1:]).stdout, "", 0, None, False)
 
-    monkeypatch.setattr(trials, "run_program", in_this_process)
+    monkeypatch.setattr(invocations, "run_program", in_this_process)
     assert check_command("harness run", None, tmp_path)
     assert capsys.readouterr().out == ALL_PASSED
 

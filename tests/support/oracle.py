@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness.checkpoint import Checkpoint, Tensor
-from harness.conformance import lessons
+from harness.conformance import golden_training
 from support.checkpoints import hf_arrays, hf_config
 
 
@@ -61,28 +61,34 @@ class Autograd:
         return hf_arrays(Checkpoint(self.config, tensors))
 
 
-def pytorch_lesson(lesson):
-    """What autograd and torch.optim.AdamW give for a lesson, by quantity, as it is stored."""
-    oracle = Autograd(lesson.checkpoint())
+def pytorch_training(training):
+    """What autograd and torch.optim.AdamW give for a training, by quantity, as it is stored."""
+    oracle = Autograd(training.checkpoint())
     torch, parameters = oracle.torch, list(oracle.model.parameters())
 
     def sketches(pick):
-        return np.concatenate([lessons.sketch(values) for values in oracle.named(pick).values()])
+        return np.concatenate(
+            [golden_training.sketch(values) for values in oracle.named(pick).values()]
+        )
 
-    if not lesson.steps:
-        losses = [oracle.backward(*lesson.batch(i), s) for i, s in enumerate(lesson.scales)]
+    if not training.steps:
+        losses = [oracle.backward(*training.batch(i), s) for i, s in enumerate(training.scales)]
         return {"loss": losses, "gradient": sketches(lambda p: p.grad)}
 
     before, losses = {p: p.detach().clone() for p in parameters}, []
     adamw = torch.optim.AdamW(
-        parameters, lessons.RATE, lessons.BETAS, lessons.EPSILON, lessons.DECAY
+        parameters,
+        golden_training.RATE,
+        golden_training.BETAS,
+        golden_training.EPSILON,
+        golden_training.DECAY,
     )
-    for step in range(lesson.steps):
-        if lesson.name == "adamw":
-            oracle.set_gradients(lesson.given_gradients(step))
+    for step in range(training.steps):
+        if training.name == "adamw":
+            oracle.set_gradients(training.given_gradients(step))
         else:
-            losses.append(oracle.backward(*lesson.batch(step)))
-        torch.nn.utils.clip_grad_norm_(parameters, lessons.MAX_NORM)
+            losses.append(oracle.backward(*training.batch(step)))
+        torch.nn.utils.clip_grad_norm_(parameters, golden_training.MAX_NORM)
         adamw.step()
         adamw.zero_grad()
     movement = sketches(lambda p: p - before[p])

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from harness.training.team import Member
+from harness.training.process_group import Rank
 from support.commands import HARNESS, harness
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -105,5 +105,5 @@ def test_mpi4py_is_needed_under_a_launcher_and_only_there(monkeypatch):
     ],
 )
 def test_threads_are_divided_among_the_ranks_on_a_host(ranks, host_threads, expected):
-    members = [Member(host, frozenset(cores), host_threads, 0) for host, cores in ranks]
-    assert [member.threads(members) for member in members] == expected
+    ranks = [Rank(host, frozenset(cores), host_threads, 0) for host, cores in ranks]
+    assert [rank.threads(ranks) for rank in ranks] == expected

@@ -36,7 +36,7 @@ size_t self_attention_thread_bytes(const Shape *shape, int panels) {
 }
 
 static Item item_of(const SelfAttention *job, int index, int thread) {
-    const Shape *shape = &job->learner->shape;
+    const Shape *shape = &job->model->shape;
     size_t stride = weights_stride(job->panels),
            size = job->panels * PANEL * padded(shape->head_dim);
     float *at = thread_scratch(job->runtime, thread), *rest = at + 2 * BLOCK_PANELS * stride;
@@ -65,11 +65,11 @@ static Head head_in(const Item *item, float *activation, int features, int head)
 }
 
 static Head kv_head_in(const Item *item, float *activation) {
-    return head_in(item, activation, key_features(&item->job->learner->shape), item->kv_head);
+    return head_in(item, activation, key_features(&item->job->model->shape), item->kv_head);
 }
 
 static Head q_head_in(const Item *item, float *activation, int member) {
-    return head_in(item, activation, query_features(&item->job->learner->shape),
+    return head_in(item, activation, query_features(&item->job->model->shape),
                    item->kv_head * item->group + member);
 }
 
@@ -78,11 +78,11 @@ static Block block_before(int end) { return (Block){larger(0, end - BLOCK_PANELS
 
 /* RoPE, with the scores' scale folded into the queries. Its gradient turns the other way. */
 static void rotate(const Item *item, Heads heads, float direction) {
-    const Learner *learner = item->job->learner;
+    const TrainingModel *model = item->job->model;
     int head_dim = item->head_dim;
     for (int panel = 0; panel < item->job->panels; panel++) {
         size_t at = (size_t)panel * (head_dim / 2) * PANEL;
-        const float *cos = learner->rope_cos + at, *sin = learner->rope_sin + at;
+        const float *cos = model->rope_cos + at, *sin = model->rope_sin + at;
         item->kernels->rope(panel_of(kv_head_in(item, heads.k), panel), cos, sin, head_dim,
                             direction, 1);
         for (int member = 0; member < item->group; member++)
@@ -202,7 +202,7 @@ static void backward_item(const void *argument, int index, int thread) {
 }
 
 static void for_each_kv_head(const SelfAttention *job, Task task) {
-    const Shape *shape = &job->learner->shape;
+    const Shape *shape = &job->model->shape;
     double time = job->panels * PANEL, work = job->sequences * time * time * query_features(shape);
     parallel(job->runtime, task, job, job->sequences * shape->n_kv_heads, work);
 }

@@ -6,7 +6,7 @@ enum { CHUNK = 8192 };
 
 typedef struct {
     const Runtime *runtime;
-    const Learner *learner;
+    const TrainingModel *model;
     size_t offset, count;
     AdamStep step;
     float *partials;
@@ -22,18 +22,18 @@ static int chunk_length(const Job *job, int chunk) {
 static void square_chunk(const void *argument, int chunk, int thread) {
     (void)thread;
     const Job *job = argument;
-    const float *gradient = job->learner->gradients + job->offset + (size_t)chunk * CHUNK;
+    const float *gradient = job->model->gradients + job->offset + (size_t)chunk * CHUNK;
     job->partials[chunk] =
         job->runtime->training->sum_of_squares(gradient, chunk_length(job, chunk));
 }
 
-bool gradient_squares(Runtime *runtime, const Learner *learner, size_t offset, size_t count,
+bool gradient_squares(Runtime *runtime, const TrainingModel *model, size_t offset, size_t count,
                       double *sum) {
     size_t size = chunks_in(count) * sizeof(float);
     void *partials;
     if (!pool_revive(runtime->pool) || !scratch_divide(&runtime->shared, &size, &partials, 1))
         return false;
-    Job job = {runtime, learner, offset, count, .partials = partials};
+    Job job = {runtime, model, offset, count, .partials = partials};
     parallel(runtime, square_chunk, &job, chunks_in(count), count);
     *sum = 0;
     for (int chunk = 0; chunk < chunks_in(count); chunk++) *sum += job.partials[chunk];
@@ -43,16 +43,16 @@ bool gradient_squares(Runtime *runtime, const Learner *learner, size_t offset, s
 static void update_chunk(const void *argument, int chunk, int thread) {
     (void)thread;
     const Job *job = argument;
-    const Learner *l = job->learner;
+    const TrainingModel *l = job->model;
     size_t at = job->offset + (size_t)chunk * CHUNK;
     job->runtime->training->adam(l->parameters + at, l->gradients + at, l->first_moments + at,
                                  l->second_moments + at, chunk_length(job, chunk), job->step);
 }
 
-bool adam_update(Runtime *runtime, const Learner *learner, size_t offset, size_t count,
+bool adam_update(Runtime *runtime, const TrainingModel *model, size_t offset, size_t count,
                  AdamStep step) {
     if (!pool_revive(runtime->pool)) return false;
-    parallel(runtime, update_chunk, &(Job){runtime, learner, offset, count, step, NULL},
+    parallel(runtime, update_chunk, &(Job){runtime, model, offset, count, step, NULL},
              chunks_in(count), 16.0 * count);
     return true;
 }

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.atomic import atomic_write
+from harness.files.atomic import atomic_write
 from harness.text.tokenizer import Tokenizer
 from harness.training.data.encoding import Ids
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from harness.errors import UsageError
-from harness.paths import from_home
+from harness.files.paths import from_home
 from harness.sources.runs import RECORD
 
 PIECE = 1 << 16  # characters

@@ -1,25 +1,23 @@
 """Judging each contender's output on the very model that it is timed on.
 
 Two contenders that disagree cannot say which is wrong, and one alone has nobody to disagree
-with. So all are held to one NumPy pass, which streams the weights and keeps none.
+with. So all are held to the reference pass.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.bench.contracts import Workload, prompt_tokens
 from harness.bench.steps import training_batch
-from harness.checkpoint import Checkpoint, Tensor
+from harness.checkpoint import Checkpoint
+from harness.conformance.reference import Array, reference_logits, reference_loss
 from harness.contracts import Precision, TrainingPrecision
-from harness.generation.scoring import log_softmax
 
-Array = NDArray[Any]
-Evidence = NDArray[np.float32] | list[int]  # logits for the referee's tokens, or greedy tokens
+Evidence = NDArray[np.float32] | list[int]  # logits for the checked tokens, or greedy tokens
 
 CHECKED_TOKENS = 16
 # Error over the logits' spread, at the worst position. Wider than the conformance limits, since
@@ -32,7 +30,7 @@ NEAR_TIE = 3  # a greedy token may trail the best by this many tolerances
 LOSS_TOLERANCES: dict[TrainingPrecision, float] = {"float32": 1e-4, "bf16": 5e-3}
 
 
-class Referee:
+class OutputCheck:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         config = checkpoint.config
@@ -85,45 +83,3 @@ class Referee:
             return tuple(self.tokens)
         vocab_size, count = self._checkpoint.config.vocab_size, len(self.tokens)
         return tuple([self.tokens[0], *(t % vocab_size for t in evidence), *[0] * count][:count])
-
-
-def reference_loss(checkpoint: Checkpoint, tokens: Array, targets: Array) -> float:
-    losses = []
-    for sequence, wanted in zip(tokens, targets, strict=True):  # one at a time: logits are large
-        [logits] = reference_logits(checkpoint, [sequence.tolist()])
-        losses.append(-log_softmax(logits)[np.arange(len(wanted)), wanted])
-    return float(np.mean(losses, dtype=np.float64))
-
-
-def reference_logits(checkpoint: Checkpoint, sequences: Sequence[Sequence[int]]) -> Array:
-    """(sequences, time, vocab), for sequences of one length."""
-    config, embedding = checkpoint.config, checkpoint.tensors["embedding"]
-    x = np.array([[embedding.float32(t, t + 1)[0] for t in tokens] for tokens in sequences])
-    count, time = x.shape[:2]
-    cos, sin = checkpoint.rope_tables()
-    turn = (cos + 1j * sin)[:time].astype(np.complex64)
-    future = np.triu(np.full((time, time), -np.inf, np.float32), 1)
-
-    def norm(x: Array, gains: Tensor) -> Array:
-        scale = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + config.norm_eps)
-        return np.asarray(x / scale * gains.float32())
-
-    def project(x: Array, matrix: Tensor) -> Array:
-        return np.concatenate([x @ matrix.float32(*rows).T for rows in matrix.blocks()], axis=-1)
-
-    def heads(x: Array) -> Array:  # (sequences, n_heads, time, head_dim)
-        split = x.reshape(count, time, -1, config.head_dim).swapaxes(1, 2)
-        return np.repeat(split, config.n_heads // split.shape[1], axis=1)
-
-    for index in range(config.n_layers):
-        normed = norm(x, checkpoint.layer(index, "attention_norm"))
-        q, k, v = (heads(project(normed, checkpoint.layer(index, w))) for w in ("wq", "wk", "wv"))
-        q, k = ((each.view(np.complex64) * turn).view(np.float32) for each in (q, k))
-        scores = q @ k.swapaxes(2, 3) / config.head_dim**0.5 + future
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        gathered = (weights / weights.sum(axis=-1, keepdims=True) @ v).swapaxes(1, 2)
-        x = x + project(gathered.reshape(count, time, -1), checkpoint.layer(index, "wo"))
-        normed = norm(x, checkpoint.layer(index, "ffn_norm"))
-        gate, up = (project(normed, checkpoint.layer(index, w)) for w in ("gate", "up"))
-        x = x + project(gate * (1 + np.tanh(gate / 2)) / 2 * up, checkpoint.layer(index, "down"))
-    return project(norm(x, checkpoint.tensors["final_norm"]), checkpoint.classifier)

@@ -3,13 +3,13 @@
 numba's own ``parallel=True`` is not used: with GNU OpenMP it aborts the process after a fork,
 and with its work queue when two threads call it at once.
 
-Here every member runs the whole kernel, without the GIL. The kernel is a series of phases:
+Here every worker runs the whole kernel, without the GIL. The kernel is a series of phases:
 
-    while claim(member, n_tasks):
-        task = claimed(member)
+    while claim(worker, n_tasks):
+        task = claimed(worker)
         ...
 
-A member starts on its own part of the tasks, whose weights may still be in its core's cache, and
+A worker starts on its own part of the tasks, whose weights may still be in its core's cache, and
 then takes what is left of the others'. Nobody leaves the loop until all are done, but nobody waits
 for a helper that is slow to wake: it skips the phases that it missed. So a kernel must touch
 shared data only inside a task.
@@ -32,39 +32,39 @@ from harness.errors import BackendError
 from harness_backends.numba.intrinsics import atomic_add, atomic_read, atomic_replace
 from harness_backends.numba.jit import Integers, kernel
 
-# The board has a row for the count of finished tasks, then one for each member. DONE, PHASE_START
+# The board has a row for the count of finished tasks, then one for each worker. DONE, PHASE_START
 # and NEXT count tasks from the start of the kernel, so nothing is reset between phases.
-DONE, MEMBERS = range(2)
-PHASE_START, BUSY, TASK = range(3)  # columns that only the member itself uses
-NEXT = 8  # the column, a cache line further on, of the first unclaimed task in the member's part
+DONE, WORKERS = range(2)
+PHASE_START, BUSY, TASK = range(3)  # columns that only the worker itself uses
+NEXT = 8  # the column, a cache line further on, of the first unclaimed task in the worker's part
 ROW_LENGTH = 16  # keeps rows out of one another's cache lines
 SPINS = 4000  # looks at a counter before a waiting thread starts offering its core to others
 
 sched_yield = types.ExternalFunction("sched_yield", types.int32())
 
 
-class Member(NamedTuple):
+class Worker(NamedTuple):
     board: Integers
-    number: int  # from 0, the calling thread, to team_size - 1
-    team_size: int
+    number: int  # from 0, the calling thread, to pool_size - 1
+    pool_size: int
 
 
 @kernel
-def claim(member: Member, n_tasks: int) -> bool:
+def claim(worker: Worker, n_tasks: int) -> bool:
     """Finish the task in hand and take another, or else wait for the phase to end."""
-    board, own = member.board, member.board[MEMBERS + member.number]
+    board, own = worker.board, worker.board[WORKERS + worker.number]
     if own[BUSY]:
         atomic_add(board, (DONE, 0), 1)
-    start, end, size = own[PHASE_START], own[PHASE_START] + n_tasks, member.team_size
+    start, end, size = own[PHASE_START], own[PHASE_START] + n_tasks, worker.pool_size
     for offset in range(size):
-        owner = (member.number + offset) % size
+        owner = (worker.number + offset) % size
         first, stop = -(-n_tasks * owner // size), -(-n_tasks * (owner + 1) // size)
         while True:
-            seen = atomic_read(board, (MEMBERS + owner, NEXT))
+            seen = atomic_read(board, (WORKERS + owner, NEXT))
             task = max(seen - start, first)
             if task >= stop:
                 break
-            if atomic_replace(board, (MEMBERS + owner, NEXT), seen, start + task + 1):
+            if atomic_replace(board, (WORKERS + owner, NEXT), seen, start + task + 1):
                 own[BUSY], own[TASK] = 1, task
                 return True
     spins = 0
@@ -77,29 +77,29 @@ def claim(member: Member, n_tasks: int) -> bool:
 
 
 @kernel
-def claimed(member: Member) -> int:
+def claimed(worker: Worker) -> int:
     """The task in hand, counted from 0 in each phase."""
-    return int(member.board[MEMBERS + member.number, TASK])
+    return int(worker.board[WORKERS + worker.number, TASK])
 
 
-def members(team_size: int) -> list[Member]:
-    """A team for one run of a kernel."""
-    board = np.zeros((MEMBERS + team_size, ROW_LENGTH), np.int64)
-    return [Member(board, number, team_size) for number in range(team_size)]
+def workers(pool_size: int) -> list[Worker]:
+    """The workers for one run of a kernel."""
+    board = np.zeros((WORKERS + pool_size, ROW_LENGTH), np.int64)
+    return [Worker(board, number, pool_size) for number in range(pool_size)]
 
 
-class Team:
-    """The calling thread and ``size - 1`` helpers, which end when the team is dropped."""
+class ThreadPool:
+    """The calling thread and ``size - 1`` helpers, which end when the pool is dropped."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._process: int | None = None  # the one in which the helpers live
 
     def run(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Call ``function(member, *arguments)`` on every thread."""
+        """Call ``function(worker, *arguments)`` on every thread."""
         if self._process != os.getpid():  # the first run, or the first since a fork
             self._start_helpers()
-        caller, *helpers = members(self.size)
+        caller, *helpers = workers(self.size)
         for helper in helpers:
             self._jobs.put((function, helper, *arguments))
         function(caller, *arguments)
@@ -125,13 +125,13 @@ def _help(jobs: SimpleQueue[Any]) -> None:
     jobs.put(None)  # pass on the word to stop
 
 
-def _join(function: Callable[..., None], member: Member, *arguments: Any) -> None:
+def _join(function: Callable[..., None], worker: Worker, *arguments: Any) -> None:
     """Run the kernel, but only once the caller is in it.
 
     Ctrl-C can stop the caller just short. A helper that went on alone would then write to memory
     that the caller has reused or freed.
     """
     for _ in range(100):
-        if member.board[MEMBERS, NEXT]:
-            return function(member, *arguments)
+        if worker.board[WORKERS, NEXT]:
+            return function(worker, *arguments)
         time.sleep(1e-5)

@@ -1,4 +1,4 @@
-"""A process of its own for each contender, so that a crash or a hang harms nobody else."""
+"""Calling functions in a process of their own, so that a crash or a hang harms nobody else."""
 
 from __future__ import annotations
 
@@ -8,84 +8,74 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
-
-from harness.bench.contracts import Unsupported
-from harness.closing import Closable
 from harness.errors import HarnessError
+from harness.system.closing import Closable
+from harness.system.processes import describe_exit, kill_tree, signal_group
 
 T = TypeVar("T")
 
 # The parent's import path goes along, so that whatever it can pickle can be unpickled.
-BOOT = "import sys; sys.path[:] = sys.argv[2:]; from harness.bench.worker import serve; serve()"
+BOOT = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
 
 
 class Failure(Exception):
-    """A contender raised, died, hung or answered wrongly."""
+    """A call raised, died, hung or answered wrongly."""
 
 
 class Worker(Closable):
-    """Runs functions in a fresh interpreter. Between calls it is stopped, so it cannot spin."""
+    """A fresh interpreter, which ends with its parent. Between calls it is stopped."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(
+        self,
+        scratch: Path | None = None,  # its temporary folder
+        quiet: bool = False,  # whether what it prints is discarded
+        passed_on: tuple[type[Exception], ...] = (),  # raised as they are, and not as a Failure
+    ) -> None:
         self._connection, theirs = Pipe()
+        output = subprocess.DEVNULL if quiet else None
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", BOOT, str(theirs.fileno()), *sys.path],
+                [sys.executable, "-u", "-c", BOOT, str(theirs.fileno()), *sys.path],
                 stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"TMPDIR": str(scratch)},
+                env=os.environ | ({"TMPDIR": str(scratch)} if scratch else {}),
                 process_group=0,  # Ctrl-C reaches only the parent, which ends the whole group
             )
+            self._connection.send((Failure, *passed_on))
 
     @property
     def alive(self) -> bool:
         return not self._connection.closed
 
     def call(self, timeout: float, function: Callable[..., T], *arguments: Any) -> T:
+        """The function's result. A crash or a hang also closes the worker."""
         try:
-            self._signal(signal.SIGCONT)
+            signal_group(self._process.pid, signal.SIGCONT)
             self._connection.send((function, arguments))
             if not self._connection.poll(timeout):
                 self.close()
-                raise Failure(f"no answer in {timeout:.0f} s")
+                raise Failure(f"no answer in {round(timeout, 1):g} seconds")
             result: T
             result, error = self._connection.recv()
         except (EOFError, ConnectionError):
             self.close()
-            status = self._process.returncode
-            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise Failure(f"the process died ({how})") from None
-        self._signal(signal.SIGSTOP)
+            raise Failure(f"the process died ({describe_exit(self._process.returncode)})") from None
+        signal_group(self._process.pid, signal.SIGSTOP)  # so that its threads cannot spin
         if error:
             raise error
         return result
 
     def close(self) -> None:
         if self.alive:
-            _kill_descendants(self._process.pid)
-            self._signal(signal.SIGKILL)
+            kill_tree(self._process.pid)
             self._process.communicate()
             self._connection.close()
-
-    def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):  # it has already ended
-            os.killpg(self._process.pid, number)
-
-
-def _kill_descendants(pid: int) -> None:
-    """A program may have left its parent's process group."""
-    with suppress(psutil.Error):
-        for child in psutil.Process(pid).children(recursive=True):
-            with suppress(psutil.Error):
-                child.kill()
 
 
 def serve() -> None:
@@ -93,11 +83,12 @@ def serve() -> None:
     os.set_inheritable(connection.fileno(), False)
     threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    passed_on = connection.recv()
     while True:
         try:
             function, arguments = connection.recv()
             connection.send((function(*arguments), None))
-        except (Unsupported, Failure) as error:
+        except passed_on as error:
             connection.send((None, error))
         except HarnessError as error:
             connection.send((None, Failure(str(error))))
@@ -107,5 +98,4 @@ def serve() -> None:
 
 def _end_with_parent(lifeline: int) -> None:
     os.read(lifeline, 1)  # returns when the parent is gone, however it went
-    _kill_descendants(os.getpid())
-    os.killpg(0, signal.SIGKILL)
+    kill_tree(os.getpid())

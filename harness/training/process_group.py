@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.contracts import Backend, Options
-from harness.control_groups import available_bytes, cpu_quotas
-from harness.cores import allowed_cores, thread_count
 from harness.errors import BackendError
+from harness.system.control_groups import available_bytes, cpu_quotas
+from harness.system.cores import allowed_cores, thread_count
 from harness.trainer import Trainer
 from harness.training.passes import Work
 
 
 @dataclass(frozen=True)
-class Member:
+class Rank:
     """What one process has to work with."""
 
     host: str
@@ -26,28 +26,28 @@ class Member:
     free_bytes: int
 
     @classmethod
-    def here(cls, threads: int | None) -> Member:
+    def here(cls, threads: int | None) -> Rank:
         most = round(min([threads or os.cpu_count() or 1, *cpu_quotas()]))
         return cls(socket.gethostname(), frozenset(allowed_cores()), most, available_bytes())
 
-    def threads(self, members: Sequence[Member]) -> int:
-        """Its share of its host. ``members`` includes it."""
-        neighbours = [member for member in members if member.host == self.host]
-        claims = Counter(core for member in neighbours for core in member.cores)
+    def threads(self, ranks: Sequence[Rank]) -> int:
+        """Its share of its host. ``ranks`` includes it."""
+        neighbours = [rank for rank in ranks if rank.host == self.host]
+        claims = Counter(core for rank in neighbours for core in rank.cores)
         own_cores = len(self.cores) // max(claims[core] for core in self.cores)
         return max(1, min(own_cores, self.host_threads // len(neighbours)))
 
 
-class Team:
+class ProcessGroup:
     """A process on its own. Under MPI, rank 0 holds the subclass that leads the others."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self.members = members
-        self.threads = thread_count(members[0].threads(members))
+    def __init__(self, ranks: Sequence[Rank]) -> None:
+        self.ranks = ranks
+        self.threads = thread_count(ranks[0].threads(ranks))
         self.asked_to_stop = False  # by a signal to another rank
 
     def start(self, trainer: Trainer, backend: Backend, options: Options) -> None:
-        """Give every member a trainer like this one."""
+        """Give every rank a trainer like this one."""
 
     def run(self, trainer: Trainer, work: Work) -> float:
         """The batch's mean loss. Going backward, its whole gradient is added to ``trainer``'s."""

@@ -6,8 +6,8 @@ import os
 from functools import cached_property
 from pathlib import Path
 
+from harness.files.paths import from_home
 from harness.formats import read_checkpoint
-from harness.paths import from_home
 from harness.sources import locate_model, locate_tokenizer
 from harness.text.loading import load_tokenizer
 from harness.text.tokenizer import Tokenizer

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.ports.invocations import Candidate, Verdict
 from harness.ports.maths import check_maths
 from harness.ports.program import split_command
 from harness.ports.sampler import check_sampler
 from harness.ports.tokenizer import check_tokenizer
-from harness.ports.trials import Candidate, Verdict
 
 DEFAULT_TIMEOUT = 60.0  # seconds for each run: enough for an interpreted port
 
@@ -24,7 +24,7 @@ def verdicts(command: str, timeout: float | None, keep: Path | None) -> Iterator
     candidate = Candidate(split_command(command), timeout, keep)
     maths = check_maths(candidate)
     yield maths
-    if not maths.passed and maths.failures[0].run.trouble:
+    if not maths.passed and maths.failures[0].result.trouble:
         for part in ("tokenizer", "sampler"):
             yield Verdict(part, notes=["The program must first run the simplest model."])
     else:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from harness.errors import CheckpointError
-from harness.reading import starts_with
+from harness.files.reading import starts_with
 
 MAGIC = b"GGUF"
 # Each is many times what any published model needs.

@@ -1,4 +1,4 @@
-"""A backend on trial: it is fed specimens' tokens, and every logit it returns is judged."""
+"""What a case runs in: a backend is fed golden models' tokens, and every logit is judged."""
 
 from __future__ import annotations
 
@@ -6,31 +6,31 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from harness.checkpoint import Checkpoint
-from harness.conformance.specimens import Specimen
+from harness.conformance.golden_models import GoldenModel
 from harness.conformance.tolerances import Rows, first_wrong_row
 from harness.contracts import Backend, Cache, Engine, Options, TrainingPrecision, Wanted
-from harness.cores import thread_count
 from harness.errors import UsageError
+from harness.system.cores import thread_count
 from harness.trainer import Trainer
 
-# The cache takes this many more of the specimen's tokens.
-Part = tuple[Cache, Specimen, int, Wanted]
+# The cache takes this many more of the model's tokens.
+Part = tuple[Cache, GoldenModel, int, Wanted]
 
 
 class Mismatch(Exception):
     """The backend did something other than what the case expects."""
 
 
-class Trial(ExitStack):
+class CaseContext(ExitStack):
     """One case's dealings with a backend. Leaving it closes its engines and trainers."""
 
     def __init__(self, backend: Backend) -> None:
         super().__init__()
         self._backend = backend
 
-    def load(self, specimen: Specimen, threads: int = 2) -> Engine:
+    def load(self, model: GoldenModel, threads: int = 2) -> Engine:
         options = Options(threads=thread_count(threads))
-        return self.enter_context(self._backend.load(specimen.checkpoint(), options))
+        return self.enter_context(self._backend.load(model.checkpoint(), options))
 
     def trainer(self, checkpoint: Checkpoint, precision: TrainingPrecision = "float32") -> Trainer:
         options = Options(threads=thread_count(2), training_precision=precision)
@@ -39,14 +39,14 @@ class Trial(ExitStack):
     def feed(self, engine: Engine, *parts: Part) -> Rows:
         """Make one forward call, and compare its logits with the golden ones."""
         feeds, rows = [], []
-        for cache, specimen, count, wanted in parts:
+        for cache, model, count, wanted in parts:
             stop = cache.length + count
-            feeds.append((cache, specimen.tokens()[cache.length : stop], wanted))
+            feeds.append((cache, model.tokens()[cache.length : stop], wanted))
             rows.append(range(stop - {"none": 0, "last": 1, "all": count}[wanted], stop))
         logits = rest = engine.forward(feeds)
-        for index, ((_, specimen, _, _), positions) in enumerate(zip(parts, rows, strict=True)):
+        for index, ((_, model, _, _), positions) in enumerate(zip(parts, rows, strict=True)):
             actual, rest = rest[: len(positions)], rest[len(positions) :]
-            expected = specimen.logits()[positions.start : positions.stop]
+            expected = model.logits()[positions.start : positions.stop]
             if wrong := first_wrong_row(expected, actual, self._backend.precision):
                 row, error = wrong
                 sequence = f" of sequence {index}" if len(parts) > 1 else ""

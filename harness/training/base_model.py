@@ -11,7 +11,7 @@ from typing import Any
 from harness.checkpoint import Checkpoint, Config
 from harness.errors import UsageError
 from harness.formats.huggingface_config import config_settings
-from harness.model_files import ModelFiles
+from harness.sources.model_files import ModelFiles
 from harness.text.loading import load_tokenizer
 from harness.text.saving import save_tokenizer
 from harness.text.tokenizer import Tokenizer
@@ -52,7 +52,7 @@ def fine_tuning_settings(given: Mapping[str, Any]) -> TrainingSettings:
     return TrainingSettings.for_new_run({**FINE_TUNING, **given, **shape, "ctx": context})
 
 
-def open_origin(settings: TrainingSettings) -> tuple[Checkpoint, Tokenizer]:
+def open_base_model(settings: TrainingSettings) -> tuple[Checkpoint, Tokenizer]:
     """The tokenizer is saved and read back, so it is the very one that a resume will have."""
     assert settings.init_from is not None
     named = settings.tokenizer != TrainingSettings.tokenizer

@@ -11,21 +11,21 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.atomic import atomic_write
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.errors import UsageError
+from harness.files.atomic import atomic_write
 from harness.formats.llama2c_writer import write_checkpoint
-from harness.ports.program import Request, Run, run_program
+from harness.ports.program import Arguments, ProgramResult, run_program
 from harness.text.llama2c import write_vocabulary
 from harness.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Trial:
+class Invocation:
     name: str
     checkpoint: Checkpoint
     vocabulary: Vocabulary
-    request: Request
+    arguments: Arguments
     expected: str  # what llama2.c's text holds after the prompt
 
 
@@ -35,7 +35,7 @@ class Failure:
     problem: str
     cause: str | None  # None when the program crashed or hung
     command: str  # reproduces it, on the kept files
-    run: Run
+    result: ProgramResult
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Verdict:
 
     @property
     def hung(self) -> bool:
-        return any(failure.run.stopped for failure in self.failures)
+        return any(failure.result.stopped for failure in self.failures)
 
 
 # From a run's stdout to what is wrong and its likely cause, or to None when it is right.
@@ -66,27 +66,27 @@ class Candidate:
     def __init__(self, words: Sequence[str], timeout: float, keep: Path | None) -> None:
         self._words, self._timeout, self._keep = words, timeout, keep
 
-    def attempt(self, trial: Trial, judge: Judge, verdict: Verdict) -> None:
-        """Add the trial's outcome to the verdict. One hang is enough to wait for."""
+    def attempt(self, invocation: Invocation, judge: Judge, verdict: Verdict) -> None:
+        """Add the invocation's outcome to the verdict. One hang is enough to wait for."""
         if verdict.hung:
             return
-        with tempfile.TemporaryDirectory(prefix="harness-trial-") as scratch:
-            run = run_program(self._prepare(trial, Path(scratch)), self._timeout)
-        fault = (f"the program {run.trouble}", None) if run.trouble else judge(run.stdout)
+        with tempfile.TemporaryDirectory(prefix="harness-invocation-") as scratch:
+            result = run_program(self._prepare(invocation, Path(scratch)), self._timeout)
+        fault = (f"the program {result.trouble}", None) if result.trouble else judge(result.stdout)
         if fault is None:
-            verdict.passed.append(trial.name)
+            verdict.passed.append(invocation.name)
         else:
             problem, cause = fault
-            command = self._preserve(trial, run, f"{verdict.part}-{trial.name}")
-            verdict.failures.append(Failure(trial.name, problem, cause, command, run))
+            command = self._preserve(invocation, result, f"{verdict.part}-{invocation.name}")
+            verdict.failures.append(Failure(invocation.name, problem, cause, command, result))
 
-    def _prepare(self, trial: Trial, folder: Path) -> list[str]:
+    def _prepare(self, invocation: Invocation, folder: Path) -> list[str]:
         model, tokenizer = folder / "model.bin", folder / "tokenizer.bin"
-        write_checkpoint(model, trial.checkpoint)
-        write_vocabulary(tokenizer, trial.vocabulary)
-        return [*self._words, *trial.request.arguments(model, tokenizer)]
+        write_checkpoint(model, invocation.checkpoint)
+        write_vocabulary(tokenizer, invocation.vocabulary)
+        return [*self._words, *invocation.arguments.words(model, tokenizer)]
 
-    def _preserve(self, trial: Trial, run: Run, name: str) -> str:
+    def _preserve(self, invocation: Invocation, result: ProgramResult, name: str) -> str:
         self._keep = self._keep or Path(tempfile.mkdtemp(prefix="harness-check-"))
         folder = self._keep.absolute() / name
         try:
@@ -95,9 +95,9 @@ class Candidate:
             raise UsageError(
                 f"Cannot keep a failing case in {folder}: {error.strerror}. Choose another folder."
             ) from error
-        command = shlex.join(self._prepare(trial, folder))
-        texts = {"command": command + "\n", "expected": trial.expected + "\n"}
-        for stem, text in (texts | {"stdout": run.stdout, "stderr": run.stderr}).items():
+        command = shlex.join(self._prepare(invocation, folder))
+        texts = {"command": command + "\n", "expected": invocation.expected + "\n"}
+        for stem, text in (texts | {"stdout": result.stdout, "stderr": result.stderr}).items():
             with atomic_write(folder / f"{stem}.txt") as file:
                 file.write(text.encode(errors="surrogateescape"))
         return command

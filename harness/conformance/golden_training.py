@@ -17,7 +17,7 @@ from harness.contracts import TrainingPrecision
 from harness.formats.seeded import seeded_checkpoint
 from harness.trainer import IGNORED, Buffer, Tokens
 
-GOLDEN_TRAINING = Path(__file__).with_name("golden_training.npz")
+TRAINING_FILE = Path(__file__).with_name("golden_training.npz")
 Tensors = Mapping[str, Buffer]
 
 # AdamW's settings, far from the usual ones so that each of them shows within a few steps.
@@ -25,7 +25,7 @@ RATE, BETAS, EPSILON, DECAY, MAX_NORM = 0.02, (0.8, 0.9), 0.01, 0.3, 0.5
 
 
 @dataclass(frozen=True)
-class Lesson:
+class GoldenTraining:
     name: str
     config: Config
     sequences: int = 1
@@ -53,7 +53,7 @@ class Lesson:
         return {name: tensor.float32() for name, tensor in tensors.items()}
 
     def golden(self, quantity: str) -> NDArray[np.float32]:
-        with np.load(GOLDEN_TRAINING) as golden:
+        with np.load(TRAINING_FILE) as golden:
             return np.asarray(golden[f"{self.name}.{quantity}"])
 
 
@@ -74,19 +74,21 @@ def _shape(**changes: Any) -> Config:
     return dataclasses.replace(plain, tied=changes.pop("tied", False), **changes)
 
 
-LESSONS = {
-    lesson.name: lesson
-    for lesson in [
-        Lesson("gradients", _shape()),
-        Lesson("tied_gradients", _shape(tied=True)),
-        Lesson("grouped_gradients", _shape(n_heads=4, head_dim=4)),
-        Lesson("odd_gradients", _shape(dim=22, hidden_dim=37, vocab_size=19, head_dim=6)),
-        Lesson("configured_gradients", _shape(norm_eps=0.01, rope_base=100.0)),
-        Lesson("batched_gradients", _shape(), sequences=3),
-        Lesson("ignored_targets", _shape(), sequences=3, ignoring=True),
-        Lesson("accumulation", _shape(), scales=(0.25, 2.0)),
-        Lesson("long_batch", Config(8, 8, 1, 1, 1, 16, seq_len=105, tied=False), sequences=5),
-        Lesson("adamw", _shape(), steps=3),
-        Lesson("training_run", _shape(), steps=4),
+GOLDEN_TRAININGS = {
+    training.name: training
+    for training in [
+        GoldenTraining("gradients", _shape()),
+        GoldenTraining("tied_gradients", _shape(tied=True)),
+        GoldenTraining("grouped_gradients", _shape(n_heads=4, head_dim=4)),
+        GoldenTraining("odd_gradients", _shape(dim=22, hidden_dim=37, vocab_size=19, head_dim=6)),
+        GoldenTraining("configured_gradients", _shape(norm_eps=0.01, rope_base=100.0)),
+        GoldenTraining("batched_gradients", _shape(), sequences=3),
+        GoldenTraining("ignored_targets", _shape(), sequences=3, ignoring=True),
+        GoldenTraining("accumulation", _shape(), scales=(0.25, 2.0)),
+        GoldenTraining(
+            "long_batch", Config(8, 8, 1, 1, 1, 16, seq_len=105, tied=False), sequences=5
+        ),
+        GoldenTraining("adamw", _shape(), steps=3),
+        GoldenTraining("training_run", _shape(), steps=4),
     ]
 }

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.errors import CheckpointError
-from harness.generation.xorshift import Xorshift
-
-Logits = NDArray[np.float32]  # (vocab_size)
+from harness.sampling.probabilities import Logits, nucleus
+from harness.sampling.xorshift import Xorshift
 
 COLDEST = 1e-6  # float32 logits are too coarse to tell lower temperatures from greedy
 
@@ -41,19 +40,8 @@ def sample(logits: Logits, temperature: float, top_p: float, random: Xorshift) -
 
 def _draw_from_nucleus(weights: NDArray[np.float32], top_p: float, uniform: float) -> int:
     """Draw among the likeliest tokens that together hold more than ``top_p`` of the weight."""
-    total = float(weights.sum())
-    needed = top_p * total
-    # Everything lighter than the last floor weighs less than total - needed in all. Most
-    # distributions get by with a far higher one, which leaves few tokens to sort.
-    for floor in (2e-3, 1e-4, min(1, (total - needed) / len(weights))):
-        tokens = (weights >= floor).nonzero()[0]
-        kept = weights[tokens]
-        if kept.sum(dtype=np.float64) > needed:
-            break
-    falling = np.sort(kept)[::-1]
-    running = falling.cumsum(dtype=np.float64)
-    last = min(int(running.searchsorted(needed, "right")), len(running) - 1)
-    rank = int(running.searchsorted(uniform * running[last], "right"))
-    # Tokens of equal weight are ranked by id.
-    equals = tokens[kept == falling[rank]]
-    return int(equals[rank - np.count_nonzero(kept > falling[rank])])
+    candidates, falling, running = nucleus(weights, top_p, float(weights.sum()))
+    rank = int(running.searchsorted(uniform * running[-1], "right"))
+    weight = falling[rank]
+    equals = candidates[weights[candidates] == weight]  # these are ranked by id
+    return int(equals[rank - np.count_nonzero(falling > weight) if len(equals) > 1 else 0])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from harness.control_groups import cpu_quotas
 from harness.errors import UsageError
+from harness.system.control_groups import cpu_quotas
 
 
 def thread_count(requested: int | None) -> int:

@@ -12,7 +12,7 @@
 
 typedef struct {
     const Runtime *runtime;
-    const Learner *learner;
+    const TrainingModel *model;
     const Shape *shape;
     Tape tape;
     const int32_t *tokens, *targets; /* (sequences, time) */
@@ -33,24 +33,24 @@ static int32_t id_at(const Pass *p, const int32_t *ids, int panel, int lane) {
 
 static Norm norm_at(const Pass *p, size_t offset) {
     float epsilon = fmaxf(p->shape->norm_eps, FLT_MIN); /* padding has a length of zero */
-    return (Norm){p->learner->parameters + offset, p->learner->gradients + offset, p->shape->dim,
+    return (Norm){p->model->parameters + offset, p->model->gradients + offset, p->shape->dim,
                   epsilon};
 }
 
 static Projection matrix_at(const Pass *p, size_t offset, int outputs, int inputs) {
     return (Projection){
         .runtime = p->runtime,
-        .kernels = p->learner->bf16 ? p->runtime->bf16 : &p->runtime->training->matrices,
+        .kernels = p->model->bf16 ? p->runtime->bf16 : &p->runtime->training->matrices,
         .scratch = p->tape.shared,
-        .weights = p->learner->parameters + offset,
-        .gradient = p->learner->gradients + offset,
+        .weights = p->model->parameters + offset,
+        .gradient = p->model->gradients + offset,
         .outputs = outputs,
         .inputs = inputs,
     };
 }
 
 static Block block_of(const Pass *p, int layer) {
-    const LayerOffsets *at = &p->learner->layers[layer];
+    const LayerOffsets *at = &p->model->layers[layer];
     int dim = p->shape->dim, hidden = p->shape->hidden_dim;
     int q = query_features(p->shape), kv = key_features(p->shape);
     return (Block){
@@ -73,7 +73,7 @@ static void layer_forward(const Pass *p, int layer) {
     normalize(runtime, w.attention_norm, n, t.input, t.attention_input);
     project(w.qkv, 3, n, t.attention_input, NULL, (float *[]){t.heads.q, t.heads.k, t.heads.v});
     self_attend(
-        &(SelfAttention){runtime, p->learner, p->sequences, p->sequence_panels, t.heads, {0}});
+        &(SelfAttention){runtime, p->model, p->sequences, p->sequence_panels, t.heads, {0}});
     project(&w.wo, 1, n, t.heads.out, t.input, &t.middle);
 
     normalize(runtime, w.ffn_norm, n, t.middle, t.ffn_input);
@@ -98,7 +98,7 @@ static void layer_backward(const Pass *p, int layer) {
 
     project_backward(&w.wo, 1, n, t.heads.out, &d_stream, d.out);
     self_attend_backward(
-        &(SelfAttention){runtime, p->learner, p->sequences, p->sequence_panels, t.heads, d});
+        &(SelfAttention){runtime, p->model, p->sequences, p->sequence_panels, t.heads, d});
     project_backward(w.qkv, 3, n, t.attention_input, (float *[]){d.q, d.k, d.v}, d_normed);
     normalize_backward(runtime, w.attention_norm, n, t.input, d_normed, d_stream, shared);
 }
@@ -114,7 +114,7 @@ static bool read_targets(const Pass *p, int panel, int32_t targets[PANEL]) {
 /* The classifier, the loss and their gradients, on chunks of the panels that have a target. */
 static double score(const Pass *p, bool backward, float weight) {
     const Tape *tape = &p->tape;
-    Projection w = matrix_at(p, p->learner->classifier, p->shape->vocab_size, p->shape->dim);
+    Projection w = matrix_at(p, p->model->classifier, p->shape->vocab_size, p->shape->dim);
     size_t size = (size_t)p->shape->dim * PANEL, bytes = size * sizeof(float);
     double total = 0;
     for (int next = 0; next < p->panels;) {
@@ -139,7 +139,7 @@ static double score(const Pass *p, bool backward, float weight) {
 }
 
 static void embed(const Pass *p, float *stream) {
-    const float *table = p->learner->parameters + p->learner->embedding;
+    const float *table = p->model->parameters + p->model->embedding;
     size_t dim = p->shape->dim;
     for (int panel = 0; panel < p->panels; panel++, stream += dim * PANEL)
         for (int lane = 0; lane < PANEL; lane++) {
@@ -150,7 +150,7 @@ static void embed(const Pass *p, float *stream) {
 }
 
 static void embed_backward(const Pass *p, const float *d_stream) {
-    float *gradient = p->learner->gradients + p->learner->embedding;
+    float *gradient = p->model->gradients + p->model->embedding;
     size_t dim = p->shape->dim;
     for (int panel = 0; panel < p->panels; panel++, d_stream += dim * PANEL)
         for (int lane = 0; lane < PANEL; lane++) {
@@ -160,13 +160,14 @@ static void embed_backward(const Pass *p, const float *d_stream) {
         }
 }
 
-bool learn(Runtime *runtime, const Learner *learner, const int32_t *tokens, const int32_t *targets,
-           int sequences, int time, bool backward, float weight, double *loss) {
-    const Shape *shape = &learner->shape;
+bool train_pass(Runtime *runtime, const TrainingModel *model, const int32_t *tokens,
+                const int32_t *targets, int sequences, int time, bool backward, float weight,
+                double *loss) {
+    const Shape *shape = &model->shape;
     int panels = divide_up(time, PANEL);
     Pass p = {
         .runtime = runtime,
-        .learner = learner,
+        .model = model,
         .shape = shape,
         .tokens = tokens,
         .targets = targets,
@@ -177,7 +178,7 @@ bool learn(Runtime *runtime, const Learner *learner, const int32_t *tokens, cons
     };
     if (!pool_revive(runtime->pool) || !tape_reserve(&p.tape, runtime, shape, sequences, panels))
         return false;
-    Norm final_norm = norm_at(&p, learner->final_norm);
+    Norm final_norm = norm_at(&p, model->final_norm);
     float *last = layer_tape(&p.tape, shape, shape->n_layers - 1).output;
     size_t stream_bytes = p.tape.tokens * shape->dim * sizeof(float);
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from harness.bench import tasks
 from harness.bench.contracts import Kind, Peer, Unsupported, Workload
 from harness.bench.models import BenchModel
+from harness.bench.output_check import CHECKED_TOKENS, Evidence
 from harness.bench.plan import FEWEST_REPEATS, Plan, default_length
-from harness.bench.referee import CHECKED_TOKENS, Evidence
 from harness.bench.results import Cell, Status
-from harness.bench.worker import Failure, Worker
+from harness.system.worker import Failure, Worker
 
 SHORTEST_SAMPLE = 0.1  # seconds; a quicker workload is done several times in each sample
 SHORTEST_PROMPT = 8  # fewer tokens than this would time decoding under another name
@@ -25,7 +25,7 @@ TRAINING_COPIES = 6  # of the weights: themselves, gradients, two moments and tw
 PROCESS_BYTES = 200 << 20
 
 
-class Entrant:
+class ContenderRun:
     def __init__(
         self,
         peer: Peer,
@@ -114,7 +114,7 @@ class Entrant:
                         raise _too_slow(filling)
 
     def load(self, tokens: list[int]) -> Evidence | None:
-        """Start the process, and return its output for the referee."""
+        """Start the process, and return the output that is checked."""
         with self._guard(*self.running):
             worker, began = self._started(), time.perf_counter()
             if self._pace and self._pace.in_prompt:  # about a second's worth
@@ -129,7 +129,7 @@ class Entrant:
         return None
 
     def first_loss(self) -> float | None:
-        """Start the process, and return the loss of its first training step for the referee."""
+        """Start the process, and return the loss of its first training step."""
         with self._guard("train"):
             worker, began = self._started(), time.perf_counter()
             loss = worker.call(self._load_timeout, tasks.first_loss, self.workloads["train"])
@@ -193,7 +193,7 @@ class Entrant:
     def _started(self) -> Worker:
         """The process, or a new one if an earlier cell was the end of it."""
         if self._worker is None or not self._worker.alive:
-            self._worker = Worker(self._scratch)
+            self._worker = contender_process(self._scratch)
             check = Workload("decode", min(CHECKED_TOKENS, self._model.config.seq_len))
             room = [self.workloads[kind] for kind in self.running]
             if "train" not in self.running:
@@ -216,6 +216,10 @@ class Entrant:
             status: Status = "failed" if isinstance(error, Failure) else "skipped"
             for kind in kinds:
                 self.cells[kind].end(status, str(error))
+
+
+def contender_process(scratch: Path) -> Worker:
+    return Worker(scratch, quiet=True, passed_on=(Unsupported,))
 
 
 def shortest(workload: Workload) -> Workload:

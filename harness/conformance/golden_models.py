@@ -19,11 +19,11 @@ from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.formats.seeded import seeded_checkpoint
 from harness.rope import LinearScaling, Llama3Scaling
 
-GOLDEN = Path(__file__).with_name("golden.npz")
+LOGITS_FILE = Path(__file__).with_name("golden.npz")
 
 
 @dataclass(frozen=True)
-class Specimen:
+class GoldenModel:
     name: str
     config: Config
     alter: Callable[[Tensor], Tensor] = lambda tensor: tensor
@@ -49,7 +49,7 @@ class Specimen:
 
     def logits(self) -> NDArray[np.float32]:
         """The golden logits after each of ``tokens()``: (seq_len, vocab_size)."""
-        with np.load(GOLDEN) as golden:
+        with np.load(LOGITS_FILE) as golden:
             return np.asarray(golden[self.name])
 
 
@@ -111,30 +111,30 @@ def _int8(group_size: int, scale_type: type[np.floating[Any]]) -> Callable[[Tens
     return quantise
 
 
-SPECIMENS = {
-    specimen.name: specimen
-    for specimen in [
-        Specimen("plain", _shape()),
-        Specimen("other_text", _shape(), text_seed=2),
-        Specimen("no_rotation", _shape(rope_scaling=LinearScaling(1e12))),
-        Specimen("grouped_heads", _shape(n_heads=8, n_kv_heads=2)),
-        Specimen("one_kv_head", _shape(n_kv_heads=1)),
-        Specimen("odd_hidden", _shape(hidden_dim=173)),
-        Specimen("odd_dim", _shape(dim=42, n_heads=3, n_kv_heads=3)),
-        Specimen("odd_vocabulary", _shape(vocab_size=67)),
-        Specimen("wide_heads", _shape(n_heads=2, n_kv_heads=2, head_dim=64)),
-        Specimen("own_classifier", _shape(tied=False)),
-        Specimen("small_embedding", _shape(), _small_embedding, loudness=1.0),
-        Specimen("other_epsilon", _shape(norm_eps=1e-6), _small_embedding, loudness=1.0),
-        Specimen("rope_base", _shape(rope_base=100.0)),
-        Specimen("rope_linear", _shape(rope_scaling=LinearScaling(4.0))),
-        Specimen("rope_llama3", _shape(rope_scaling=Llama3Scaling(8.0, 0.5, 4.0, 20))),
-        Specimen("float16", _shape(), _float16),
-        Specimen("bfloat16", _shape(), _bfloat16),
-        Specimen("zero_groups", _shape(), _zero_groups),
-        Specimen("int8", _shape(), _int8(32, np.float32)),
-        Specimen("int8_float16_scales", _shape(), _int8(32, np.float16)),
-        Specimen("int8_groups_of_4", _shape(hidden_dim=172), _int8(64, np.float32)),
-        Specimen("long_context", _shape(n_layers=1, seq_len=300)),
+GOLDEN_MODELS = {
+    model.name: model
+    for model in [
+        GoldenModel("plain", _shape()),
+        GoldenModel("other_text", _shape(), text_seed=2),
+        GoldenModel("no_rotation", _shape(rope_scaling=LinearScaling(1e12))),
+        GoldenModel("grouped_heads", _shape(n_heads=8, n_kv_heads=2)),
+        GoldenModel("one_kv_head", _shape(n_kv_heads=1)),
+        GoldenModel("odd_hidden", _shape(hidden_dim=173)),
+        GoldenModel("odd_dim", _shape(dim=42, n_heads=3, n_kv_heads=3)),
+        GoldenModel("odd_vocabulary", _shape(vocab_size=67)),
+        GoldenModel("wide_heads", _shape(n_heads=2, n_kv_heads=2, head_dim=64)),
+        GoldenModel("own_classifier", _shape(tied=False)),
+        GoldenModel("small_embedding", _shape(), _small_embedding, loudness=1.0),
+        GoldenModel("other_epsilon", _shape(norm_eps=1e-6), _small_embedding, loudness=1.0),
+        GoldenModel("rope_base", _shape(rope_base=100.0)),
+        GoldenModel("rope_linear", _shape(rope_scaling=LinearScaling(4.0))),
+        GoldenModel("rope_llama3", _shape(rope_scaling=Llama3Scaling(8.0, 0.5, 4.0, 20))),
+        GoldenModel("float16", _shape(), _float16),
+        GoldenModel("bfloat16", _shape(), _bfloat16),
+        GoldenModel("zero_groups", _shape(), _zero_groups),
+        GoldenModel("int8", _shape(), _int8(32, np.float32)),
+        GoldenModel("int8_float16_scales", _shape(), _int8(32, np.float16)),
+        GoldenModel("int8_groups_of_4", _shape(hidden_dim=172), _int8(64, np.float32)),
+        GoldenModel("long_context", _shape(n_layers=1, seq_len=300)),
     ]
 }

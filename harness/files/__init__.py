@@ -1,0 +1,1 @@
+"""Reading untrusted files, and writing files whole or not at all."""

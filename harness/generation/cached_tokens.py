@@ -1,0 +1,43 @@
+"""A cache that knows its tokens, so that a prefix is never computed twice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from harness.contracts import Cache, Engine
+
+
+class CachedTokens:
+    def __init__(self, engine: Engine, cache: Cache, tokens: Sequence[int] = ()) -> None:
+        self.engine, self.cache, self.capacity = engine, cache, cache.capacity
+        # Tokens are listed before they are computed, so an interruption can only leave too many.
+        self.tokens = list(tokens)
+        self.edits = 0  # lets a paused stream notice that someone else has been here
+
+    def held(self) -> list[int]:
+        return self.tokens[: self.cache.length]
+
+    def shared(self, tokens: Sequence[int]) -> int:
+        """How many of the first ``tokens`` are held already."""
+        return min(shared_length(self.tokens, tokens), self.cache.length)
+
+    def truncate(self, length: int) -> None:
+        self.cache.truncate(length)
+        self.edits += 1
+        del self.tokens[length:]
+
+    def seek(self, tokens: list[int]) -> list[int]:
+        """Keep the prefix shared with ``tokens``. Returns the rest, always with the last one."""
+        self.truncate(min(self.shared(tokens), len(tokens) - 1))
+        return tokens[self.cache.length :]
+
+    def copy(self, capacity: int | None = None) -> CachedTokens:
+        cache = self.cache.copy(capacity)
+        return CachedTokens(self.engine, cache, self.tokens[: cache.length])
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of their common prefix."""
+    pairs = enumerate(zip(first, second, strict=False))
+    most = min(len(first), len(second))
+    return next((index for index, (one, other) in pairs if one != other), most)

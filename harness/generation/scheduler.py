@@ -1,0 +1,184 @@
+"""The decode loop. Streams, sequences and batches are its clients, each with a Scheduler."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from harness.contracts import Engine, Feed
+from harness.generation.cached_tokens import CachedTokens, shared_length
+from harness.generation.continuation import Continuation
+from harness.generation.feeding import chunk_size
+from harness.generation.prefixes import WORTH_SHARING, PrefixPool
+from harness.sampling.probabilities import Logits
+
+
+class Request:
+    """One sequence's place in a Scheduler, and its outcome."""
+
+    cached: CachedTokens  # from when it starts to run, unless the client brought it
+
+    def __init__(self, continuation: Continuation | None, pending: list[int]) -> None:
+        self.continuation = continuation  # None if only ``logits`` are wanted
+        self.pending = pending  # tokens to feed before its next logits
+        self.owns_cache = False
+        self.finished = False
+        self.logits: Logits | None = None
+        self.error: Exception | None = None
+        self.engine_failed = False  # the error is the engine's, and not the request's own
+
+
+Event = tuple[Request, str]  # it made a token, with this text; or it finished
+
+
+class Scheduler:
+    """Shares each pass over the weights among its requests. One thread owns it.
+
+    Finished requests leave up to ``max_cached_tokens`` behind, for later ones with their prefix.
+    """
+
+    def __init__(self, engine: Engine, max_running: int = 1, max_cached_tokens: int = 0) -> None:
+        self._engine, self._max_running = engine, max_running
+        self._chunk_size = chunk_size(engine.config)
+        self._prefixes = PrefixPool(engine, max_cached_tokens)
+        self._waiting: deque[Request] = deque()
+        self._running: list[Request] = []
+
+    def submit(self, continuation: Continuation, cached: CachedTokens | None = None) -> Request:
+        """Generate a text: in ``cached``, which stays the caller's, or in a cache of its own."""
+        request = Request(continuation, continuation.prompt)
+        if continuation.finish_reason:
+            request.finished = True
+            return request
+        if cached is None:
+            request.owns_cache = True
+        else:
+            request.cached = cached
+        self._waiting.append(request)
+        return request
+
+    def submit_tokens(self, tokens: list[int], cached: CachedTokens) -> Request:
+        """Append tokens that fit to ``cached``, for the ``logits`` after the last."""
+        request = Request(None, tokens)
+        request.cached = cached
+        self._waiting.append(request)
+        return request
+
+    def cancel(self, request: Request) -> None:
+        """End a request wherever it is. Cancelling a finished one does nothing."""
+        if request.finished:
+            return
+        request.finished = True
+        if request not in self._running:
+            self._waiting.remove(request)
+            return
+        self._running.remove(request)
+        if request.owns_cache:
+            self._prefixes.keep(request.cached)
+
+    def step(self) -> list[Event]:
+        """One pass. An exception ends only the request that it concerns, as its ``error``."""
+        events: list[Event] = []
+        if self._waiting:
+            self._admit(events)
+        if planned := self._plan():
+            self._run(planned, events)
+        return events
+
+    def _admit(self, events: list[Event]) -> None:
+        while self._waiting and len(self._running) < self._max_running:
+            request = self._waiting[0]
+            if request.owns_cache and self._prefix_is_coming(request.pending):
+                return
+            try:
+                self._start(request)
+            except Exception as error:
+                self._fail(request, error, events, engine_failed=True)
+            else:
+                self._running.append(self._waiting.popleft())
+
+    def _prefix_is_coming(self, prompt: list[int]) -> bool:
+        """Whether a prompt that is being read will soon hold more of this one than it does yet."""
+        return any(
+            shared_length(other.cached.tokens + other.pending, prompt[:-1])
+            >= max(WORTH_SHARING, len(other.cached.tokens) + 1)
+            for other in self._running
+            if other.continuation and not other.continuation.pieces
+        )
+
+    def _start(self, request: Request) -> None:
+        if request.continuation is None:
+            request.cached.truncate(request.cached.cache.length)
+            return
+        prompt, positions = request.pending, request.continuation.positions
+        if request.owns_cache:
+            in_use = [other.cached for other in self._running]
+            request.cached = self._prefixes.cache_for(prompt, positions, in_use)
+        request.pending = request.cached.seek(prompt)
+
+    def _plan(self) -> dict[Request, Feed]:
+        """Every single token goes in, so that no text stalls. Prompts share the room left."""
+        planned: dict[Request, Feed] = {}
+        reading = []
+        for request in self._running:
+            cached, tokens = request.cached, request.pending
+            if len(tokens) == 1 and len(cached.tokens) < cached.capacity:
+                cached.tokens += tokens
+                planned[request] = cached.cache, tokens, "last"
+            else:
+                reading.append(request)
+        if reading:
+            self._plan_prompts(reading, planned)
+        return planned
+
+    def _plan_prompts(self, reading: list[Request], planned: dict[Request, Feed]) -> None:
+        room = max(self._chunk_size - len(planned), (self._chunk_size + 1) // 2)
+        for request in reading:
+            cached = request.cached
+            if request.continuation and len(cached.tokens) == cached.capacity:  # it slides
+                request.pending = cached.seek(request.continuation.recent())
+            tokens, request.pending = request.pending[:room], request.pending[room:]
+            cached.tokens += tokens
+            planned[request] = cached.cache, tokens, "none" if request.pending else "last"
+            if not (room := room - len(tokens)):
+                return
+
+    def _run(self, planned: dict[Request, Feed], events: list[Event]) -> None:
+        try:
+            logits = self._engine.forward([*planned.values()])
+        except Exception as error:
+            # A failed pass changes no cache, so each request can be tried alone.
+            for request, feed in planned.items():
+                if len(planned) > 1:
+                    self._run({request: feed}, events)
+                else:
+                    self._fail(request, error, events, engine_failed=True)
+            return
+        row = 0
+        for request, feed in planned.items():
+            if feed[2] != "none":
+                self._advance(request, logits[row], events)
+                row += 1
+
+    def _advance(self, request: Request, logits: Logits, events: list[Event]) -> None:
+        continuation = request.continuation
+        if continuation is None:
+            request.logits = logits.copy()  # a view would keep the whole pass's logits alive
+            self.cancel(request)
+            events.append((request, ""))
+            return
+        try:
+            events.append((request, continuation.advance(logits)))
+        except Exception as error:
+            self._fail(request, error, events, engine_failed=False)
+            return
+        if continuation.finish_reason:
+            self.cancel(request)
+        else:
+            request.pending = continuation.tokens[-1:]
+
+    def _fail(
+        self, request: Request, error: Exception, events: list[Event], engine_failed: bool
+    ) -> None:
+        request.error, request.engine_failed = error, engine_failed
+        self.cancel(request)
+        events.append((request, ""))

@@ -1,0 +1,46 @@
+"""Letting threads share an object that holds memory or threads of its own."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+
+from harness.errors import UsageError
+from harness.system.closing import Closable
+
+
+class SharedResource(Closable):
+    """Its methods take turns under ``_lock``, and call ``_require_open`` first."""
+
+    def __init__(self, once_closed: str) -> None:
+        """``once_closed`` is the message for a call that comes too late."""
+        self._closed, self._once_closed = False, once_closed
+        self._lock = threading.RLock()
+        _resources[id(self)] = self
+
+    def release(self) -> None:
+        """Drop the memory and any threads. Called once, on closing."""
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self.release()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise UsageError(self._once_closed)
+
+
+# By id, since a plugin's subclass may not be hashable.
+_resources: weakref.WeakValueDictionary[int, SharedResource] = weakref.WeakValueDictionary()
+
+
+def _renew_locks() -> None:
+    # A thread that held a lock at the fork does not exist in the child, and would never free it.
+    for resource in _resources.values():
+        resource._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
