@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,9 @@ from numpy.typing import NDArray
 from harness import rope
 from harness.errors import CheckpointError, UsageError
 
+__all__ = ["Checkpoint", "Config", "DType", "LayerSpec", "Role", "Tensor", "TensorSpec"]
+
+Role = Literal["embedding", "classifier", "matrix", "gain", "bias"]
 DType = Literal["float32", "float16", "bfloat16", "int8"]
 RowReader = Callable[[int, int], NDArray[Any]]
 
@@ -36,9 +39,31 @@ MAX_ROPE_VALUES = 1 << 27  # seq_len * head_dim: no file vouches for the size of
 BLOCK_VALUES = 1 << 18  # a block of rows this large stays in the CPU's cache while it is packed
 
 
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    role: Role
+    layer: int | None = None
+    rotated: bool = False  # its rows are the features that RoPE turns in pairs
+
+    @property
+    def is_vector(self) -> bool:
+        """Gains and biases are never quantised, and never decay."""
+        return self.role in ("gain", "bias")
+
+
+class LayerSpec(NamedTuple):
+    """How one layer attends."""
+
+    window: int | None = None  # the latest positions that a token sees, its own among them
+    rope: int | None = 0  # which of Checkpoint.rope_tables it turns by, if any
+
+
 @dataclass(frozen=True)
 class Config:
-    """The shape of a Llama. Impossible shapes cannot be constructed."""
+    """The shape of a model. Impossible shapes cannot be constructed.
+
+    The keyword-only fields depart from a Llama, and ``features`` names each departure.
+    """
 
     dim: int
     hidden_dim: int
@@ -52,6 +77,10 @@ class Config:
     norm_eps: float = 1e-5
     rope_base: float = 10000.0
     rope_scaling: rope.RopeScaling | None = None
+    _: KW_ONLY
+    qkv_bias: bool = False
+    layer_pattern: tuple[LayerSpec, ...] = (LayerSpec(),)  # repeats through the layers
+    local_rope_base: float | None = None  # of RoPE table 1, which is never scaled
 
     def __post_init__(self) -> None:
         for field, limit in LIMITS.items():
@@ -79,8 +108,31 @@ class Config:
             )
         if not 0 < self.norm_eps < 1:
             raise CheckpointError(f"norm_eps is {self.norm_eps}, but must be between 0 and 1.")
-        if not 1 <= self.rope_base < 1e30:
-            raise CheckpointError(f"rope_base is {self.rope_base}, but must be from 1 to 1e30.")
+        for field in ("rope_base", "local_rope_base")[: len(self._rope_bases)]:
+            if not 1 <= (base := getattr(self, field)) < 1e30:
+                raise CheckpointError(f"{field} is {base}, but must be from 1 to 1e30.")
+        if not self.layer_pattern:
+            raise CheckpointError("layer_pattern is empty, but must describe at least one layer.")
+        for window, table in self.layer_pattern:
+            if window is not None and (type(window) is not int or window < 1):
+                raise CheckpointError(f"A window is {window!r:.40}, but must be 1 token or more.")
+            if table not in (None, *range(len(self._rope_bases))):
+                raise CheckpointError(f"A layer uses RoPE table {table!r:.40}, which has no base.")
+
+    @property
+    def _rope_bases(self) -> list[float]:
+        return [base for base in (self.rope_base, self.local_rope_base) if base is not None]
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The operations that it needs beyond a Llama's. A backend must declare every one."""
+        layers = self.layer_pattern[: self.n_layers]
+        needed = {
+            "qkv_bias": self.qkv_bias,
+            "window": any((layer.window or self.seq_len) < self.seq_len for layer in layers),
+            "rope_by_layer": any(layer.rope != 0 for layer in layers),
+        }
+        return frozenset(name for name in needed if needed[name])
 
     @property
     def q_dim(self) -> int:
@@ -92,7 +144,11 @@ class Config:
 
     @property
     def n_parameters(self) -> int:
-        return sum(math.prod(shape) for shape in self.tensor_shapes().values())
+        outer, layer = (
+            sum(math.prod(spec.shape) for spec in specs.values())
+            for specs in (self._outer_tensors(), self._layer_tensors(0))
+        )
+        return outer + layer * self.n_layers
 
     def token_ids(self, tokens: Iterable[int]) -> list[int]:
         """``tokens`` as plain ints, each checked to be in the vocabulary."""
@@ -105,26 +161,48 @@ class Config:
                 raise UsageError(f"Token {token} is not in a vocabulary of {self.vocab_size:,}.")
         return ids
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor's name and shape, in canonical order."""
-        layer = {
-            "attention_norm": (self.dim,),
-            "wq": (self.q_dim, self.dim),
-            "wk": (self.kv_dim, self.dim),
-            "wv": (self.kv_dim, self.dim),
-            "wo": (self.dim, self.q_dim),
-            "ffn_norm": (self.dim,),
-            "gate": (self.hidden_dim, self.dim),
-            "up": (self.hidden_dim, self.dim),
-            "down": (self.dim, self.hidden_dim),
-        }
-        shapes: dict[str, tuple[int, ...]] = {"embedding": (self.vocab_size, self.dim)}
+    def layer_spec(self, index: int) -> LayerSpec:
+        return self.layer_pattern[index % len(self.layer_pattern)]
+
+    def tensor_specs(self) -> dict[str, TensorSpec]:
+        """Every tensor by its name, in canonical order."""
+        outer = self._outer_tensors()
+        specs = {"embedding": outer.pop("embedding")}
         for index in range(self.n_layers):
-            shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
-        shapes["final_norm"] = (self.dim,)
+            specs |= {f"layers.{index}.{n}": it for n, it in self._layer_tensors(index).items()}
+        return specs | outer
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes alone."""
+        return {name: spec.shape for name, spec in self.tensor_specs().items()}
+
+    def _outer_tensors(self) -> dict[str, TensorSpec]:
+        specs = {
+            "embedding": TensorSpec((self.vocab_size, self.dim), "embedding"),
+            "final_norm": TensorSpec((self.dim,), "gain"),
+        }
         if not self.tied:
-            shapes["classifier"] = (self.vocab_size, self.dim)
-        return shapes
+            specs["classifier"] = TensorSpec((self.vocab_size, self.dim), "classifier")
+        return specs
+
+    def _layer_tensors(self, layer: int) -> dict[str, TensorSpec]:
+        dim, q_dim, kv_dim, hidden_dim = self.dim, self.q_dim, self.kv_dim, self.hidden_dim
+        specs = {
+            "attention_norm": TensorSpec((dim,), "gain", layer),
+            "wq": TensorSpec((q_dim, dim), "matrix", layer, rotated=True),
+            "wk": TensorSpec((kv_dim, dim), "matrix", layer, rotated=True),
+            "wv": TensorSpec((kv_dim, dim), "matrix", layer),
+            "wo": TensorSpec((dim, q_dim), "matrix", layer),
+            "ffn_norm": TensorSpec((dim,), "gain", layer),
+            "gate": TensorSpec((hidden_dim, dim), "matrix", layer),
+            "up": TensorSpec((hidden_dim, dim), "matrix", layer),
+            "down": TensorSpec((dim, hidden_dim), "matrix", layer),
+        }
+        if self.qkv_bias:
+            specs["wq_bias"] = TensorSpec((q_dim,), "bias", layer, rotated=True)
+            specs["wk_bias"] = TensorSpec((kv_dim,), "bias", layer, rotated=True)
+            specs["wv_bias"] = TensorSpec((kv_dim,), "bias", layer)
+        return specs
 
 
 @dataclass(frozen=True)
@@ -220,7 +298,8 @@ class Checkpoint:
     def layer(self, index: int, name: str) -> Tensor:
         return self.tensors[f"layers.{index}.{name}"]
 
-    def rope_tables(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Cosines and sines, each (seq_len, head_dim / 2)."""
+    def rope_tables(self, which: int = 0) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Cosines and sines, each (seq_len, head_dim / 2). ``which`` is a LayerSpec's ``rope``."""
         config = self.config
-        return rope.tables(config.seq_len, config.head_dim, config.rope_base, config.rope_scaling)
+        scaling = None if which else config.rope_scaling
+        return rope.tables(config.seq_len, config.head_dim, config._rope_bases[which], scaling)

@@ -25,6 +25,21 @@ from harness.system.closing import Closable
 from harness.system.locks import SharedResource
 from harness.trainer import Trainer
 
+__all__ = [
+    "Backend",
+    "Cache",
+    "CacheType",
+    "Engine",
+    "Feed",
+    "Floats",
+    "Options",
+    "Precision",
+    "Step",
+    "TokenEngine",
+    "TrainingPrecision",
+    "Wanted",
+]
+
 Precision = Literal["float32", "int8"]
 CacheType = Literal["float32", "float16"]
 TrainingPrecision = Literal["float32", "bf16"]  # of the inputs of matrix products
@@ -50,6 +65,9 @@ class Backend(ABC):
     precision: Precision = "float32"
     cache_types: tuple[CacheType, ...] = ("float32",)
     priority: int = 0  # the available backend with the highest is the default
+    # The names in Config.features that it computes. It is never given a model that needs another.
+    features: frozenset[str] = frozenset()
+    training_features: frozenset[str] = frozenset()
 
     def unavailable(self) -> str | None:
         """Why the backend cannot run here and what to do about it, or None if it can."""

@@ -1,5 +1,14 @@
 """Errors a user can act on. Each message names the cause and the remedy."""
 
+__all__ = [
+    "BackendError",
+    "CheckpointError",
+    "DownloadError",
+    "HarnessError",
+    "TokenizerError",
+    "UsageError",
+]
+
 
 class HarnessError(Exception):
     """Base of every error that llama-harness raises on purpose."""

@@ -52,13 +52,13 @@ class Model(Closable):
     def __init__(
         self, files: ModelFiles, backend: str | None, threads: int | None, cache: CacheType
     ) -> None:
-        chosen = plugins.installed().backend(backend)
+        chosen = plugins.installed().backend(backend, files.config.features)
         options = plugins.options_for(chosen, threads, cache)
         self.backend: str = chosen.name
         self.threads: int = options.threads
         self.config: Config = files.config
         self._files = files
-        self._engine = chosen.load(files.checkpoint, options)
+        self._engine = plugins.open_engine(chosen, files.checkpoint, options)
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -1,4 +1,4 @@
-"""Finds the installed plugins, and chooses among their backends."""
+"""Finds the installed plugins, chooses among their backends, and opens models on them."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from harness import hookspecs
-from harness.contracts import Backend, CacheType, Options
+from harness.checkpoint import Checkpoint
+from harness.contracts import Backend, CacheType, Engine, Options
 from harness.errors import BackendError
 from harness.system.cores import thread_count
+from harness.trainer import Trainer
 
 if TYPE_CHECKING:
     from harness.bench.contracts import Peer, Probe
@@ -64,13 +66,15 @@ class Registry:
                 self.failures[plugin] = f"{type(error).__name__}: {error}"
         return found
 
-    def backend(self, name: str | None = None) -> Backend:
-        """The named backend, or else the most preferred one that can run here."""
+    def backend(self, name: str | None = None, needs: frozenset[str] = frozenset()) -> Backend:
+        """The named backend, or else the most preferred one that runs here and has ``needs``."""
         if name is None:
-            for backend in self.backends.values():
-                if backend.unavailable() is None:
+            available = (each for each in self.backends.values() if each.unavailable() is None)
+            for backend in available:
+                if needs <= declared(backend.features):
                     return backend
-            raise BackendError("No backend can run here. `harness backends` says why.")
+            what = f"a model with {_listed(needs)} " if needs else ""
+            raise BackendError(f"No backend can run {what}here. `harness backends` says why.")
         if name not in self.backends:
             failures = "".join(
                 f" The plugin {plugin} failed to load ({why})."
@@ -83,16 +87,49 @@ class Registry:
             raise BackendError(f"The backend {name} cannot run here: {reason}")
         return self.backends[name]
 
-    def training_backend(self, name: str | None = None) -> Backend:
+    def training_backend(
+        self, name: str | None = None, needs: frozenset[str] = frozenset()
+    ) -> Backend:
         """The same, among the backends that can train."""
         able = [each for each in self.backends.values() if each.trains and not each.unavailable()]
-        backend = able[0] if name is None and able else self.backend(name)
+        fitting = [each for each in able if needs <= declared(each.training_features)] or able
+        backend = fitting[0] if name is None and fitting else self.backend(name)
         if not backend.trains:
             raise BackendError(
                 f"The backend {backend.name} cannot train. "
                 f"These can: {', '.join(each.name for each in able) or 'none here'}."
             )
         return backend
+
+
+def declared(features: object) -> frozenset[str]:
+    """A plugin's ``features``. One that predates them may use that name for something else."""
+    names = features if isinstance(features, set | frozenset | tuple | list) else ()
+    return frozenset(name for name in names if isinstance(name, str))
+
+
+def open_engine(backend: Backend, checkpoint: Checkpoint, options: Options) -> Engine:
+    """The only way to ``Backend.load``, which would compute an unknown model as a Llama."""
+    _require(backend, "run", checkpoint.config.features - declared(backend.features))
+    return backend.load(checkpoint, options)
+
+
+def open_trainer(backend: Backend, checkpoint: Checkpoint, options: Options) -> Trainer:
+    """The same for ``Backend.trainer``."""
+    _require(backend, "train", checkpoint.config.features - declared(backend.training_features))
+    return backend.trainer(checkpoint, options)
+
+
+def _require(backend: Backend, action: str, missing: frozenset[str]) -> None:
+    if missing:
+        raise BackendError(
+            f"The backend {backend.name} cannot {action} a model with {_listed(missing)}. "
+            "Name no backend, and one that can is chosen, if any is installed."
+        )
+
+
+def _listed(features: frozenset[str]) -> str:
+    return " and ".join(sorted(features))
 
 
 def options_for(backend: Backend, threads: int | None, cache: CacheType = "float32") -> Options:

@@ -8,6 +8,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+__all__ = ["LinearScaling", "ListedScaling", "Llama3Scaling", "RopeScaling"]
+
 
 class RopeScaling(Protocol):
     """A rule that slows rotations down, to stretch a model's context."""

@@ -13,6 +13,8 @@ from harness.checkpoint import Checkpoint, Tensor
 from harness.errors import UsageError
 from harness.system.locks import SharedResource
 
+__all__ = ["ALIGNMENT", "IGNORED", "AdamStep", "Buffer", "Tokens", "Trainer"]
+
 Buffer = NDArray[np.float32]
 Tokens = NDArray[np.int32]  # (batch, time), C-contiguous
 

@@ -10,6 +10,7 @@ class PurePython(Backend):
     name = "pure_python"
     summary = "The maths in plain Python: slow, and made to be read"
     priority = 1
+    features = frozenset({"qkv_bias", "window", "rope_by_layer"})
 
     def load(self, checkpoint: Checkpoint, options: Options) -> Engine:
         from harness_backends.pure_python.llama import Llama

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from operator import mul
 
-from harness.checkpoint import Checkpoint, Config
+from harness.checkpoint import Checkpoint, Config, LayerSpec
 from harness.contracts import Floats, TokenEngine
 
 Vector = Sequence[float]
@@ -86,13 +86,17 @@ def rows(values: Floats, width: int) -> Matrix:
 class Llama(TokenEngine):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.config)
-        # By name. A vector of norm gains is a matrix of one row.
+        # By name. A vector of gains or biases is a matrix of one row.
         self.weights = {
             name: rows(tensor.float32(), tensor.shape[-1])
             for name, tensor in checkpoint.tensors.items()
         }
         self.weights.setdefault("classifier", self.weights["embedding"])
-        self.cos, self.sin = (rows(t, self.config.head_dim // 2) for t in checkpoint.rope_tables())
+        self.rope_tables = {  # cosines and sines, each (positions, head_dim / 2)
+            which: [rows(t, self.config.head_dim // 2) for t in checkpoint.rope_tables(which)]
+            for _, which in self.config.layer_pattern
+            if which is not None
+        }
 
     def allocate(self, capacity: int) -> list[History]:
         return [[] for _ in range(self.config.n_layers)]
@@ -103,22 +107,26 @@ class Llama(TokenEngine):
     def step(self, state: list[History], token: int, position: int) -> Floats:
         x = self.weights["embedding"][token]  # (dim): each block adds its findings to it
         for index, history in enumerate(state):
-            layer = f"layers.{index}."
+            layer, spec = f"layers.{index}.", self.config.layer_spec(index)
             del history[position:]  # the sequence may have been rewound
-            x = add(x, self.attention(layer, self.norm(layer + "attention_norm", x), history))
+            normed = self.norm(layer + "attention_norm", x)
+            x = add(x, self.attention(layer, spec, normed, history))
             x = add(x, self.feed_forward(layer, self.norm(layer + "ffn_norm", x)))
         return array("f", self.project("classifier", self.norm("final_norm", x)))
 
-    def attention(self, layer: str, x: Vector, history: History) -> Vector:
+    def attention(self, layer: str, spec: LayerSpec, x: Vector, history: History) -> Vector:
         """Gather from this and earlier positions. Groups of query heads share a key/value head."""
-        cos, sin = self.cos[len(history)], self.sin[len(history)]
-        query = rotate(self.project(layer + "wq", x), cos, sin)  # (n_heads * head_dim)
-        key = rotate(self.project(layer + "wk", x), cos, sin)  # (n_kv_heads * head_dim)
+        query = self.project(layer + "wq", x)  # (n_heads * head_dim)
+        key = self.project(layer + "wk", x)  # (n_kv_heads * head_dim)
+        if spec.rope is not None:
+            cos, sin = (table[len(history)] for table in self.rope_tables[spec.rope])
+            query, key = rotate(query, cos, sin), rotate(key, cos, sin)
         history.append((key, self.project(layer + "wv", x)))
+        seen = history[-spec.window :] if spec.window else history
 
         gathered = []
         for own, shared in head_slices(self.config):
-            keys, values = [k[shared] for k, _ in history], [v[shared] for _, v in history]
+            keys, values = [k[shared] for k, _ in seen], [v[shared] for _, v in seen]
             gathered += attend(query[own], keys, values)
         return self.project(layer + "wo", gathered)
 
@@ -128,7 +136,8 @@ class Llama(TokenEngine):
         return self.project(layer + "down", swiglu(gate, up))
 
     def project(self, name: str, x: Vector) -> Vector:
-        return matvec(self.weights[name], x)
+        product, bias = matvec(self.weights[name], x), self.weights.get(name + "_bias")
+        return add(product, bias[0]) if bias else product
 
     def norm(self, name: str, x: Vector) -> Vector:
         return rmsnorm(x, self.weights[name][0], self.config.norm_eps)

@@ -14,6 +14,7 @@ from harness.bench.models import BenchModel
 from harness.bench.output_check import CHECKED_TOKENS, Evidence
 from harness.bench.plan import FEWEST_REPEATS, Plan, default_length
 from harness.bench.results import Cell, Status
+from harness.plugins import declared
 from harness.system.worker import Failure, Worker
 
 SHORTEST_SAMPLE = 0.1  # seconds; a quicker workload is done several times in each sample
@@ -97,6 +98,9 @@ class ContenderRun:
                     raise Unsupported(f"it cannot {kind}, only {', '.join(self.peer.kinds)}")
                 if workload.training_precision not in self.peer.training_precisions():
                     raise Unsupported(f"it cannot train in {workload.training_precision} here")
+                offered = self.peer.training_features if kind == "train" else self.peer.features
+                if missing := config.features - declared(offered):
+                    raise Unsupported(f"it lacks {' and '.join(sorted(missing))}")
                 if not workload.length:
                     raise Unsupported(f"the model's context is only {config.seq_len:,} tokens")
                 if reason := self.peer.refuses(config, workload):

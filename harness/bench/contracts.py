@@ -111,6 +111,9 @@ class Peer(ABC):
     precision: Precision = "float32"
     kinds: tuple[Kind, ...] = INFERENCE  # its other cells are skipped
     rounds_inputs = False  # to bf16, where the weights are bf16; its check then allows for that
+    # As a Backend's: cells of a model that needs any other feature are skipped.
+    features: frozenset[str] = frozenset()
+    training_features: frozenset[str] = frozenset()
     compile_timeout = 0.0  # further seconds that loading and the check may take
 
     def unavailable(self) -> str | None:

@@ -11,6 +11,7 @@ from harness.bench.contracts import Peer, Session, Subject, Workload, prompt_tok
 from harness.bench.steps import TrainerSession
 from harness.contracts import Backend, Cache, CacheType, Engine, Options, TrainingPrecision
 from harness.generation.feeding import feed_in_chunks
+from harness.plugins import declared, open_engine, open_trainer
 
 
 class EngineSession(Session):
@@ -64,6 +65,9 @@ class BackendPeer(Peer):
         """A backend that lacks that type of cache keeps its own."""
         self._cache: CacheType = cache if cache in backend.cache_types else "float32"
         self.backend, self.name, self.precision = backend, backend.name, backend.precision
+        self.features, self.training_features = map(
+            declared, (backend.features, backend.training_features)
+        )
         if backend.trains:
             self.kinds = (*self.kinds, "train")
 
@@ -83,5 +87,5 @@ class BackendPeer(Peer):
             threads=threads, cache=self._cache, training_precision=workloads[0].training_precision
         )
         if workloads[0].kind == "train":
-            return TrainerSession(self.backend.trainer(subject.checkpoint, options))
-        return EngineSession(self.backend.load(subject.checkpoint, options))
+            return TrainerSession(open_trainer(self.backend, subject.checkpoint, options))
+        return EngineSession(open_engine(self.backend, subject.checkpoint, options))

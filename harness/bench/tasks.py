@@ -20,6 +20,7 @@ from harness.checkpoint import Checkpoint, Config, RowReader
 from harness.conformance import check_backend, check_training
 from harness.contracts import Backend, Options
 from harness.formats.seeded import seeded_checkpoint
+from harness.plugins import open_engine
 from harness.system.worker import Failure
 
 _session: Session  # this process serves one
@@ -69,7 +70,7 @@ def _require_none(failures: dict[str, str]) -> None:
 
 def _token_seconds(backend: Backend, config: Config) -> list[float]:
     costs = []
-    with backend.load(seeded_checkpoint(config), Options()) as engine:
+    with open_engine(backend, seeded_checkpoint(config), Options()) as engine:
         session = EngineSession(engine)
         for workload in Workload("decode", 1), Workload("prefill", 8):
             times: list[float] = []

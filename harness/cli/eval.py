@@ -67,11 +67,11 @@ def command(
     Example:
       harness eval smollm2-135m book.txt --backend quant_int8 --against c_ref
     """
+    files = ModelFiles(name, tokenizer)
     names = [backend] if against is None else [backend, against]
-    backends = [plugins.installed().backend(each) for each in names]
+    backends = [plugins.installed().backend(each, files.config.features) for each in names]
     hows = [plugins.options_for(backends[0], threads, cache)]
     hows += [plugins.options_for(reference, threads) for reference in backends[1:]]
-    files = ModelFiles(name, tokenizer)
     context = context or min(DEFAULT_CONTEXT, max(2, files.config.seq_len))
     if context > files.config.seq_len:
         raise UsageError(
@@ -87,7 +87,7 @@ def command(
     with ExitStack() as stack:
         update = stack.enter_context(progress_bar(text_file.name, "tokens"))
         engine, *others = [
-            stack.enter_context(each.load(files.checkpoint, how))
+            stack.enter_context(plugins.open_engine(each, files.checkpoint, how))
             for each, how in zip(backends, hows, strict=True)
         ]
         for window in chain([first], remaining):

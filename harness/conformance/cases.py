@@ -11,10 +11,7 @@ from harness.conformance.causes import Cause
 from harness.conformance.context import CaseContext, Mismatch, require_refusal
 from harness.conformance.golden_models import GOLDEN_MODELS
 
-PLAIN, OTHER = (
-    GOLDEN_MODELS["plain"],
-    GOLDEN_MODELS["other_text"],
-)  # the same weights, with 24 tokens each
+PLAIN, OTHER = GOLDEN_MODELS["plain"], GOLDEN_MODELS["other_text"]  # same weights, 24 tokens each
 LONG = GOLDEN_MODELS["long_context"]
 
 
@@ -24,6 +21,7 @@ class Case:
     run: Callable[[CaseContext], None]
     suspect: Cause  # when it fails, though the cases that it builds on pass
     builds_on: tuple[str, ...] = ()  # besides "plain"
+    needs: frozenset[str] = frozenset()  # features, or a type of cache: others skip the case
 
 
 def golden(name: str, suspect: Cause, *builds_on: str) -> Case:
@@ -34,7 +32,7 @@ def golden(name: str, suspect: Cause, *builds_on: str) -> Case:
         engine = context.load(model)
         context.feed(engine, (engine.new_cache(), model, model.config.seq_len, "all"))
 
-    return Case(name, run, suspect, builds_on)
+    return Case(name, run, suspect, builds_on, model.config.features)
 
 
 def scripted(run: Callable[[CaseContext], None], suspect: Cause, *builds_on: str) -> Case:
@@ -97,7 +95,20 @@ def copied_cache(context: CaseContext) -> None:
     context.feed(engine, (copy, PLAIN, 6, "all"))
     engine.forward([(cache, OTHER.tokens()[9:], "none")])  # lands on the copy, if they share
     cache.close()
-    context.feed(engine, (copy, PLAIN, 9, "all"))
+    context.feed(engine, (copy, PLAIN, 3, "all"))
+    if engine.resizes_caches:
+        shorter = copy.copy(17)
+        shorter.truncate(13)
+        context.feed(engine, (shorter.copy(24), PLAIN, 11, "all"), (shorter, PLAIN, 4, "all"))
+    context.feed(engine, (copy, PLAIN, 6, "all"))
+
+
+def float16_cache(context: CaseContext) -> None:
+    engine = context.load(LONG, cache="float16")
+    cache = engine.new_cache()
+    for count in (127, 1, 1, 100):
+        context.feed(engine, (cache, LONG, count, "all"))
+    context.feed(engine, (cache.copy(), LONG, 71, "all"))
 
 
 def small_cache(context: CaseContext) -> None:
@@ -170,6 +181,9 @@ CASES = {
         golden("int8", Cause.STORED_TYPE, "zero_groups"),
         golden("int8_float16_scales", Cause.STORED_TYPE, "int8"),
         golden("int8_groups_of_4", Cause.STORED_TYPE, "int8", "odd_hidden"),
+        golden("qkv_bias", Cause.BIAS),
+        golden("window", Cause.WINDOW),
+        golden("rope_by_layer", Cause.LAYER_ROPE, "rope_base"),
         scripted(one_thread, Cause.THREADS),
         scripted(stepwise, Cause.CACHE),
         scripted(chunked, Cause.CACHE),
@@ -179,6 +193,13 @@ CASES = {
         scripted(fewer_logits, Cause.BATCHING, "chunked"),
         scripted(several_sequences, Cause.BATCHING, "chunked", "stepwise", "small_cache"),
         scripted(full_context, Cause.LONG_CONTEXT, "chunked", "stepwise"),
+        Case(
+            "float16_cache",
+            float16_cache,
+            Cause.CACHE_TYPE,
+            ("full_context", "copied_cache"),
+            frozenset({"float16 cache"}),
+        ),
         scripted(two_models, Cause.LIFETIME, "chunked", "own_classifier"),
         scripted(kept_logits, Cause.LIFETIME),
         scripted(use_after_close, Cause.LIFETIME),

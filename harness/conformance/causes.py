@@ -20,6 +20,10 @@ class Cause(Enum):
     EPSILON = "the norm's epsilon. Add config.norm_eps to the mean square, under the root."
     ZEROS = "a group of zeros. Look for a division by a scale of 0."
     STORED_TYPE = "a tensor's stored type. Check its dtype, group_size and the type of its scales."
+    BIAS = "the biases. Add wq_bias, wk_bias and wv_bias to their products, before RoPE."
+    WINDOW = "a window. In config.layer_spec(i), it counts the token's own position too."
+    LAYER_ROPE = "a layer's RoPE. config.layer_spec(i).rope names its tables, or None for no turn."
+    CACHE_TYPE = "the float16 cache. Round keys and values to nearest, and sum in float32."
     THREADS = "the thread count. The plainest model fails on one thread alone."
     CACHE = (
         "the cache. Write at the step's position, read nothing after it, "

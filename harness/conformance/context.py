@@ -8,8 +8,9 @@ from contextlib import ExitStack
 from harness.checkpoint import Checkpoint
 from harness.conformance.golden_models import GoldenModel
 from harness.conformance.tolerances import Rows, first_wrong_row
-from harness.contracts import Backend, Cache, Engine, Options, TrainingPrecision, Wanted
+from harness.contracts import Backend, Cache, CacheType, Engine, Options, TrainingPrecision, Wanted
 from harness.errors import UsageError
+from harness.plugins import open_engine, open_trainer
 from harness.system.cores import thread_count
 from harness.trainer import Trainer
 
@@ -27,14 +28,16 @@ class CaseContext(ExitStack):
     def __init__(self, backend: Backend) -> None:
         super().__init__()
         self._backend = backend
+        self._cache: CacheType = "float32"  # of the latest engine
 
-    def load(self, model: GoldenModel, threads: int = 2) -> Engine:
-        options = Options(threads=thread_count(threads))
-        return self.enter_context(self._backend.load(model.checkpoint(), options))
+    def load(self, model: GoldenModel, threads: int = 2, cache: CacheType = "float32") -> Engine:
+        options = Options(threads=thread_count(threads), cache=cache)
+        self._cache = cache
+        return self.enter_context(open_engine(self._backend, model.checkpoint(), options))
 
     def trainer(self, checkpoint: Checkpoint, precision: TrainingPrecision = "float32") -> Trainer:
         options = Options(threads=thread_count(2), training_precision=precision)
-        return self.enter_context(self._backend.trainer(checkpoint, options))
+        return self.enter_context(open_trainer(self._backend, checkpoint, options))
 
     def feed(self, engine: Engine, *parts: Part) -> Rows:
         """Make one forward call, and compare its logits with the golden ones."""
@@ -47,7 +50,7 @@ class CaseContext(ExitStack):
         for index, ((_, model, _, _), positions) in enumerate(zip(parts, rows, strict=True)):
             actual, rest = rest[: len(positions)], rest[len(positions) :]
             expected = model.logits()[positions.start : positions.stop]
-            if wrong := first_wrong_row(expected, actual, self._backend.precision):
+            if wrong := first_wrong_row(expected, actual, self._backend.precision, self._cache):
                 row, error = wrong
                 sequence = f" of sequence {index}" if len(parts) > 1 else ""
                 raise Mismatch(f"first wrong at position {positions[row]}{sequence}: {error}")

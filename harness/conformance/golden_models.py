@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.checkpoint import Checkpoint, Config, LayerSpec, Tensor
 from harness.formats.seeded import seeded_checkpoint
 from harness.rope import LinearScaling, Llama3Scaling
 
@@ -135,6 +135,16 @@ GOLDEN_MODELS = {
         GoldenModel("int8", _shape(), _int8(32, np.float32)),
         GoldenModel("int8_float16_scales", _shape(), _int8(32, np.float16)),
         GoldenModel("int8_groups_of_4", _shape(hidden_dim=172), _int8(64, np.float32)),
+        GoldenModel("qkv_bias", _shape(qkv_bias=True)),
+        GoldenModel("window", _shape(layer_pattern=(LayerSpec(window=5), LayerSpec()))),
+        GoldenModel(
+            "rope_by_layer",
+            _shape(
+                n_layers=3,
+                local_rope_base=30.0,
+                layer_pattern=(LayerSpec(rope=1), LayerSpec(rope=None), LayerSpec()),
+            ),
+        ),
         GoldenModel("long_context", _shape(n_layers=1, seq_len=300)),
     ]
 }

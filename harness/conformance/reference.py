@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,12 @@ def reference_logits(checkpoint: Checkpoint, sequences: Sequence[Sequence[int]])
     config, embedding = checkpoint.config, checkpoint.tensors["embedding"]
     x = np.array([[embedding.float32(t, t + 1)[0] for t in tokens] for tokens in sequences])
     count, time = x.shape[:2]
-    cos, sin = checkpoint.rope_tables()
-    turn = (cos + 1j * sin)[:time].astype(np.complex64)
-    future = np.triu(np.full((time, time), -np.inf, np.float32), 1)
+    ages = np.arange(time)[:, None] - np.arange(time)  # of each key, as each query sees it
+
+    @cache
+    def turns(table: int) -> Array:
+        cos, sin = checkpoint.rope_tables(table)
+        return np.asarray((cos + 1j * sin)[:time], np.complex64)
 
     def norm(x: Array, gains: Tensor) -> Array:
         scale = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + config.norm_eps)
@@ -38,15 +42,22 @@ def reference_logits(checkpoint: Checkpoint, sequences: Sequence[Sequence[int]])
     def project(x: Array, matrix: Tensor) -> Array:
         return np.concatenate([x @ matrix.float32(*rows).T for rows in matrix.blocks()], axis=-1)
 
+    def biased(x: Array, layer: int, name: str) -> Array:
+        bias = checkpoint.layer(layer, f"{name}_bias").float32() if config.qkv_bias else 0
+        return project(x, checkpoint.layer(layer, name)) + bias
+
     def heads(x: Array) -> Array:  # (sequences, n_heads, time, head_dim)
         split = x.reshape(count, time, -1, config.head_dim).swapaxes(1, 2)
         return np.repeat(split, config.n_heads // split.shape[1], axis=1)
 
     for index in range(config.n_layers):
         normed = norm(x, checkpoint.layer(index, "attention_norm"))
-        q, k, v = (heads(project(normed, checkpoint.layer(index, w))) for w in ("wq", "wk", "wv"))
-        q, k = ((each.view(np.complex64) * turn).view(np.float32) for each in (q, k))
-        scores = q @ k.swapaxes(2, 3) / config.head_dim**0.5 + future
+        q, k, v = (heads(biased(normed, index, name)) for name in ("wq", "wk", "wv"))
+        window, table = config.layer_spec(index)
+        if table is not None:
+            q, k = ((each.view(np.complex64) * turns(table)).view(np.float32) for each in (q, k))
+        seen = (ages >= 0) & (ages < (window or time))
+        scores = np.where(seen, q @ k.swapaxes(2, 3) / config.head_dim**0.5, -np.inf)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         gathered = (weights / weights.sum(axis=-1, keepdims=True) @ v).swapaxes(1, 2)
         x = x + project(gathered.reshape(count, time, -1), checkpoint.layer(index, "wo"))

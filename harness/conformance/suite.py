@@ -80,7 +80,10 @@ def check_training(backend: Backend | str, *, quick: bool = False) -> Report:
 
 
 def cases_for(backend: Backend) -> list[str]:
-    return [*CASES, *(_training_cases(backend) if backend.trains else ())]
+    caches = {f"{kind} cache" for kind in backend.cache_types}
+    offered = plugins.declared(backend.features) | caches
+    inference = [name for name, case in CASES.items() if case.needs <= offered]
+    return [*inference, *(_training_cases(backend) if backend.trains else ())]
 
 
 def _training_cases(backend: Backend, quick: bool = False) -> list[str]:
@@ -96,7 +99,8 @@ def make_test(backend: Backend | str) -> Callable[[str], None]:
     def test(case: str) -> None:
         chosen = resolve(backend)
         if case not in cases_for(chosen):
-            pytest.skip(f"{'bf16 ' * chosen.trains}training is not offered")
+            needs = " and ".join(ALL_CASES[case].needs) or f"{'bf16 ' * chosen.trains}training"
+            pytest.skip(f"{needs} is not offered")
         try:  # any other exception is left to pytest, which shows its traceback
             with CaseContext(chosen) as context:
                 ALL_CASES[case].run(context)

@@ -8,11 +8,12 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from harness.contracts import Precision, TrainingPrecision
+from harness.contracts import CacheType, Precision, TrainingPrecision
 from harness.sampling.probabilities import kl_divergence, log_softmax
 
 Rows = NDArray[np.float32]  # (positions, vocab)
 Measure = Callable[[Rows, Rows], NDArray[np.floating]]  # (expected, actual) -> one error a row
+Limits = tuple[tuple[str, Measure, float], ...]
 
 
 def _largest(expected: Rows, actual: Rows) -> NDArray[np.floating]:
@@ -28,11 +29,15 @@ def _kl(expected: Rows, actual: Rows) -> NDArray[np.floating]:
 
 
 # Each limit holds at every position. The golden logits have a spread of about 1.
-LIMITS: Mapping[Precision, tuple[tuple[str, Measure, float], ...]] = MappingProxyType(
+LIMITS: Mapping[Precision, Limits] = MappingProxyType(
     {
         "float32": (("largest error", _largest, 1e-4),),
         "int8": (("relative RMS error", _relative_rms, 0.08), ("KL divergence", _kl, 0.005)),
     }
+)
+# Keys and values of 11 bits move the golden logits by up to 0.01. int8's limits allow for that.
+FLOAT16_CACHE_LIMITS: Mapping[Precision, Limits] = MappingProxyType(
+    {**LIMITS, "float32": (("largest error", _largest, 0.02),)}
 )
 # The error's norm over the golden values'. bfloat16 rounds each input by up to 0.4%.
 TRAINING_LIMITS: Mapping[TrainingPrecision, float] = MappingProxyType(
@@ -40,12 +45,13 @@ TRAINING_LIMITS: Mapping[TrainingPrecision, float] = MappingProxyType(
 )
 
 
-def first_wrong_row(expected: Rows, actual: Rows, precision: Precision) -> tuple[int, str] | None:
+def first_wrong_row(
+    expected: Rows, actual: Rows, precision: Precision, cache: CacheType = "float32"
+) -> tuple[int, str] | None:
     """The first row that is out of tolerance, and by how much."""
+    limits = (FLOAT16_CACHE_LIMITS if cache == "float16" else LIMITS)[precision]
     with np.errstate(all="ignore"):
-        errors = [
-            (name, error(expected, actual), limit) for name, error, limit in LIMITS[precision]
-        ]
+        errors = [(name, error(expected, actual), limit) for name, error, limit in limits]
     for row, logits in enumerate(actual):
         if not np.isfinite(logits).all():
             return row, "the logits hold NaN or infinity"

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-ARCHITECTURE = "llama"
 ROPE_DIVISORS = "rope_freqs.weight"  # float32 (head_dim / 2): what divides each pair's frequency
 
-# Config's fields, by their keys.
+# Config's fields, by their keys. In a file, each key follows the architecture's name and a dot.
 WHOLE_SETTINGS = {
-    "llama.embedding_length": "dim",
-    "llama.feed_forward_length": "hidden_dim",
-    "llama.block_count": "n_layers",
-    "llama.attention.head_count": "n_heads",
-    "llama.attention.head_count_kv": "n_kv_heads",
-    "llama.vocab_size": "vocab_size",
-    "llama.context_length": "seq_len",
-    "llama.attention.key_length": "head_dim",
-    "llama.attention.value_length": "head_dim",
-    "llama.rope.dimension_count": "head_dim",
+    "embedding_length": "dim",
+    "feed_forward_length": "hidden_dim",
+    "block_count": "n_layers",
+    "attention.head_count": "n_heads",
+    "attention.head_count_kv": "n_kv_heads",
+    "vocab_size": "vocab_size",
+    "context_length": "seq_len",
+    "attention.key_length": "head_dim",
+    "attention.value_length": "head_dim",
+    "rope.dimension_count": "head_dim",
 }
 REAL_SETTINGS = {
-    "llama.attention.layer_norm_rms_epsilon": "norm_eps",
-    "llama.rope.freq_base": "rope_base",
+    "attention.layer_norm_rms_epsilon": "norm_eps",
+    "rope.freq_base": "rope_base",
 }
 
 _TENSORS = {

@@ -14,6 +14,7 @@ from harness.checkpoint import Checkpoint, Config, DType, Tensor
 from harness.errors import CheckpointError
 from harness.files.gguf_header import Entry, Header, read_header
 from harness.formats import gguf_names
+from harness.formats.architectures import ARCHITECTURES, Architecture, by_gguf_name
 from harness.formats.huggingface_config import OTHER_RUNNER, positive
 from harness.formats.weights_file import FETCH_AGAIN, WeightsFile
 
@@ -29,8 +30,7 @@ _Q8_0, _Q8_0_GROUP = 8, 32  # each group is a float16 scale and then its int8 va
 def read(file: WeightsFile) -> Checkpoint:
     header = read_header(file.path)
     try:
-        _refuse_other_models(header.settings)
-        config = _config(header)
+        config = _config(header, _architecture(header.settings).gguf_name)
         entries = _entries(header, config)
         row_bytes = {name: _row_bytes(name, entry) for name, entry in entries.items()}
     except CheckpointError as error:
@@ -59,47 +59,49 @@ def read(file: WeightsFile) -> Checkpoint:
     return Checkpoint(config, tensors)
 
 
-def _refuse_other_models(settings: dict[str, Any]) -> None:
+def _architecture(settings: dict[str, Any]) -> Architecture:
     if settings.get("split.count", 1) not in (0, 1):
         raise CheckpointError(
             f"it is one of {settings['split.count']!r:.20} parts of a split model. Join them with "
             "llama.cpp's `llama-gguf-split --merge FIRST_PART WHOLE.gguf`."
         )
-    architecture = settings.get("general.architecture", "not named")
-    scaling = settings.get("llama.rope.scaling.type", "linear")
-    if architecture != gguf_names.ARCHITECTURE:
-        found = f"its GGUF architecture is {architecture!s:.40}, and only llama can be run"
-    elif settings.get("llama.expert_count"):
+    family = settings.get("general.architecture", "not named")
+    scaling = settings.get(f"{family}.rope.scaling.type", "linear")
+    if (architecture := by_gguf_name(family)) is None:
+        known = ", ".join(row.gguf_name for row in ARCHITECTURES)
+        found = f"its GGUF architecture is {family!s:.40}, and only {known} can be run"
+    elif settings.get(f"{family}.expert_count"):
         found = "it is a mixture of experts, which cannot be run"
     elif scaling not in ("none", "linear"):
         found = f"the RoPE scaling is {scaling!s:.40}, and only linear can be run"
-    elif settings.get("llama.rope.scaling.attn_factor", 1) != 1:
+    elif settings.get(f"{family}.rope.scaling.attn_factor", 1) != 1:
         found = "RoPE has an attention factor, which cannot be run"
     else:
-        return
+        return architecture
     raise CheckpointError(f"{found}. {OTHER_RUNNER}")
 
 
-def _config(header: Header) -> Config:
+def _config(header: Header, family: str) -> Config:
     settings, embedding = header.settings, header.tensors.get(gguf_names.tensor_name("embedding"))
     if embedding is None:
         raise CheckpointError("it holds no embedding, so it is not a whole model. Get the model.")
     fields: dict[str, Any] = {"tied": gguf_names.tensor_name("classifier") not in header.tensors}
-    keys = gguf_names.WHOLE_SETTINGS | gguf_names.REAL_SETTINGS
+    named = gguf_names.WHOLE_SETTINGS | gguf_names.REAL_SETTINGS
+    keys = {f"{family}.{key}": field for key, field in named.items()}
     for key, field in keys.items():
         if key in settings:
             fields.setdefault(field, positive(settings, key))
     # What llama.cpp assumes.
     fields |= {
         "vocab_size": embedding.shape[0],
-        "head_dim": settings.get("llama.attention.key_length", 0),
+        "head_dim": settings.get(f"{family}.attention.key_length", 0),
     }
     fields.setdefault("n_kv_heads", fields.get("n_heads"))
     fields.setdefault("rope_base", Config.rope_base)
     if missing := [key for key, field in keys.items() if field not in fields]:
         raise CheckpointError(f"it lacks the setting {missing[0]}; {FETCH_AGAIN}.")
 
-    config = Config(**fields, rope_scaling=_linear_scaling(settings))
+    config = Config(**fields, rope_scaling=_linear_scaling(settings, family))
     for key, field in keys.items():
         if field == "head_dim" and settings.get(key, config.head_dim) != config.head_dim:
             raise CheckpointError(
@@ -109,9 +111,9 @@ def _config(header: Header) -> Config:
     return config
 
 
-def _linear_scaling(settings: dict[str, Any]) -> rope.LinearScaling | None:
-    if settings.get("llama.rope.scaling.type") != "none":
-        for key in ("llama.rope.scaling.factor", "llama.rope.scale_linear"):  # the newer first
+def _linear_scaling(settings: dict[str, Any], family: str) -> rope.LinearScaling | None:
+    if settings.get(f"{family}.rope.scaling.type") != "none":
+        for key in (f"{family}.rope.scaling.factor", f"{family}.rope.scale_linear"):  # newer first
             if settings.get(key, 0) not in (0, 1):
                 return rope.LinearScaling(positive(settings, key))
     return None

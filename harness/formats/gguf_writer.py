@@ -17,6 +17,7 @@ from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.errors import CheckpointError, UsageError
 from harness.files.atomic import atomic_write
 from harness.formats import gguf_names
+from harness.formats.architectures import architecture_for
 from harness.text.exporting import gguf_settings
 from harness.text.merging import MergingTokenizer
 from harness.text.vocabulary import Vocabulary
@@ -44,13 +45,16 @@ def write_gguf(
     ``stored`` changes no value: 16-bit matrices stay so, and the rest are float32. ``q8_0`` keeps
     a matrix as float16 if its rows are no multiple of 32. Norm weights are always float32.
     """
-    config = checkpoint.config
+    config, specs = checkpoint.config, checkpoint.config.tensor_specs()
+    writer = gguf.GGUFWriter(None, architecture_for(config).gguf_name)
     tensors = {
-        gguf_names.tensor_name(name): (tensor, _type_for(tensor, precision))
+        gguf_names.tensor_name(name): (
+            tensor,
+            Type.F32 if specs[name].is_vector else _matrix_type(tensor, precision),
+        )
         for name, tensor in checkpoint.tensors.items()
     }
-    writer = gguf.GGUFWriter(None, gguf_names.ARCHITECTURE)
-    writer.add_file_type(_FILE_TYPES[_type_for(checkpoint.classifier, precision)])
+    writer.add_file_type(_FILE_TYPES[_matrix_type(checkpoint.classifier, precision)])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_settings(writer, config)
     _add_tokenizer(writer, config, vocabulary)
@@ -76,10 +80,10 @@ def write_gguf(
             writer.write_padding(file, file.tell())
 
 
-def _type_for(tensor: Tensor, precision: Precision) -> Type:
+def _matrix_type(tensor: Tensor, precision: Precision) -> Type:
     if precision not in ("stored", "float32", "q8_0"):
         raise UsageError(f"GGUF files are written as stored, float32 or q8_0, not {precision!r}.")
-    if len(tensor.shape) == 1 or precision == "float32":
+    if precision == "float32":
         return Type.F32
     if precision == "stored":
         return _SIXTEEN_BITS.get(tensor.dtype, Type.F32)
@@ -107,9 +111,9 @@ def _flush_tiny(rows: NDArray[np.float32], kind: Type) -> NDArray[np.float32]:
 
 def _add_settings(writer: gguf.GGUFWriter, config: Config) -> None:
     for key, field in gguf_names.WHOLE_SETTINGS.items():
-        writer.add_uint32(key, getattr(config, field))
+        writer.add_uint32(f"{writer.arch}.{key}", getattr(config, field))
     for key, field in gguf_names.REAL_SETTINGS.items():
-        writer.add_float32(key, getattr(config, field))
+        writer.add_float32(f"{writer.arch}.{key}", getattr(config, field))
 
 
 def _add_tokenizer(

@@ -36,7 +36,6 @@ MODULES = {
     "final_norm": "model.norm",
     "classifier": "lm_head",
 }
-ROTATED = (".wq", ".wk")  # their rows are ordered for RoPE on pairs (i, i + head_dim / 2)
 
 
 def stored_name(name: str) -> str:
@@ -100,15 +99,15 @@ def read(folder: Path, chosen: Path | None = None) -> Checkpoint:
             stored[embedding] = stored.pop(classifier)
 
     tensors = {}
-    for name, shape in config.tensor_shapes().items():
+    for name, spec in config.tensor_specs().items():
         tensor = stored.pop(stored_name(name), None)
-        if tensor is None or tensor.shape != shape:
+        if tensor is None or tensor.shape != spec.shape:
             raise CheckpointError(
                 f"In {folder}, {stored_name(name)} is {tensor.shape if tensor else 'missing'}, "
-                f"but {CONFIG} needs it to be {shape}. Check that the files belong together."
+                f"but {CONFIG} needs it to be {spec.shape}. Check that the files belong together."
             )
         tensor = replace(tensor, name=name)
-        if name.endswith(ROTATED):
+        if spec.rotated:  # transformers turns pairs (i, i + head_dim / 2)
             tensor = interleave_rows(tensor, config.head_dim, 2)
         tensors[name] = tensor
     # Older checkpoints also hold RoPE's frequencies, which follow from the configuration.
@@ -141,7 +140,7 @@ def interleave_rows(tensor: Tensor, head_dim: int, parts: int) -> Tensor:
     def read_rows(start: int, stop: int) -> NDArray[Any]:
         first = start - start % head_dim
         heads = tensor.read_rows(first, stop + -stop % head_dim)
-        cut = heads.reshape(-1, parts, head_dim // parts, tensor.shape[1])
+        cut = heads.reshape(-1, parts, head_dim // parts, *tensor.shape[1:])
         return np.swapaxes(cut, 1, 2).reshape(heads.shape)[start - first : stop - first]
 
     return replace(tensor, read_rows=read_rows)

@@ -8,6 +8,7 @@ from typing import Any
 from harness.checkpoint import LIMITS, Config
 from harness.errors import CheckpointError
 from harness.files.reading import read_json
+from harness.formats.architectures import ARCHITECTURES, architecture_for, by_model_type
 from harness.rope import LinearScaling, Llama3Scaling, RopeScaling
 
 # Config's field: its key in config.json.
@@ -65,6 +66,7 @@ def read_config(path: Path) -> Config:
 
 def config_settings(config: Config, dtype: str) -> dict[str, Any]:
     """The contents of config.json, in transformers 4's spelling, which 5 also reads."""
+    architecture = architecture_for(config)
     scaling: dict[str, Any] | None
     match config.rope_scaling:
         case None:
@@ -86,8 +88,8 @@ def config_settings(config: Config, dtype: str) -> dict[str, Any]:
             )
     return {
         VERSION_KEY: VERSION,
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
+        "architectures": [architecture.classes[0]],
+        "model_type": architecture.model_type,
         "hidden_act": "silu",
         "torch_dtype": dtype,
         **{key: getattr(config, field) for field, key in KEYS.items()},
@@ -97,11 +99,12 @@ def config_settings(config: Config, dtype: str) -> dict[str, Any]:
 
 
 def _refuse_other_models(settings: dict[str, Any]) -> None:
-    architectures = settings.get("architectures") or ["LlamaForCausalLM"]
-    if settings["model_type"] != "llama":
-        found = f"the architecture is {settings['model_type']}, and only llama can be run"
-    elif architectures not in (["LlamaForCausalLM"], ["LLaMAForCausalLM"]):
-        found = f"the architecture is {architectures}, and only LlamaForCausalLM can be run"
+    architecture, classes = by_model_type(settings["model_type"]), settings.get("architectures")
+    if architecture is None:
+        known = ", ".join(row.model_type for row in ARCHITECTURES)
+        found = f"the architecture is {settings['model_type']}, and only {known} can be run"
+    elif classes and classes not in [[name] for name in architecture.classes]:
+        found = f"the architecture is {classes}, and only {architecture.classes[0]} can be run"
     elif settings["hidden_act"] not in ("silu", "swish"):
         found = f"the activation is {settings['hidden_act']}, and only silu can be run"
     elif biases := [key for key in ("attention_bias", "mlp_bias") if settings.get(key)]:

@@ -49,13 +49,17 @@ class Section:
 
 def layout(config: Config, version: int, group_size: int = 0) -> list[Section]:
     """Where each array lies in a file of this shape and version."""
-    shapes = config.tensor_shapes() | {ROPE_TABLES: (2, config.seq_len, config.head_dim // 2)}
+    arrays = {
+        name: (spec.shape, 0 if spec.is_vector else group_size)
+        for name, spec in config.tensor_specs().items()
+    }
+    arrays[ROPE_TABLES] = (2, config.seq_len, config.head_dim // 2), 0
     offset = (HEADER_V1 if version else HEADER_V0).size
     sections = []
     for kind in ORDER_V1 if version else ORDER_V0:
-        for name, shape in shapes.items():
+        for name, (shape, group) in arrays.items():
             if name.rpartition(".")[2] == kind:
-                sections.append(Section(name, shape, offset, group_size if len(shape) == 2 else 0))
+                sections.append(Section(name, shape, offset, group))
                 offset = sections[-1].end
     return sections
 

@@ -45,6 +45,7 @@ def require_storable(config: Config) -> None:
             np.float32(config.norm_eps) == np.float32(Config.norm_eps)
         ),
         f"a head size of {config.head_dim} (it assumes dim / n_heads)": config.q_dim == config.dim,
+        **dict.fromkeys(sorted(config.features), False),
     }
     if unmet := [feature for feature, holds in assumptions.items() if not holds]:
         raise CheckpointError(

@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.checkpoint import Checkpoint, Config, Tensor, TensorSpec
 
 
 def seeded_checkpoint(config: Config, seed: int = 0) -> Checkpoint:
@@ -17,13 +17,13 @@ def seeded_checkpoint(config: Config, seed: int = 0) -> Checkpoint:
     Matrices keep their input's variance and norm weights scatter around 1, so attention is
     neither flat nor one-hot and every tensor affects the logits.
     """
-    shapes = config.tensor_shapes()
-    return Checkpoint(config, {name: _tensor(name, shape, seed) for name, shape in shapes.items()})
+    specs = config.tensor_specs()
+    return Checkpoint(config, {name: _tensor(name, spec, seed) for name, spec in specs.items()})
 
 
-def _tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    centre, reach = (1.0, 0.5) if len(shape) == 1 else (0.0, math.sqrt(3 / shape[1]))
-    return uniform_tensor(name, shape, seed, centre, reach)
+def _tensor(name: str, spec: TensorSpec, seed: int) -> Tensor:
+    reach = 0.5 if spec.is_vector else math.sqrt(3 / spec.shape[1])
+    return uniform_tensor(name, spec.shape, seed, float(spec.role == "gain"), reach)
 
 
 def uniform_tensor(

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
-from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.checkpoint import Checkpoint, Config, Tensor, TensorSpec
 from harness.formats.seeded import uniform_tensor
 
 
 def initial_checkpoint(config: Config, seed: int) -> Checkpoint:
-    """Norm gains of 1, and Xavier-uniform matrices, as in llama2-notorch."""
+    """Norm gains of 1, biases of 0, and Xavier-uniform matrices, as in llama2-notorch."""
 
-    def tensor(name: str, shape: tuple[int, ...]) -> Tensor:
-        centre, reach = (1.0, 0.0) if len(shape) == 1 else (0.0, math.sqrt(6 / sum(shape)))
-        return uniform_tensor(name, shape, seed, centre, reach)
+    def tensor(name: str, spec: TensorSpec) -> Tensor:
+        reach = 0.0 if spec.is_vector else math.sqrt(6 / sum(spec.shape))
+        return uniform_tensor(name, spec.shape, seed, float(spec.role == "gain"), reach)
 
-    return Checkpoint(config, {n: tensor(n, shape) for n, shape in config.tensor_shapes().items()})
+    return Checkpoint(config, {n: tensor(n, spec) for n, spec in config.tensor_specs().items()})

@@ -158,7 +158,7 @@ def _blank_trainer(config: Config, backend_name: str, options: Options) -> Train
         name: Tensor.from_array(name, np.broadcast_to(np.float32(0), shape))
         for name, shape in config.tensor_shapes().items()
     }
-    return backend.trainer(Checkpoint(config, tensors), options)
+    return plugins.open_trainer(backend, Checkpoint(config, tensors), options)
 
 
 def _take_part(world: Any, trainer: Trainer, work: Work) -> float:

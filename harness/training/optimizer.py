@@ -53,20 +53,21 @@ class Optimizer(ABC):
 
 
 class AdamW(Optimizer):
-    """PyTorch's rule, with the second beta usual for language models. Norm gains do not decay."""
+    """PyTorch's rule, with the second beta usual for language models. Only matrices decay."""
 
     BETA2 = 0.95
 
     def __init__(self, trainer: Trainer, clip: float, weight_decay: float) -> None:
         super().__init__(trainer, clip)
         self._weight_decay, self._updates = weight_decay, 0
+        self._specs = trainer.config.tensor_specs()
 
     def _update(self, rate: float, loss: float, norms: Mapping[str, float], scale: float) -> None:
         self._updates += 1
         step = adam_step(rate, self._updates, self.BETA2, scale)
         decaying = step._replace(keep=1 - rate * self._weight_decay)
         for name in norms:
-            self.trainer.update(name, step if name.endswith("norm") else decaying)
+            self.trainer.update(name, step if self._specs[name].is_vector else decaying)
 
     def state(self) -> dict[str, Any]:
         return {"updates": self._updates}

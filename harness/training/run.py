@@ -10,6 +10,7 @@ from harness.contracts import Backend, Options
 from harness.generation.continuation import Continuation
 from harness.generation.settings import checked
 from harness.generation.stream import TextStream
+from harness.plugins import open_engine
 from harness.trainer import Trainer
 from harness.training.data import Data
 from harness.training.metrics import Measurement, MetricsLog
@@ -88,7 +89,7 @@ class Run:
         settings = checked(
             {"max_tokens": SAMPLE_TOKENS, "temperature": 0.8, "seed": self.progress.step}
         )
-        with self.backend.load(self.trainer.checkpoint(), self.options) as engine:
+        with open_engine(self.backend, self.trainer.checkpoint(), self.options) as engine:
             continuation = Continuation(prompt, settings, tokenizer, engine.config)
             asked = tokenizer.decode(prompt) if len(prompt) > 1 else ""
             return asked + "".join(TextStream(engine, continuation))

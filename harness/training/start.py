@@ -98,10 +98,11 @@ def _assemble(
     group: ProcessGroup,
     reading: Reading,
 ) -> Run:
-    backend = plugins.installed().training_backend(settings.backend)
+    checkpoint, tokenizer = _existing_model(settings, weights)
+    needs = checkpoint.config.features if checkpoint else frozenset()
+    backend = plugins.installed().training_backend(settings.backend, needs)
     options = Options(threads=group.threads, training_precision=settings.precision)
     require_precision(backend, options)
-    checkpoint, tokenizer = _existing_model(settings, weights)
     # Refuse a bad shape, or one that no data could make fit, before reading any.
     least = checkpoint.config if checkpoint else settings.config(vocab_size=1, context=1)
     require_room(settings, least, 1, group.ranks)
@@ -122,7 +123,7 @@ def _assemble(
         checkpoint = initial_checkpoint(config, settings.seed)
     needed = require_room(settings, checkpoint.config, data.longest_row, group.ranks)
     try:
-        trainer = stack.enter_context(backend.trainer(checkpoint, options))
+        trainer = stack.enter_context(plugins.open_trainer(backend, checkpoint, options))
     except MemoryError:
         raise UsageError(
             f"There is no room to train {checkpoint.config.n_parameters:,} parameters, at 16 "

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from harness.conformance import check_backend, check_training, make_test
-from harness.conformance.cases import CASES, QUICK
+from harness.conformance.cases import QUICK
 from harness.conformance.causes import Cause
 from harness.conformance.golden_training import GOLDEN_TRAININGS
+from harness.conformance.suite import cases_for
 from harness.conformance.training_cases import TRAINING_CASES
 from harness.errors import BackendError
 from harness_backends.c_ref import CRef
@@ -152,7 +153,8 @@ def test_a_fault_in_bf16_alone_is_named():
 
 def test_the_whole_suite_trains_and_the_quick_one_does_not():
     whole, quick = (check_backend(Faulty(NoDecay), quick=quick) for quick in (False, True))
-    assert [outcome.case for outcome in whole.outcomes] == [*CASES, *TRAINING_CASES]
+    assert [outcome.case for outcome in whole.outcomes] == [*cases_for(Faulty(NoDecay))]
+    assert {"plain", *TRAINING_CASES} <= {outcome.case for outcome in whole.outcomes}
     assert list(whole.failures) == ["adamw", "training_run"]
     assert [outcome.case for outcome in quick.outcomes] == list(QUICK)
 

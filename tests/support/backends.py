@@ -3,8 +3,12 @@
 from harness import plugins
 from harness_backends.native import KERNELS_VARIABLE, kernel_sets
 
-NATIVE = [f"c_ref:{kernels}" for kernels in kernel_sets()]
-INT8 = [f"quant_int8:{kernels}" for kernels in kernel_sets()]
+try:
+    KERNELS = list(kernel_sets())
+except ImportError:  # installed without a C compiler
+    KERNELS = []
+NATIVE = [f"c_ref:{kernels}" for kernels in KERNELS]
+INT8 = [f"quant_int8:{kernels}" for kernels in KERNELS]
 BACKENDS = [*NATIVE, "numba", "pure_python"]
 
 

@@ -103,11 +103,15 @@ def hf_arrays(checkpoint):
     for index in range(config.n_layers):
         for theirs, ours in layer.items():
             modules[f"model.layers.{index}.{theirs}"] = f"layers.{index}.{ours}"
+    names = {f"{theirs}.weight": ours for theirs, ours in modules.items()}
+    names |= {f"{theirs}.bias": f"{ours}_bias" for theirs, ours in modules.items()}
     arrays = {}
-    for theirs, ours in modules.items():
+    for theirs, ours in names.items():
+        if ours not in checkpoint.tensors:
+            continue
         values = checkpoint.tensors[ours].float32()
-        if ours.endswith((".wq", ".wk")):
-            heads = values.reshape(-1, config.head_dim, config.dim)
+        if ours.removesuffix("_bias").endswith((".wq", ".wk")):
+            heads = values.reshape(-1, config.head_dim, *values.shape[1:])
             values = np.concatenate([heads[:, 0::2], heads[:, 1::2]], axis=1).reshape(values.shape)
-        arrays[f"{theirs}.weight"] = values
+        arrays[theirs] = values
     return arrays

@@ -11,12 +11,42 @@ from support.checkpoints import hf_arrays, hf_config
 def transformers_model(checkpoint):
     torch = pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
-    config = transformers.LlamaConfig(**hf_config(checkpoint.config), attn_implementation="eager")
-    model = transformers.LlamaForCausalLM(config)
+    model = _untrained(transformers, checkpoint.config)
     state = {name: torch.tensor(values) for name, values in hf_arrays(checkpoint).items()}
     state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
     model.load_state_dict(state)
     return model.eval()
+
+
+def _untrained(transformers, config):
+    """A Llama, or the relative that differs from one in the same features."""
+    layers = [config.layer_spec(index) for index in range(config.n_layers)]
+    settings = hf_config(config) | {"attn_implementation": "eager"}
+    del settings["model_type"]
+    if not config.features:
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))
+    if config.features == {"qkv_bias"}:
+        return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**settings))
+    settings |= {
+        "pad_token_id": None,
+        "no_rope_layers": [int(layer.rope is not None) for layer in layers],
+        "use_sliding_window": "window" in config.features,
+        "sliding_window": max(layer.window or 0 for layer in layers) or None,
+        "layer_types": ["sliding_attention" if it.window else "full_attention" for it in layers],
+    }
+    model = transformers.SmolLM3ForCausalLM(transformers.SmolLM3Config(**settings))
+    if config.local_rope_base:  # no relative this close has two bases, so lend it a second
+        local = hf_config(config) | {"rope_theta": config.local_rope_base, "rope_scaling": None}
+        rotary = type(model.model.rotary_emb)(transformers.LlamaConfig(**local))
+
+        def turn_locally(module, arguments, keywords):
+            angles = rotary(keywords["hidden_states"], keywords["position_ids"])
+            return arguments, keywords | {"position_embeddings": angles}
+
+        for layer, block in zip(layers, model.model.layers, strict=True):
+            if layer.rope == 1:
+                block.self_attn.register_forward_pre_hook(turn_locally, with_kwargs=True)
+    return model
 
 
 def transformers_logits(checkpoint, tokens):

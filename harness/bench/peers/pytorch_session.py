@@ -57,10 +57,11 @@ class _Llama:
         config = self._config = checkpoint.config
         self._split_pairs = split_pairs
         self.weights: list[Any] = []
+        specs = config.tensor_specs()
 
         def rows(name: str) -> Any:
             values = checkpoint.tensors[name].float32()
-            if split_pairs and name.endswith(("wq", "wk")):
+            if split_pairs and specs[name].rotated:
                 pairs = values.reshape(-1, config.head_dim // 2, 2, config.dim)
                 return pairs.swapaxes(1, 2).reshape(values.shape)
             return values

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from harness import rope
 from harness.bench.contracts import Session, Workload, prompt_tokens
 from harness.checkpoint import Checkpoint
-from harness.formats.huggingface import ROTATED, stored_name
+from harness.formats.huggingface import stored_name
 
 
 class TransformersSession(Session):
@@ -58,11 +58,11 @@ class TransformersSession(Session):
 def _load(checkpoint: Checkpoint, attention: str) -> Any:
     config = checkpoint.config
     weights = {}
-    for name, tensor in checkpoint.tensors.items():
-        values = tensor.float32()
-        if name.endswith(ROTATED):
+    for name, spec in config.tensor_specs().items():
+        values = checkpoint.tensors[name].float32()
+        if spec.rotated:
             values = values.reshape(-1, config.head_dim // 2, 2, config.dim).swapaxes(1, 2)
-        weights[stored_name(name)] = torch.tensor(values.reshape(tensor.shape))
+        weights[stored_name(name)] = torch.tensor(values.reshape(spec.shape))
     settings = transformers.LlamaConfig(
         hidden_size=config.dim,
         intermediate_size=config.hidden_dim,
