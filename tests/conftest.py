@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from harness.errors import DownloadError
 from harness.formats.seeded import seeded_checkpoint
 from harness.sources import locate_model
 from harness.system.cores import usable_cores
-from support.backends import BACKENDS, select_backend
+from support.backends import BACKENDS, KERNELS, select_backend
 from support.checkpoints import write_llama2c
 from support.scripted import CHATML, TINY
 from support.vocabularies import write_tokenizer
@@ -20,6 +21,7 @@ settings.load_profile("seeded")
 REFERENCE_DATA = Path(
     os.environ.get("HARNESS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")
 )
+NEEDS_C = r"no C compiler worked|native\._native"
 
 # A shell's background jobs ignore SIGINT, and the Ctrl-C tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -28,6 +30,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_xdist_auto_num_workers(config):
     """Benchmarks need the machine to themselves. A worker may hold a gigabyte."""
     return 0 if config.getoption("benchmark_only") else min(usable_cores(), 4)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In an install without the C backends, a test that asks for one is skipped."""
+    report = yield
+    if report.failed and not KERNELS and re.search(NEEDS_C, str(call.excinfo.value)):
+        report.outcome = "skipped"
+        report.longrepr = str(item.path), item.location[1], "the C backends are not built"
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,12 @@
 """Float32 arithmetic in C."""
 
 from harness.checkpoint import Checkpoint
-from harness.contracts import Backend, Engine, Options, TrainingPrecision
+from harness.contracts import Backend, Options, TrainingPrecision
 from harness.errors import BackendError
 from harness.hookspecs import hookimpl
 from harness.trainer import Trainer
 from harness_backends.native import NativeBackend, kernel_sets
+from harness_backends.native.formats import BF16, F16, F32, Formats
 from harness_backends.native.probe import NativeProbe
 
 
@@ -13,13 +14,8 @@ class CRef(NativeBackend):
     name = "c_ref"
     summary = "Tuned float32 C"
     priority = 100
-
-    def load(self, checkpoint: Checkpoint, options: Options) -> Engine:
-        from harness_backends.c_ref.packer import FloatPacker
-        from harness_backends.native.engine import NativeEngine, start_runtime
-
-        runtime = start_runtime(self.kernels(), options.threads)
-        return NativeEngine(checkpoint, options, runtime, FloatPacker())
+    # 16-bit weights stay that size, and widen exactly in registers.
+    formats = Formats(kept=(F32, F16, BF16), converted=F32)
 
     def trainer(self, checkpoint: Checkpoint, options: Options) -> Trainer:
         from harness_backends.c_ref.trainer import NativeTrainer

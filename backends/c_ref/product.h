@@ -1,11 +1,23 @@
 /* The float matrix product, for any instruction set. Each sum is one chain of multiply-adds in
- * column order, so the shape of the tile cannot change a bit of it. */
+ * column order, so the shape of the tile cannot change a bit of it.
+ *
+ * A panel is (columns, PANEL), so one load gives a column of 16 rows. A tile of 3 tokens by 2
+ * panels, at column k:
+ *
+ *                         panel 0          panel 1
+ *        column k     [ w0 ... w15 ]   [ w16 ... w31 ]     loaded once, and widened to float32
+ *
+ *   x[token 0][k] ->  [ sums[0][0] ]   [ sums[0][1]  ]     each input fills a vector,
+ *   x[token 1][k] ->  [ sums[1][0] ]   [ sums[1][1]  ]     and sums += weights * input
+ *   x[token 2][k] ->  [ sums[2][0] ]   [ sums[2][1]  ]     in registers, until the last column
+ */
 #pragma once
 #define TILE_SUMS ACCUMULATORS
 #include "../native/tiling.h"
 
 INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int tokens, int panels,
-                 NumberType type) {
+                 WeightFormat format) {
+    const NumberType type = format_layouts[format].number;
     float *out = p->out + token * p->out_stride + panel * PANEL;
     const float *x = (const float *)p->x + token * p->x_stride;
     const char *column = p->panels + panel * p->panel_bytes;
@@ -35,3 +47,7 @@ INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int 
         UNROLLED (v, panels * PANEL_VECS)
             vec_store(out + t * p->out_stride + v * LANES, sums[t][v]);
 }
+
+PRODUCT(product_f32, W_F32)
+PRODUCT(product_f16, W_F16)
+PRODUCT(product_bf16, W_BF16)

@@ -5,12 +5,6 @@
 
 #include "../native/kernels.h"
 
-static void unpack_row(float *out, const Matrix *matrix, int row) {
-    const char *column = panel_at(matrix, row / PANEL);
-    for (int i = 0; i < matrix->columns; i++, column += column_bytes(matrix))
-        out[i] = number_at(column, row % PANEL, matrix->type);
-}
-
 static void rmsnorm(float *out, const float *x, const float *gains, int n, float epsilon) {
     vec squares = {0};
     for (int i = 0; i < n; i += LANES) squares = vec_fma(vec_load(x + i), vec_load(x + i), squares);
@@ -45,7 +39,7 @@ static Softmax softmax(float *scores, int visible, int n) {
         total += weights;
     }
     for (; i < n; i += LANES) vec_store(scores + i, vec_all(0));
-    return (Softmax){max, vec_sum(total)};
+    return (Softmax){.max = max, .sum = vec_sum(total)};
 }
 
 static void blend(float *y, float a, const float *x, float b, int n) {

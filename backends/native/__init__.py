@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 
-from harness.contracts import Backend
+from harness.checkpoint import Checkpoint
+from harness.contracts import Backend, Engine, Options
+from harness_backends.native.formats import Formats
 
 KERNELS_VARIABLE = "HARNESS_KERNELS"
 HOW_TO_BUILD = (
@@ -16,6 +18,13 @@ HOW_TO_BUILD = (
 
 class NativeBackend(Backend):
     cache_types = ("float32", "float16")
+    formats: Formats
+
+    def load(self, checkpoint: Checkpoint, options: Options) -> Engine:
+        from harness_backends.native.engine import NativeEngine, start_runtime
+
+        runtime = start_runtime(self.kernels(), options.threads)
+        return NativeEngine(checkpoint, options, runtime, self.formats)
 
     def unavailable(self) -> str | None:
         try:

@@ -11,18 +11,32 @@
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } NumberType;
 
-/* A float panel is (columns, PANEL). An int8 panel holds, for each group of columns, PANEL scales
- * and then (group / 4, PANEL, 4) bytes. Rows and columns past the end are zero. */
+/* formats.h has their sizes, and each product.h draws their panels. */
+typedef enum {
+    W_F32,
+    W_F16,
+    W_BF16,
+    W_INT8_F32, /* int8 as a file stores it, with float32 scales */
+    W_INT8_F16, /* or with float16 scales */
+    W_INT8_OWN, /* quantised while loading: groups of OWN_GROUP, with bfloat16 scales */
+    N_WEIGHT_FORMATS
+} WeightFormat;
+
+#define OWN_GROUP 32
+
+/* Rows and columns past the end are zero. */
 typedef struct {
     char *panels;
     int n_panels, columns;
-    int group;       /* for int8, the columns that share a scale: a multiple of 4. 0 for floats. */
-    NumberType type; /* of the floats, or of the scales */
+    WeightFormat format;
+    int group; /* the columns that share a scale: 1 for floats, and else a multiple of 4 */
 } Matrix;
 
 typedef struct {
     const float *attention_norm, *ffn_norm; /* (dim), padded to whole panels like all vectors */
-    Matrix qkv;                             /* wq, wk and wv, each starting a new panel */
+    /* wq, wk and wv, each starting a new panel. Neighbours of one format are one matrix. */
+    Matrix qkv[3];
+    int n_qkv;
     Matrix wo;
     Matrix gate_up; /* a panel of gate, a panel of up, and so on */
     Matrix down;
@@ -59,16 +73,16 @@ typedef struct Runtime Runtime;
 Runtime *runtime_create(int kernel_set, int threads);
 void runtime_destroy(Runtime *runtime);
 
-/* Pack rows (n_rows, columns) of the matrix's type into panels `panel`, `panel + step`... */
-void pack_floats(const Matrix *matrix, int panel, int step, const void *rows, int n_rows);
+/* Row-major weights, as a format's packer reads them. */
+typedef struct {
+    const void *values; /* (n_rows, columns) */
+    const void *scales; /* (n_rows, columns / group), if the values are already quantised */
+    int n_rows;
+} SourceRows;
 
-/* The same for int8: from float32 rows, which needs bfloat16 scales and groups of OWN_GROUP, or
- * from rows that are already int8, with their scales (n_rows, columns / group). */
-#define OWN_GROUP 32
-void pack_quantizing(const Runtime *runtime, const Matrix *matrix, int panel, int step,
-                     const float *rows, int n_rows);
-void pack_int8(const Runtime *runtime, const Matrix *matrix, int panel, int step,
-               const int8_t *rows, const void *scales, int n_rows);
+/* Pack them into panels `panel`, `panel + step` and so on. */
+void pack_matrix(const Runtime *runtime, const Matrix *matrix, int panel, int step,
+                 SourceRows rows);
 
 size_t matrix_bytes(const Matrix *matrix);
 

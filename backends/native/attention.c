@@ -1,6 +1,12 @@
 /* Each span of the cache gives a partial result of its own, and partials are merged in order.
  * Spans start at fixed positions, so a query gets the same bits alone or in a tile, and whether
- * one thread reads all its spans or several share them. */
+ * one thread reads all its spans or several share them.
+ *
+ *                  span 0         span 1       span 2
+ *   a tile of  [ . . . . . . ][ . . . . . . ][ . .      ]    one product with a span's keys gives
+ *   queries    [ . . . . . . ][ . . . . . . ][ . . .    ]    the scores, and one with its values
+ *              [ . . . . . . ][ . . . . . . ][ . . . .  ]    the partial results
+ */
 #include "attention.h"
 
 #include <math.h>
@@ -9,8 +15,7 @@
 #include "cache.h"
 
 enum {
-    TILE_QUERIES =
-        24, /* enough to pay for reading a span, yet little is wasted above the diagonal */
+    TILE_QUERIES = 24, /* pays for reading a span, yet wastes little above the diagonal */
     FEW_PER_THREAD = 4 /* with fewer (tile, KV head) pairs than this, threads share their spans */
 };
 
@@ -47,7 +52,10 @@ static Workspace workspace(const Job *job, int thread) {
     float *scores = thread_scratch(job->runtime, thread);
     float *partials = scores + most_queries(job->shape) * SPAN;
     size_t size = partials_floats(job->shape);
-    return (Workspace){scores, partials, partials + size, partials + 2 * size};
+    return (Workspace){.scores = scores,
+                       .span_partials = partials,
+                       .merged = partials + size,
+                       .queries = partials + 2 * size};
 }
 
 size_t attention_thread_bytes(const Shape *shape) {
@@ -62,8 +70,11 @@ size_t attention_partial_bytes(const Runtime *runtime, const Shape *shape, int l
 static Queries queries_of(const Job *job, int pair) {
     Tile tile = job->attention->tiles[pair % job->n_tiles];
     const Row *rows = job->attention->rows + tile.first_row;
-    return (Queries){tile, rows, pair / job->n_tiles, tile.n_rows * group_size(job->shape),
-                     rows[tile.n_rows - 1].position / SPAN + 1};
+    return (Queries){.tile = tile,
+                     .rows = rows,
+                     .kv_head = pair / job->n_tiles,
+                     .count = tile.n_rows * group_size(job->shape),
+                     .n_spans = rows[tile.n_rows - 1].position / SPAN + 1};
 }
 
 static int visible_in_span(const Row *row, int span) {
@@ -82,6 +93,7 @@ static void read_span(const Job *job, const Queries *queries, int span, Workspac
                       float *partials) {
     const Shape *shape = job->shape;
     const FloatKernels *floats = job->runtime->floats;
+    const FormatKernels *cached = &floats->formats[shape->cache_type == FLOAT16 ? W_F16 : W_F32];
     int head_dim = shape->head_dim, group = group_size(shape), layer = job->attention->layer;
     int positions = visible_in_span(&queries->rows[queries->tile.n_rows - 1], span);
     const char *keys = cache_block(shape, queries->rows->cache, span, layer, queries->kv_head);
@@ -90,11 +102,10 @@ static void read_span(const Job *job, const Queries *queries, int span, Workspac
     size_t to_next_keys =
         (last ? block_bytes(shape) : cache_bytes(shape, SPAN)) - keys_bytes(shape);
 
-    floats->product(&(Product){
+    cached->product(&(Product){
         .out = work.scores,
         .x = work.queries,
         .panels = keys,
-        .type = shape->cache_type,
         .tokens = queries->count,
         .n_panels = divide_up(positions, PANEL),
         .depth = head_dim,
@@ -109,11 +120,10 @@ static void read_span(const Job *job, const Queries *queries, int span, Workspac
         *softmax_of(shape, partials + query * partial_width(shape)) =
             floats->softmax(work.scores + query * SPAN, visible, positions);
     }
-    floats->product(&(Product){
+    cached->product(&(Product){
         .out = partials,
         .x = work.scores,
         .panels = keys + keys_bytes(shape),
-        .type = shape->cache_type,
         .tokens = queries->count,
         .n_panels = divide_up(head_dim, PANEL),
         .depth = positions,
@@ -137,7 +147,8 @@ static void merge_span(const Job *job, const Queries *queries, int span, float *
         float shrink = expf(-fabsf(part.max - total->max));
         float old = higher ? shrink : 1, new = higher ? 1 : shrink;
         job->runtime->floats->blend(into, old, from, new, shape->head_dim);
-        *total = (Softmax){higher ? part.max : total->max, old * total->sum + new * part.sum};
+        *total = (Softmax){.max = higher ? part.max : total->max,
+                           .sum = old * total->sum + new * part.sum};
     }
 }
 
@@ -195,12 +206,12 @@ static void merge_shared_spans(const void *argument, int pair, int thread) {
 void attend(const Runtime *runtime, const Attention *attention) {
     const Shape *shape = &attention->model->shape;
     const Row *rows = attention->rows;
-    Job job = {runtime, attention, shape, 0, 0};
+    Job job = {.runtime = runtime, .attention = attention, .shape = shape};
     double positions = 0;
     for (int row = 0; row < attention->n_rows; row++) {
         if (!row || rows[row].cache != rows[row - 1].cache ||
             attention->tiles[job.n_tiles - 1].n_rows == tile_rows(shape))
-            attention->tiles[job.n_tiles++] = (Tile){row, 0};
+            attention->tiles[job.n_tiles++] = (Tile){.first_row = row};
         attention->tiles[job.n_tiles - 1].n_rows++;
         job.n_spans = larger(job.n_spans, rows[row].position / SPAN + 1);
         positions += rows[row].position + 1;
@@ -241,7 +252,10 @@ static void store_head(const void *argument, int item, int thread) {
 
 void store_kv(const Runtime *runtime, const Attention *attention) {
     const Shape *shape = &attention->model->shape;
-    Job job = {runtime, attention, shape, divide_up(attention->n_rows, PANEL), 0};
+    Job job = {.runtime = runtime,
+               .attention = attention,
+               .shape = shape,
+               .n_tiles = divide_up(attention->n_rows, PANEL)};
     double work = 64.0 * attention->n_rows * qkv_width(shape); /* a cache line for each key value */
     parallel(runtime, store_head, &job, job.n_tiles * shape->n_kv_heads, work);
 }

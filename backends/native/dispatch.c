@@ -6,7 +6,7 @@
 #endif
 
 extern const FloatKernels floats_portable, floats_avx2, floats_avx512, floats_neon;
-extern const Int8Kernels int8_portable, int8_avx2, int8_vnni, int8_dotprod;
+extern const FormatKernels int8_portable[], int8_avx2[], int8_vnni[], int8_dotprod[];
 extern const MatrixKernels matrices_bf16;
 
 static bool always(void) { return true; }
@@ -29,15 +29,25 @@ static bool has_dotprod(void) { return false; }
 
 const KernelSet kernel_sets[] = {
 #if defined(__x86_64__)
-    {"avx512_bf16", has_bf16, &floats_avx512, &int8_vnni, &matrices_bf16},
-    {"avx512_vnni", has_vnni, &floats_avx512, &int8_vnni, NULL},
-    {"avx512", has_avx512, &floats_avx512, &int8_avx2, NULL},
-    {"avx2", has_avx2, &floats_avx2, &int8_avx2, NULL},
+    {.name = "avx512_bf16",
+     .supported = has_bf16,
+     .floats = &floats_avx512,
+     .integers = int8_vnni,
+     .bf16 = &matrices_bf16},
+    {.name = "avx512_vnni", .supported = has_vnni, .floats = &floats_avx512, .integers = int8_vnni},
+    {.name = "avx512", .supported = has_avx512, .floats = &floats_avx512, .integers = int8_avx2},
+    {.name = "avx2", .supported = has_avx2, .floats = &floats_avx2, .integers = int8_avx2},
 #elif defined(__aarch64__)
-    {"neon_dotprod", has_dotprod, &floats_neon, &int8_dotprod, NULL},
-    {"neon", always, &floats_neon, &int8_portable, NULL},
+    {.name = "neon_dotprod",
+     .supported = has_dotprod,
+     .floats = &floats_neon,
+     .integers = int8_dotprod},
+    {.name = "neon", .supported = always, .floats = &floats_neon, .integers = int8_portable},
 #endif
-    {"portable", always, &floats_portable, &int8_portable, NULL},
+    {.name = "portable",
+     .supported = always,
+     .floats = &floats_portable,
+     .integers = int8_portable},
     {0},
 };
 

@@ -11,8 +11,9 @@ from harness.contracts import Engine, Floats, Options, Step
 from harness.errors import BackendError
 from harness_backends.native import kernel_sets
 from harness_backends.native._native import ffi, lib
+from harness_backends.native.formats import Formats
 from harness_backends.native.memory import Pointer, zeroed_pages
-from harness_backends.native.weights import Packer, Weights
+from harness_backends.native.weights import Weights
 
 ROWS, FLOATS = ffi.typeof("Row[]"), ffi.typeof("float[]")
 
@@ -26,11 +27,11 @@ def start_runtime(kernels: str, threads: int) -> Pointer:
 
 class NativeEngine(Engine):
     def __init__(
-        self, checkpoint: Checkpoint, options: Options, runtime: Pointer, packer: Packer
+        self, checkpoint: Checkpoint, options: Options, runtime: Pointer, formats: Formats
     ) -> None:
         super().__init__(checkpoint.config)
         self._runtime = runtime
-        self._weights = Weights(checkpoint, packer, options.cache)
+        self._weights = Weights(checkpoint, runtime, formats, options.cache)
 
     def allocate(self, capacity: int) -> Pointer:
         return zeroed_pages(self._cache_bytes(capacity), "cache")

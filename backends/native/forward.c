@@ -15,37 +15,41 @@ typedef struct {
     float *partials;
 } Activations;
 
+static size_t wider_input(const Runtime *runtime, const Matrix *matrix, size_t widest) {
+    size_t bytes = linear_input_bytes(runtime, matrix);
+    return bytes > widest ? bytes : widest;
+}
+
 static size_t widest_input(const Runtime *runtime, const Model *model) {
     size_t widest = linear_input_bytes(runtime, &model->classifier);
-    for (const Layer *layer = model->layers; layer < model->layers + model->shape.n_layers;
-         layer++) {
-        const Matrix *matrices[] = {&layer->qkv, &layer->wo, &layer->gate_up, &layer->down};
-        for (int i = 0; i < 4; i++)
-            if (linear_input_bytes(runtime, matrices[i]) > widest)
-                widest = linear_input_bytes(runtime, matrices[i]);
+    for (int index = 0; index < model->shape.n_layers; index++) {
+        const Layer *layer = &model->layers[index];
+        for (int i = 0; i < layer->n_qkv; i++)
+            widest = wider_input(runtime, &layer->qkv[i], widest);
+        widest = wider_input(runtime, &layer->wo, widest);
+        widest = wider_input(runtime, &layer->gate_up, widest);
+        widest = wider_input(runtime, &layer->down, widest);
     }
     return widest;
 }
 
 static bool reserve(Runtime *runtime, const Model *model, const Row *rows, size_t n,
-                    Activations *activations) {
+                    Activations *a) {
     const Shape *shape = &model->shape;
     int last_position = 0;
     for (size_t i = 0; i < n; i++) last_position = larger(last_position, rows[i].position);
 
-    size_t sizes[] = {
-        n * sizeof(Row),
-        n * padded(shape->dim) * sizeof(float),
-        n * qkv_width(shape) * sizeof(float),
-        n * q_width(shape) * sizeof(float),
-        n * padded(shape->hidden_dim) * sizeof(float),
-        n * widest_input(runtime, model),
-        n * sizeof(Tile),
-        attention_partial_bytes(runtime, shape, last_position),
+    const ScratchPart parts[] = {
+        {.pointer = &a->rows, .bytes = n * sizeof(Row)},
+        {.pointer = &a->x, .bytes = n * padded(shape->dim) * sizeof(float)},
+        {.pointer = &a->qkv, .bytes = n * qkv_width(shape) * sizeof(float)},
+        {.pointer = &a->gathered, .bytes = n * q_width(shape) * sizeof(float)},
+        {.pointer = &a->hidden, .bytes = n * padded(shape->hidden_dim) * sizeof(float)},
+        {.pointer = &a->prepared, .bytes = n * widest_input(runtime, model)},
+        {.pointer = &a->tiles, .bytes = n * sizeof(Tile)},
+        {.pointer = &a->partials, .bytes = attention_partial_bytes(runtime, shape, last_position)},
     };
-    void *at[8];
-    if (!scratch_divide(&runtime->shared, sizes, at, 8)) return false;
-    *activations = (Activations){at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]};
+    if (!scratch_divide(&runtime->shared, parts, sizeof parts / sizeof *parts)) return false;
     return thread_scratch_reserve(runtime, linear_thread_bytes(shape)) &&
            thread_scratch_reserve(runtime, attention_thread_bytes(shape));
 }
@@ -75,10 +79,77 @@ static int keep_wanted(const Shape *shape, const Activations *a, int n) {
     return kept;
 }
 
+/* qkv = (wq, wk, wv) norm(x) */
+static void project_qkv(const Runtime *runtime, const Shape *shape, const Layer *layer,
+                        const Activations *a, int n) {
+    float *out = a->qkv;
+    for (const Matrix *matrix = layer->qkv; matrix < layer->qkv + layer->n_qkv; matrix++) {
+        linear(runtime, (Linear){
+                            .matrix = matrix,
+                            .tokens = n,
+                            .x = a->x,
+                            .norm = layer->attention_norm,
+                            .norm_eps = shape->norm_eps,
+                            .finish = STORE,
+                            .out = out,
+                            .out_width = qkv_width(shape),
+                            .prepared = a->prepared,
+                            .already_prepared =
+                                matrix > layer->qkv && same_input(runtime, matrix - 1, matrix),
+                        });
+        out += matrix->n_panels * PANEL;
+    }
+}
+
+/* x += matrix input */
+static void add_to_stream(const Runtime *runtime, const Shape *shape, const Matrix *matrix,
+                          const float *input, const Activations *a, int n) {
+    linear(runtime, (Linear){
+                        .matrix = matrix,
+                        .tokens = n,
+                        .x = input,
+                        .finish = ADD,
+                        .out = a->x,
+                        .out_width = padded(shape->dim),
+                        .prepared = a->prepared,
+                    });
+}
+
+/* x += down (silu(gate norm(x)) up norm(x)) */
+static void feed_forward(const Runtime *runtime, const Shape *shape, const Layer *layer,
+                         const Activations *a, int n) {
+    linear(runtime, (Linear){
+                        .matrix = &layer->gate_up,
+                        .tokens = n,
+                        .x = a->x,
+                        .norm = layer->ffn_norm,
+                        .norm_eps = shape->norm_eps,
+                        .finish = SWIGLU,
+                        .out = a->hidden,
+                        .out_width = padded(shape->hidden_dim),
+                        .prepared = a->prepared,
+                    });
+    add_to_stream(runtime, shape, &layer->down, a->hidden, a, n);
+}
+
+/* logits = classifier norm(x) */
+static void classify(const Runtime *runtime, const Model *model, const Activations *a, int n,
+                     float *logits) {
+    linear(runtime, (Linear){
+                        .matrix = &model->classifier,
+                        .tokens = n,
+                        .x = a->x,
+                        .norm = model->final_norm,
+                        .norm_eps = model->shape.norm_eps,
+                        .finish = STORE,
+                        .out = logits,
+                        .out_width = model->shape.vocab_size,
+                        .prepared = a->prepared,
+                    });
+}
+
 bool forward(Runtime *runtime, const Model *model, const Row *rows, int n, float *logits) {
     const Shape *shape = &model->shape;
-    size_t dim = padded(shape->dim), hidden_dim = padded(shape->hidden_dim);
-    float eps = shape->norm_eps;
     Activations a;
     if (!pool_revive(runtime->pool) || !reserve(runtime, model, rows, n, &a)) return false;
     memcpy(a.rows, rows, n * sizeof(Row));
@@ -86,9 +157,17 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n, float
 
     for (int index = 0; index < shape->n_layers; index++) {
         const Layer *layer = &model->layers[index];
-        linear(runtime, (Linear){&layer->qkv, n, a.x, layer->attention_norm, eps, STORE, a.qkv,
-                                 qkv_width(shape), a.prepared});
-        Attention attention = {model, index, a.rows, n, a.qkv, a.gathered, a.tiles, a.partials};
+        Attention attention = {
+            .model = model,
+            .layer = index,
+            .rows = a.rows,
+            .n_rows = n,
+            .qkv = a.qkv,
+            .out = a.gathered,
+            .tiles = a.tiles,
+            .partials = a.partials,
+        };
+        project_qkv(runtime, shape, layer, &a, n);
         store_kv(runtime, &attention);
 
         /* Later tokens need only the keys and values of the last layer, which are now stored. */
@@ -96,12 +175,9 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n, float
         if (n == 0) return true;
 
         attend(runtime, &attention);
-        linear(runtime, (Linear){&layer->wo, n, a.gathered, NULL, 0, ADD, a.x, dim, a.prepared});
-        linear(runtime, (Linear){&layer->gate_up, n, a.x, layer->ffn_norm, eps, SWIGLU, a.hidden,
-                                 hidden_dim, a.prepared});
-        linear(runtime, (Linear){&layer->down, n, a.hidden, NULL, 0, ADD, a.x, dim, a.prepared});
+        add_to_stream(runtime, shape, &layer->wo, a.gathered, &a, n);
+        feed_forward(runtime, shape, layer, &a, n);
     }
-    linear(runtime, (Linear){&model->classifier, n, a.x, model->final_norm, eps, STORE, logits,
-                             shape->vocab_size, a.prepared});
+    classify(runtime, model, &a, n, logits);
     return true;
 }

@@ -1,23 +1,39 @@
 /* The arithmetic that is compiled once for each instruction set. Kernels allocate nothing, and
  * a result never depends on what else is computed in the same call. */
 #pragma once
-#include "api.h"
+#include "formats.h"
 #include "training.h"
 
 /* out (tokens, n_panels * PANEL) = x (tokens, depth) times the transposed panels.
- * For int8, a whole group counts as one column, and x comes from `quantize`. */
+ * A whole group counts as one column, and x is as the format's InputKernels leave it. */
 typedef struct {
     float *out;
     const void *x;
     const char *panels;
-    NumberType type; /* as in Matrix */
-    int group;
+    int group; /* as in Matrix */
     int tokens, n_panels, depth;
     size_t out_stride, x_stride;      /* 32-bit words from one token to the next */
     size_t panel_bytes, column_bytes; /* from one panel to the next, and one column to the next */
     bool resume;                      /* continue the sums that are in out */
     ptrdiff_t ahead;                  /* prefetch the panels that lie this many bytes further on */
 } Product;
+
+/* How inputs are quantised for a product. Matrices with the same kernels and group share them. */
+typedef struct {
+    /* Turn an input of the matrix into group_words(group) words for each group. */
+    void (*quantize)(uint32_t *out, const Matrix *matrix, const float *x);
+    int (*group_words)(int group);
+} InputKernels;
+
+/* All that differs from one weight format to another. Integer weights and inputs are encoded to
+ * suit each set's dot product, so only the set that wrote them can read them. */
+typedef struct {
+    const InputKernels *input; /* NULL if the product takes floats */
+    void (*product)(const Product *product);
+    /* Pack rows `first` to `first + count`, at most PANEL of them. */
+    void (*pack_panel)(const Matrix *matrix, char *panel, SourceRows rows, int first, int count);
+    void (*unpack_row)(float *out, const Matrix *matrix, int row);
+} FormatKernels;
 
 /* Softmax weights before their division: weights[i] = exp(score[i] - max), which add to sum. */
 typedef struct {
@@ -26,8 +42,7 @@ typedef struct {
 
 /* Vectors are padded to whole panels. */
 typedef struct {
-    void (*product)(const Product *product);
-    void (*unpack_row)(float *out, const Matrix *matrix, int row);
+    FormatKernels formats[N_WEIGHT_FORMATS]; /* the float ones */
     void (*rmsnorm)(float *out, const float *x, const float *gains, int n, float epsilon);
     /* Turn the adjacent pairs of one head, and scale them. Needs no padding. */
     void (*rope)(float *head, const float *cos, const float *sin, int head_dim, float scale);
@@ -47,24 +62,12 @@ typedef struct {
     TrainingKernels training;
 } FloatKernels;
 
-/* Weights and quantised inputs are encoded to suit each set's dot product, so only the set that
- * wrote them can read them. */
-typedef struct {
-    void (*product)(const Product *product);
-    void (*unpack_row)(float *out, const Matrix *matrix, int row);
-    void (*pack_row)(const Matrix *matrix, int row, const int8_t *values, const char *scales);
-    void (*quantize_row)(const Matrix *matrix, int row, const float *values);
-    /* Turn an input of the matrix into group_words(group) words for each group. */
-    void (*quantize)(uint32_t *out, const Matrix *matrix, const float *x);
-    int (*group_words)(int group);
-} Int8Kernels;
-
 typedef struct {
     const char *name;
     bool (*supported)(void);
     const FloatKernels *floats;
-    const Int8Kernels *int8;
-    const MatrixKernels *bf16; /* for training; may be NULL */
+    const FormatKernels *integers; /* (N_WEIGHT_FORMATS): the formats that `floats` lacks */
+    const MatrixKernels *bf16;     /* for training; may be NULL */
 } KernelSet;
 
 extern const KernelSet kernel_sets[];

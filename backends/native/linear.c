@@ -24,9 +24,28 @@ typedef struct {
 
 size_t matrix_bytes(const Matrix *matrix) { return matrix->n_panels * panel_bytes(matrix); }
 
+void pack_matrix(const Runtime *runtime, const Matrix *matrix, int panel, int step,
+                 SourceRows rows) {
+    for (int first = 0; first < rows.n_rows; first += PANEL, panel += step)
+        runtime->formats[matrix->format].pack_panel(matrix, panel_at(matrix, panel), rows, first,
+                                                    smaller(PANEL, rows.n_rows - first));
+}
+
+static const InputKernels *input_kernels(const Runtime *runtime, const Matrix *matrix) {
+    return runtime->formats[matrix->format].input;
+}
+
+bool same_input(const Runtime *runtime, const Matrix *a, const Matrix *b) {
+    return input_kernels(runtime, a) == input_kernels(runtime, b) && a->group == b->group;
+}
+
+static int group_words(const Runtime *runtime, const Matrix *matrix) {
+    const InputKernels *input = input_kernels(runtime, matrix);
+    return input ? input->group_words(matrix->group) : 1;
+}
+
 static size_t input_words(const Runtime *runtime, const Matrix *matrix) {
-    if (!matrix->group) return padded(matrix->columns);
-    return padded(matrix_depth(matrix) * runtime->int8->group_words(matrix->group));
+    return padded(matrix_depth(matrix) * group_words(runtime, matrix));
 }
 
 size_t linear_input_bytes(const Runtime *runtime, const Matrix *matrix) {
@@ -38,21 +57,21 @@ size_t linear_thread_bytes(const Shape *shape) {
 }
 
 static int panels_per_output(const Linear *linear) { return linear->finish == SWIGLU ? 2 : 1; }
-static bool needs_preparing(const Linear *linear) { return linear->norm || linear->matrix->group; }
 
 static void prepare_token(const void *argument, int token, int thread) {
     const Job *job = argument;
     const Runtime *runtime = job->runtime;
     const Linear *linear = &job->linear;
     const Matrix *matrix = linear->matrix;
+    const InputKernels *input = input_kernels(runtime, matrix);
     const float *x = linear->x + token * padded(matrix->columns);
     void *prepared = (uint32_t *)linear->prepared + token * job->whole.x_stride;
     if (linear->norm) {
-        float *normed = matrix->group ? thread_scratch(runtime, thread) : prepared;
+        float *normed = input ? thread_scratch(runtime, thread) : prepared;
         runtime->floats->rmsnorm(normed, x, linear->norm, matrix->columns, linear->norm_eps);
         x = normed;
     }
-    if (matrix->group) runtime->int8->quantize(prepared, matrix, x);
+    if (input) input->quantize(prepared, matrix, x);
 }
 
 /* sums (tokens, ITEM_WIDTH) = the given tokens times the given panels */
@@ -123,23 +142,25 @@ void linear(const Runtime *runtime, Linear linear) {
     const Matrix *matrix = linear.matrix;
     double inputs = (double)linear.tokens * matrix->columns;
     double work = inputs * matrix->n_panels * PANEL;
+    bool prepares = linear.norm || input_kernels(runtime, matrix);
 
-    Job job = {runtime, linear, .units = matrix->n_panels / panels_per_output(&linear)};
+    Job job = {.runtime = runtime,
+               .linear = linear,
+               .units = matrix->n_panels / panels_per_output(&linear)};
     job.whole = (Product){
-        .x = needs_preparing(&linear) ? linear.prepared : (const void *)linear.x,
+        .x = prepares ? linear.prepared : (const void *)linear.x,
         .panels = matrix->panels,
-        .type = matrix->type,
         .group = matrix->group,
         .tokens = linear.tokens,
         .depth = matrix_depth(matrix),
         .out_stride = ITEM_WIDTH,
         .x_stride = input_words(runtime, matrix),
         .panel_bytes = panel_bytes(matrix),
-        .column_bytes = column_bytes(matrix),
+        .column_bytes = group_bytes(matrix),
     };
-    job.product = matrix->group ? runtime->int8->product : runtime->floats->product;
+    job.product = runtime->formats[matrix->format].product;
     job.block = divide_up(job.whole.depth, divide_up(job.whole.panel_bytes, BLOCK_BYTES));
-    job.column_words = matrix->group ? runtime->int8->group_words(matrix->group) : 1;
+    job.column_words = group_words(runtime, matrix);
 
     /* The same number of items for each thread, of sizes that differ by one unit at most. */
     int threads = threads_for(runtime, work);
@@ -147,10 +168,11 @@ void linear(const Runtime *runtime, Linear linear) {
     int item_panels = ITEM_PANELS * (linear.tokens == 1 ? stream : 1);
     job.items = smaller(job.units, divide_up(matrix->n_panels, item_panels * threads) * threads);
 
-    if (needs_preparing(&linear)) parallel(runtime, prepare_token, &job, linear.tokens, 8 * inputs);
+    if (prepares && !linear.already_prepared)
+        parallel(runtime, prepare_token, &job, linear.tokens, 8 * inputs);
     parallel(runtime, run_item, &job, job.items, work);
 }
 
 void matrix_row(const Runtime *runtime, const Matrix *matrix, int row, float *out) {
-    (matrix->group ? runtime->int8->unpack_row : runtime->floats->unpack_row)(out, matrix, row);
+    runtime->formats[matrix->format].unpack_row(out, matrix, row);
 }

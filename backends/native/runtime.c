@@ -1,6 +1,7 @@
 #include "runtime.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 enum { ALIGNMENT = 64, HUGE_PAGE = 2 << 20, WORTH_SHARING = 48 * 1024 };
@@ -10,14 +11,18 @@ static size_t aligned(size_t size) { return (size + ALIGNMENT - 1) / ALIGNMENT *
 Runtime *runtime_create(int kernel_set, int threads) {
     Runtime *runtime = malloc(sizeof *runtime);
     if (!runtime) return NULL;
+    const KernelSet *set = &kernel_sets[kernel_set];
     *runtime = (Runtime){
-        .floats = kernel_sets[kernel_set].floats,
-        .training = &kernel_sets[kernel_set].floats->training,
-        .int8 = kernel_sets[kernel_set].int8,
-        .bf16 = kernel_sets[kernel_set].bf16,
+        .floats = set->floats,
+        .training = &set->floats->training,
+        .bf16 = set->bf16,
         .threads = threads,
         .pool = pool_create(threads),
     };
+    for (int format = 0; format < N_WEIGHT_FORMATS; format++) {
+        const FormatKernels *floats = &set->floats->formats[format];
+        runtime->formats[format] = floats->product ? *floats : set->integers[format];
+    }
     if (runtime->pool) return runtime;
     free(runtime);
     return NULL;
@@ -39,17 +44,18 @@ static bool scratch_reserve(Scratch *scratch, size_t size) {
     if (size > skipped)
         madvise(grown + skipped, (size - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
 #endif
-    *scratch = (Scratch){grown, aligned(size)};
+    *scratch = (Scratch){.bytes = grown, .size = aligned(size)};
     free(old);
     return true;
 }
 
-bool scratch_divide(Scratch *scratch, const size_t *sizes, void **parts, int n) {
+bool scratch_divide(Scratch *scratch, const ScratchPart *parts, int n) {
     size_t total = 0;
-    for (int i = 0; i < n; i++) total += aligned(sizes[i]);
+    for (int i = 0; i < n; i++) total += aligned(parts[i].bytes);
     if (!scratch_reserve(scratch, total)) return false;
     char *next = scratch->bytes;
-    for (int i = 0; i < n; next += aligned(sizes[i++])) parts[i] = next;
+    for (int i = 0; i < n; next += aligned(parts[i++].bytes))
+        memcpy(parts[i].pointer, &next, sizeof next);
     return true;
 }
 

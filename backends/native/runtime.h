@@ -12,7 +12,7 @@ typedef struct {
 struct Runtime {
     const FloatKernels *floats;
     const TrainingKernels *training;
-    const Int8Kernels *int8;
+    FormatKernels formats[N_WEIGHT_FORMATS];
     const MatrixKernels *bf16;
     int threads;
     Pool *pool;
@@ -20,9 +20,14 @@ struct Runtime {
     Scratch per_thread; /* `threads` equal parts */
 };
 
+typedef struct {
+    void *pointer; /* the address of a pointer of any type, which is set to the part's start */
+    size_t bytes;
+} ScratchPart;
+
 /* Make room for n aligned parts, or for every thread. Contents are lost on growing.
  * False if memory ran out. */
-bool scratch_divide(Scratch *scratch, const size_t *sizes, void **parts, int n);
+bool scratch_divide(Scratch *scratch, const ScratchPart *parts, int n);
 bool thread_scratch_reserve(Runtime *runtime, size_t size_each);
 
 static inline void *thread_scratch(const Runtime *runtime, int thread) {

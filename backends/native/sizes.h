@@ -13,15 +13,3 @@ static inline int query_features(const Shape *shape) { return shape->n_heads * s
 static inline int key_features(const Shape *shape) { return shape->n_kv_heads * shape->head_dim; }
 
 static inline size_t number_bytes(NumberType type) { return type == FLOAT32 ? 4 : 2; }
-
-/* Products advance by one column of floats at a time, or by one group of int8 columns. */
-static inline int matrix_depth(const Matrix *m) {
-    return divide_up(m->columns, larger(1, m->group));
-}
-static inline size_t column_bytes(const Matrix *m) {
-    return PANEL * (number_bytes(m->type) + m->group);
-}
-static inline size_t panel_bytes(const Matrix *m) { return matrix_depth(m) * column_bytes(m); }
-static inline char *panel_at(const Matrix *m, int panel) {
-    return m->panels + panel * panel_bytes(m);
-}

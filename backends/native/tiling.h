@@ -12,43 +12,40 @@ typedef struct {
     ptrdiff_t start, step; /* bytes past the first column, and further for each column */
 } Prefetch;
 
-/* tokens, panels and type are constants wherever this is inlined. */
+/* tokens, panels and format are constants wherever this is inlined. */
 INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int tokens, int panels,
-                 NumberType type);
+                 WeightFormat format);
 
 /* Take some tokens through all the panels, in the widest tiles that fit. */
-INLINE void tile_row(const Product *p, int token, Prefetch prefetch, int tokens, NumberType type) {
+INLINE void tile_row(const Product *p, int token, Prefetch prefetch, int tokens,
+                     WeightFormat format) {
     int panel = 0;
     UNROLLED (narrower, TILE_PANELS) {
         int panels = TILE_PANELS - narrower;
         if (tokens * panels * PANEL_VECS > TILE_SUMS) continue;
         for (; panel + panels <= p->n_panels; panel += panels)
-            tile(p, token, panel, prefetch, tokens, panels, type);
+            tile(p, token, panel, prefetch, tokens, panels, format);
     }
 }
 
-INLINE void product_of(const Product *p, NumberType type) {
+INLINE void product_of(const Product *p, WeightFormat format) {
     int rows = divide_up(p->tokens, smaller(TILE_TOKENS, TILE_SUMS / PANEL_VECS));
-    Prefetch prefetch = {p->ahead, divide_up(p->column_bytes, rows)};
+    Prefetch prefetch = {.start = p->ahead, .step = divide_up(p->column_bytes, rows)};
     for (int token = 0; rows > 0; rows--) {
         int tokens = divide_up(p->tokens - token, rows);
         switch (tokens) { /* as an unrolled loop, clang loses the constants */
-        case 1: tile_row(p, token, prefetch, 1, type); break;
-        case 2: tile_row(p, token, prefetch, 2, type); break;
-        case 3: tile_row(p, token, prefetch, 3, type); break;
-        case 4: tile_row(p, token, prefetch, 4, type); break;
-        case 5: tile_row(p, token, prefetch, 5, type); break;
-        case TILE_TOKENS: tile_row(p, token, prefetch, TILE_TOKENS, type); break;
+        case 1: tile_row(p, token, prefetch, 1, format); break;
+        case 2: tile_row(p, token, prefetch, 2, format); break;
+        case 3: tile_row(p, token, prefetch, 3, format); break;
+        case 4: tile_row(p, token, prefetch, 4, format); break;
+        case 5: tile_row(p, token, prefetch, 5, format); break;
+        case TILE_TOKENS: tile_row(p, token, prefetch, TILE_TOKENS, format); break;
         }
         token += tokens;
         prefetch.start += prefetch.step * p->depth;
     }
 }
 
-static inline void product(const Product *p) {
-    switch (p->type) {
-    case FLOAT32: product_of(p, FLOAT32); break;
-    case FLOAT16: product_of(p, FLOAT16); break;
-    case BFLOAT16: product_of(p, BFLOAT16); break;
-    }
-}
+/* Defines the product of one format. */
+#define PRODUCT(name, format)                                                                      \
+    static void name(const Product *p) { product_of(p, format); }

@@ -21,16 +21,31 @@ static inline const float *operand_at(const Operand *m, int row, int k) {
 static inline bool is_by_column(const Operand *m) { return m->depth_stride != 1; }
 
 static inline Operand row_major(const float *values, size_t stride, int rows, int depth) {
-    return (Operand){values, stride, 1, PANEL, rows, depth};
+    return (Operand){.values = values,
+                     .row_stride = stride,
+                     .depth_stride = 1,
+                     .stretch_stride = PANEL,
+                     .rows = rows,
+                     .depth = depth};
 }
 
 static inline Operand column_major(const float *values, size_t stride, int rows, int depth) {
-    return (Operand){values, 1, stride, PANEL * stride, rows, depth};
+    return (Operand){.values = values,
+                     .row_stride = 1,
+                     .depth_stride = stride,
+                     .stretch_stride = PANEL * stride,
+                     .rows = rows,
+                     .depth = depth};
 }
 
 /* An activation, with a row for each feature and its tokens as depth. */
 static inline Operand by_feature(const float *values, size_t panel_stride, int rows, int panels) {
-    return (Operand){values, PANEL, 1, panel_stride, rows, panels * PANEL};
+    return (Operand){.values = values,
+                     .row_stride = PANEL,
+                     .depth_stride = 1,
+                     .stretch_stride = panel_stride,
+                     .rows = rows,
+                     .depth = panels * PANEL};
 }
 
 /* Floats to prefetch. They are never read, so any address will do. */

@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.contracts import CacheType
 from harness_backends.native._native import ffi, lib
+from harness_backends.native.formats import Formats, WeightFormat
 from harness_backends.native.memory import Pointer, zeroed_pages
 
-NUMBER_TYPES = {"float32": lib.FLOAT32, "float16": lib.FLOAT16, "bfloat16": lib.BFLOAT16}
-LAYER_MATRICES = {
-    "qkv": ("wq", "wk", "wv"),
-    "wo": ("wo",),
-    "gate_up": ("gate", "up"),
-    "down": ("down",),
-}
+CACHE_TYPES = {"float32": lib.FLOAT32, "float16": lib.FLOAT16}
+MATRICES = ("wq", "wk", "wv", "wo", "gate", "up", "down")
 
 
-class Packer(Protocol):
-    """Stores tensors that have the same columns as one matrix, in a backend's number format."""
+class _Plan(NamedTuple):
+    """Tensors with the same columns, to be stored as one matrix."""
 
-    def choose_format(self, matrix: Pointer, tensors: Sequence[Tensor]) -> None:
-        """Set the matrix's ``type`` and ``group``."""
-
-    def pack(self, matrix: Pointer, panel: int, step: int, tensor: Tensor, rows: range) -> None:
-        """Pack those rows into panels ``panel``, ``panel + step`` and so on."""
+    matrix: Pointer
+    format: WeightFormat
+    tensors: list[Tensor]
+    alternate: bool = False  # a panel of each in turn, and not one after another
 
 
 def panels_for(rows: int) -> int:
@@ -36,14 +31,16 @@ def panels_for(rows: int) -> int:
 
 
 def shape_of(config: Config, cache: CacheType = "float32") -> dict[str, float]:
-    values = vars(config) | {"cache_type": NUMBER_TYPES[cache]}
+    values = vars(config) | {"cache_type": CACHE_TYPES[cache]}
     return {field: values[field] for field, _ in ffi.typeof("Shape").fields}
 
 
 class Weights:
     """Owns ``model`` and all the memory that it points to."""
 
-    def __init__(self, checkpoint: Checkpoint, packer: Packer, cache: CacheType) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, runtime: Pointer, formats: Formats, cache: CacheType
+    ) -> None:
         config = checkpoint.config
         self._owned: list[Pointer] = []
         self.model = model = ffi.new("Model *")
@@ -54,19 +51,28 @@ class Weights:
         model.final_norm = self._vector(checkpoint.tensors["final_norm"])
         model.layers = layers = self._own(ffi.new("Layer[]", config.n_layers))
 
-        # In the order of use, so that prefetching past one matrix fetches the next.
-        matrices: list[tuple[Pointer, list[Tensor], bool]] = []
+        def plan(owner: Pointer, field: str, *tensors: Tensor) -> _Plan:
+            shared = formats.for_tensors(tensors, separable=False)[0]
+            return _Plan(ffi.addressof(owner, field), shared, list(tensors), alternate=True)
+
+        plans: list[_Plan] = []  # in the order of use, so that prefetching runs on into the next
         for index, layer in enumerate(layers):
             layer.attention_norm = self._vector(checkpoint.layer(index, "attention_norm"))
             layer.ffn_norm = self._vector(checkpoint.layer(index, "ffn_norm"))
-            for field, names in LAYER_MATRICES.items():
-                tensors = [checkpoint.layer(index, name) for name in names]
-                matrices.append((ffi.addressof(layer, field), tensors, field == "gate_up"))
-        matrices.append((ffi.addressof(model, "classifier"), [checkpoint.classifier], False))
+            *qkv, wo, gate, up, down = (checkpoint.layer(index, name) for name in MATRICES)
+            chosen = zip(formats.for_tensors(qkv, separable=True), qkv, strict=True)
+            for shared, run in groupby(chosen, key=lambda pair: pair[0]):
+                plans.append(_Plan(layer.qkv + layer.n_qkv, shared, [tensor for _, tensor in run]))
+                layer.n_qkv += 1
+            plans += (
+                plan(layer, "wo", wo),
+                plan(layer, "gate_up", gate, up),
+                plan(layer, "down", down),
+            )
+        plans.append(plan(model, "classifier", checkpoint.classifier))
         if not config.tied:
-            embedding = checkpoint.tensors["embedding"]
-            matrices.append((ffi.addressof(model, "embedding"), [embedding], False))
-        self._pack(matrices, packer)
+            plans.append(plan(model, "embedding", checkpoint.tensors["embedding"]))
+        self._pack(runtime, plans)
         if config.tied:
             model.embedding = model.classifier
 
@@ -79,20 +85,26 @@ class Weights:
         padded[: tensor.shape[0]] = tensor.float32()
         return self._own(ffi.from_buffer("float[]", padded))
 
-    def _pack(self, matrices: list[tuple[Pointer, list[Tensor], bool]], packer: Packer) -> None:
-        for matrix, tensors, _ in matrices:
+    def _pack(self, runtime: Pointer, plans: list[_Plan]) -> None:
+        for matrix, weight_format, tensors, _ in plans:
+            matrix.format, matrix.group = getattr(lib, weight_format.name), weight_format.group
             matrix.columns = tensors[0].shape[1]
             matrix.n_panels = sum(panels_for(tensor.shape[0]) for tensor in tensors)
-            packer.choose_format(matrix, tensors)
-        size = sum(lib.matrix_bytes(matrix) for matrix, _, _ in matrices)
+        size = sum(lib.matrix_bytes(plan.matrix) for plan in plans)
         free = self._own(zeroed_pages(size, "weights", huge=True))
 
-        for matrix, tensors, alternate in matrices:
+        for matrix, weight_format, tensors, alternate in plans:
             matrix.panels = free
             free += lib.matrix_bytes(matrix)
             first, step = 0, len(tensors) if alternate else 1
             for tensor in tensors:
                 for start, stop in tensor.blocks():
-                    panel = first + panels_for(start) * step
-                    packer.pack(matrix, panel, step, tensor, range(start, stop))
+                    rows = _source_rows(weight_format, tensor, start, stop)
+                    lib.pack_matrix(runtime, matrix, first + panels_for(start) * step, step, rows)
                 first += 1 if alternate else panels_for(tensor.shape[0])
+
+
+def _source_rows(weight_format: WeightFormat, tensor: Tensor, start: int, stop: int) -> Pointer:
+    read = tensor.float32 if weight_format.source == "float32" else tensor.stored
+    scales = ffi.from_buffer(tensor.scales(start, stop)) if weight_format.scales else ffi.NULL
+    return {"values": ffi.from_buffer(read(start, stop)), "scales": scales, "n_rows": stop - start}

@@ -14,7 +14,7 @@ from harness_backends.numba.jit import Array, kernel, summing_kernel
 
 ZERO, ONE = np.float32(0), np.float32(1)
 LOG2_E = np.float32(math.log2(math.e))
-LN2_HIGH = np.float32(355 / 512)  # so few bits that its multiples are exact
+LN2_HIGH = np.float32(355 / 512)  # as in Cephes's expf: so few bits that its multiples are exact
 LN2_LOW = np.float32(math.log(2) - 355 / 512)
 TAYLOR = tuple(np.float32(1 / math.factorial(power)) for power in range(7, -1, -1))
 NEGLIGIBLE = np.float32(-60)  # exp of less counts as 0, well short of the slow subnormal numbers

@@ -11,20 +11,13 @@
 
 enum { HEADER_WORDS = 2 };
 
-INLINE uint32_t bits_of(float value) {
-    return (union {
-               float f;
-               uint32_t u;
-           }){.f = value}
-        .u;
-}
-INLINE float float_of(uint32_t bits) {
-    return (union {
-               float f;
-               uint32_t u;
-           }){.u = bits}
-        .f;
-}
+typedef union {
+    float value;
+    uint32_t bits;
+} FloatBits;
+
+INLINE uint32_t bits_of(float value) { return (FloatBits){.value = value}.bits; }
+INLINE float float_of(uint32_t bits) { return (FloatBits){.bits = bits}.value; }
 
 static inline int group_words(int group) { return HEADER_WORDS + group / 4 * PARTS; }
 
@@ -80,13 +73,12 @@ static void quantize(uint32_t *out, const Matrix *matrix, const float *x) {
 
 /* A row's first quad in the group at `column`. Its next is PANEL words further on. */
 INLINE uint32_t *row_quads(const Matrix *matrix, char *column, int row) {
-    return (uint32_t *)(column + PANEL * number_bytes(matrix->type)) + row % PANEL;
+    return (uint32_t *)(column + PANEL * format_layouts[matrix->format].header_bytes) + row % PANEL;
 }
 
-static void quantize_row(const Matrix *matrix, int row, const float *weights) {
+static void quantize_row(const Matrix *matrix, char *column, int row, const float *weights) {
     enum { QUADS = OWN_GROUP / 4 };
-    char *column = panel_at(matrix, row / PANEL);
-    for (int i = 0; i < matrix->columns; i += OWN_GROUP, column += column_bytes(matrix)) {
+    for (int i = 0; i < matrix->columns; i += OWN_GROUP, column += group_bytes(matrix)) {
         float spare[OWN_GROUP];
         const float *x = whole_group(weights + i, matrix->columns - i, OWN_GROUP, spare);
         /* Rounded up to bfloat16 before it is used, so the short scale costs no accuracy. */
@@ -97,18 +89,25 @@ static void quantize_row(const Matrix *matrix, int row, const float *weights) {
             UNROLLED (k, 4) values[k] = nearest(x[quad + k * QUADS] * inverse);
             quads[quad] = quad_of(values) ^ OFFSET_BYTES;
         }
-        ((uint16_t *)column)[row % PANEL] = scale;
+        ((uint16_t *)column)[row] = scale;
         uint32_t *to = row_quads(matrix, column, row);
         UNROLLED (quad, QUADS) to[quad * PANEL] = quads[quad];
     }
 }
 
-static void pack_row(const Matrix *matrix, int row, const int8_t *weights, const char *scales) {
+static void pack_quantizing(const Matrix *matrix, char *panel, SourceRows rows, int first,
+                            int count) {
+    const float *weights = (const float *)rows.values + (size_t)first * matrix->columns;
+    for (int row = 0; row < count; row++, weights += matrix->columns)
+        quantize_row(matrix, panel, row, weights);
+}
+
+static void pack_row(const Matrix *matrix, char *column, int row, const int8_t *weights,
+                     const char *scales) {
     int n = matrix->group / 4, depth = matrix_depth(matrix);
-    size_t size = number_bytes(matrix->type);
-    char *column = panel_at(matrix, row / PANEL);
-    for (int group = 0; group < depth; group++, column += column_bytes(matrix)) {
-        memcpy(column + row % PANEL * size, scales + group * size, size);
+    size_t size = format_layouts[matrix->format].header_bytes;
+    for (int group = 0; group < depth; group++, column += group_bytes(matrix)) {
+        memcpy(column + row * size, scales + group * size, size);
         const int8_t *w = weights + group * matrix->group;
         uint32_t *to = row_quads(matrix, column, row);
         for (int j = 0; j < n; j++)
@@ -117,11 +116,18 @@ static void pack_row(const Matrix *matrix, int row, const int8_t *weights, const
     }
 }
 
+static void pack_stored(const Matrix *matrix, char *panel, SourceRows rows, int first, int count) {
+    size_t row_scales = (size_t)matrix_depth(matrix) * format_layouts[matrix->format].header_bytes;
+    for (size_t row = first; row < (size_t)first + count; row++)
+        pack_row(matrix, panel, row - first, (const int8_t *)rows.values + row * matrix->columns,
+                 (const char *)rows.scales + row * row_scales);
+}
+
 static void unpack_row(float *out, const Matrix *matrix, int row) {
     int n = matrix->group / 4;
     char *column = panel_at(matrix, row / PANEL);
-    for (int i = 0; i < matrix->columns; column += column_bytes(matrix)) {
-        float scale = number_at(column, row % PANEL, matrix->type);
+    for (int i = 0; i < matrix->columns; column += group_bytes(matrix)) {
+        float scale = number_at(column, row % PANEL, format_layouts[matrix->format].number);
         const uint32_t *quads = row_quads(matrix, column, row);
         for (int byte = 0; byte < 4; byte++)
             for (int j = 0; j < n && i < matrix->columns; j++)

@@ -29,4 +29,4 @@ INLINE uvec add_dot(uvec sums, uvec weights, uvec input) {
 
 #include "product.h"
 
-const Int8Kernels int8_avx2 = INT8_KERNELS;
+const FormatKernels int8_avx2[N_WEIGHT_FORMATS] = INT8_KERNELS;

@@ -21,4 +21,4 @@ INLINE uvec add_dot(uvec sums, uvec weights, uvec input) {
 
 #include "product.h"
 
-const Int8Kernels int8_portable = INT8_KERNELS;
+const FormatKernels int8_portable[N_WEIGHT_FORMATS] = INT8_KERNELS;

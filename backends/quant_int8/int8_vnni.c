@@ -14,4 +14,4 @@ INLINE uvec add_dot(uvec sums, uvec weights, uvec input) {
 
 #include "product.h"
 
-const Int8Kernels int8_vnni = INT8_KERNELS;
+const FormatKernels int8_vnni[N_WEIGHT_FORMATS] = INT8_KERNELS;

@@ -1,18 +1,34 @@
 /* The int8 matrix product, for any instruction set. A group's dot product is exact in integers.
- * Groups are scaled and added in column order, so the shape of the tile cannot change a bit. */
+ * Groups are scaled and added in column order, so the shape of the tile cannot change a bit.
+ *
+ * One group of 32 columns. A quad is four bytes of one row, and fills one lane:
+ *
+ *   weights   | 16 scales | quad 0 of rows 0..15 | quad 1 of rows 0..15 | ... | quad 7 |
+ *   an input  | scale | bias | quad 0 | quad 1 | ... | quad 7 |
+ *
+ * A tile of 2 tokens by 2 panels, at quad j:
+ *
+ *                             panel 0            panel 1
+ *          quad j         [ rows 0..15 ]     [ rows 16..31 ]    loaded once
+ *
+ *   token 0's quad j ->   [ dots[0][0] ]     [ dots[0][1]  ]    int32: each lane adds four
+ *   token 1's quad j ->   [ dots[1][0] ]     [ dots[1][1]  ]    products, from the bias up
+ *
+ * After the last quad, sums += dots * (the row's scale * the token's scale), in float32. */
 #pragma once
 #include "../native/tiling.h"
 #include "encoding.h"
 
 INLINE void tile_of_groups(const Product *p, int token, int panel, Prefetch prefetch, int tokens,
-                           int panels, NumberType type, int quads) {
+                           int panels, WeightFormat format, int quads) {
+    const NumberType type = format_layouts[format].number; /* of the scales */
     float *out = p->out + token * p->out_stride + panel * PANEL;
     const uint32_t *x = (const uint32_t *)p->x + token * p->x_stride;
     const char *column = p->panels + panel * p->panel_bytes;
     const size_t x_stride = p->x_stride, panel_bytes = p->panel_bytes;
     const int quad_step = divide_up(prefetch.step, quads);
     /* Unrolling helps a tile that is bound by arithmetic, and slows one that is bound by memory. */
-    const int unrolled = tokens > 2 && type == BFLOAT16 ? OWN_GROUP / 4 : 1;
+    const int unrolled = tokens > 2 && format == W_INT8_OWN ? OWN_GROUP / 4 : 1;
     uintptr_t next = (uintptr_t)column + prefetch.start;
 
     vec sums[TILE_TOKENS][TILE_PANELS * PANEL_VECS];
@@ -64,11 +80,28 @@ INLINE void tile_of_groups(const Product *p, int token, int panel, Prefetch pref
 
 /* With the usual group size as a constant, the inner loop's addresses fit in registers. */
 INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int tokens, int panels,
-                 NumberType type) {
-    if (type == BFLOAT16 || p->group == OWN_GROUP)
-        tile_of_groups(p, token, panel, prefetch, tokens, panels, type, OWN_GROUP / 4);
+                 WeightFormat format) {
+    if (format == W_INT8_OWN || p->group == OWN_GROUP)
+        tile_of_groups(p, token, panel, prefetch, tokens, panels, format, OWN_GROUP / 4);
     else
-        tile_of_groups(p, token, panel, prefetch, tokens, panels, type, p->group / 4);
+        tile_of_groups(p, token, panel, prefetch, tokens, panels, format, p->group / 4);
 }
 
-#define INT8_KERNELS {product, unpack_row, pack_row, quantize_row, quantize, group_words}
+PRODUCT(product_int8_f32, W_INT8_F32)
+PRODUCT(product_int8_f16, W_INT8_F16)
+PRODUCT(product_int8_own, W_INT8_OWN)
+
+static const InputKernels int8_input = {.quantize = quantize, .group_words = group_words};
+
+#define INT8_FORMAT(its_product, its_packer)                                                       \
+    {.input = &int8_input,                                                                         \
+     .product = its_product,                                                                       \
+     .pack_panel = its_packer,                                                                     \
+     .unpack_row = unpack_row}
+
+#define INT8_KERNELS                                                                               \
+    {                                                                                              \
+        [W_INT8_F32] = INT8_FORMAT(product_int8_f32, pack_stored),                                 \
+        [W_INT8_F16] = INT8_FORMAT(product_int8_f16, pack_stored),                                 \
+        [W_INT8_OWN] = INT8_FORMAT(product_int8_own, pack_quantizing),                             \
+    }

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../../backends/native/sizes.h"
+#include "../../backends/native/formats.h"
 
 /* A remainder in every tile, and two spans of attention. */
 enum {
@@ -22,15 +22,17 @@ enum { N_LOGITS = TOKENS * VOCAB, TRAINED_TOKENS = 37, TENSOR = 16384 };
 
 typedef struct {
     const char *name;
-    NumberType weights, cache;
-    int group;
+    WeightFormat weights;
+    NumberType cache;
     double tolerance; /* relative RMS; where values are rounded, a last bit can tip the rounding */
 } Format;
 
 static const Format formats[] = {
-    {"float32", FLOAT32, FLOAT32, 0, 1e-5},       {"float16", FLOAT16, FLOAT32, 0, 1e-5},
-    {"bfloat16", BFLOAT16, FLOAT32, 0, 1e-5},     {"float16 cache", FLOAT32, FLOAT16, 0, 1e-3},
-    {"int8", BFLOAT16, FLOAT32, OWN_GROUP, 2e-2},
+    {.name = "float32", .weights = W_F32, .cache = FLOAT32, .tolerance = 1e-5},
+    {.name = "float16", .weights = W_F16, .cache = FLOAT32, .tolerance = 1e-5},
+    {.name = "bfloat16", .weights = W_BF16, .cache = FLOAT32, .tolerance = 1e-5},
+    {.name = "float16 cache", .weights = W_F32, .cache = FLOAT16, .tolerance = 1e-3},
+    {.name = "int8", .weights = W_INT8_OWN, .cache = FLOAT32, .tolerance = 2e-2},
 };
 
 static char arena[8 << 20] __attribute__((aligned(64)));
@@ -53,20 +55,20 @@ static float *random_floats(int n, float centre, float reach) {
 }
 
 static Matrix random_matrix(const Runtime *runtime, Format format, int rows, int columns) {
-    Matrix matrix = {NULL, divide_up(rows, PANEL), columns, format.group, format.weights};
+    Matrix matrix = {.n_panels = divide_up(rows, PANEL),
+                     .columns = columns,
+                     .format = format.weights,
+                     .group = format.weights == W_INT8_OWN ? OWN_GROUP : 1};
     matrix.panels = zeros(matrix_bytes(&matrix));
     void *values = random_floats(rows * columns, 0, sqrtf(3.f / columns));
-    if (format.group) {
-        pack_quantizing(runtime, &matrix, 0, 1, values, rows);
-        return matrix;
-    }
-    if (format.weights != FLOAT32) { /* sizes from 1/16 to 1/8, of either sign */
+    if (format_layouts[format.weights].weight_bits ==
+        16) { /* sizes from 1/16 to 1/8, of either sign */
         uint16_t *bits = values = zeros(2 * rows * columns);
         for (int i = 0; i < rows * columns; i++)
             bits[i] =
-                format.weights == FLOAT16 ? 0x2c00 | (rand() & 0x83ff) : 0x3d80 | (rand() & 0x807f);
+                format.weights == W_F16 ? 0x2c00 | (rand() & 0x83ff) : 0x3d80 | (rand() & 0x807f);
     }
-    pack_floats(&matrix, 0, 1, values, rows);
+    pack_matrix(runtime, &matrix, 0, 1, (SourceRows){.values = values, .n_rows = rows});
     return matrix;
 }
 
@@ -78,7 +80,15 @@ static const float *rope_table(float (*function)(float)) {
 }
 
 static Shape shape_with(NumberType cache) {
-    return (Shape){DIM, HIDDEN, LAYERS, HEADS, KV_HEADS, HEAD_DIM, VOCAB, 1e-5f, cache};
+    return (Shape){.dim = DIM,
+                   .hidden_dim = HIDDEN,
+                   .n_layers = LAYERS,
+                   .n_heads = HEADS,
+                   .n_kv_heads = KV_HEADS,
+                   .head_dim = HEAD_DIM,
+                   .vocab_size = VOCAB,
+                   .norm_eps = 1e-5f,
+                   .cache_type = cache};
 }
 
 static void run_model(int set, Format format, int threads, int chunk, float *logits) {
@@ -87,18 +97,28 @@ static void run_model(int set, Format format, int threads, int chunk, float *log
     Layer layers[LAYERS];
     for (Layer *layer = layers; layer < layers + LAYERS; layer++) {
         layer->attention_norm = layer->ffn_norm = random_floats(DIM, 1, 0.5f);
-        layer->qkv =
+        layer->n_qkv = 1;
+        layer->qkv[0] =
             random_matrix(runtime, format, padded(DIM) + 2 * padded(KV_HEADS * HEAD_DIM), DIM);
         layer->wo = random_matrix(runtime, format, DIM, DIM);
         layer->gate_up = random_matrix(runtime, format, 2 * padded(HIDDEN), DIM);
         layer->down = random_matrix(runtime, format, DIM, HIDDEN);
     }
     Matrix embedding = random_matrix(runtime, format, VOCAB, DIM);
-    Model model = {shape_with(format.cache),    embedding,        embedding,       layers,
-                   random_floats(DIM, 1, 0.5f), rope_table(cosf), rope_table(sinf)};
+    Model model = {
+        .shape = shape_with(format.cache),
+        .embedding = embedding,
+        .classifier = embedding,
+        .layers = layers,
+        .final_norm = random_floats(DIM, 1, 0.5f),
+        .rope_cos = rope_table(cosf),
+        .rope_sin = rope_table(sinf),
+    };
     char *cache = zeros(cache_bytes(&model.shape, TOKENS));
     Row rows[TOKENS];
-    for (int i = 0; i < TOKENS; i++) rows[i] = (Row){cache, i * 7 % VOCAB, i, true};
+    for (int i = 0; i < TOKENS; i++)
+        rows[i] =
+            (Row){.cache = cache, .token = i * 7 % VOCAB, .position = i, .wants_logits = true};
     for (int i = 0; i < TOKENS; i += chunk)
         if (!forward(runtime, &model, rows + i, smaller(chunk, TOKENS - i), logits + i * VOCAB))
             abort();
@@ -111,8 +131,15 @@ enum { N_TRAINED = 11 * TENSOR };
 static void train_model(int set, int threads, bool bf16, float *out) {
     start_again();
     Runtime *runtime = runtime_create(set, threads);
-    LayerOffsets layer = {0,          TENSOR,     2 * TENSOR, 3 * TENSOR, 4 * TENSOR,
-                          5 * TENSOR, 6 * TENSOR, 7 * TENSOR, 8 * TENSOR};
+    LayerOffsets layer = {.attention_norm = 0,
+                          .wq = TENSOR,
+                          .wk = 2 * TENSOR,
+                          .wv = 3 * TENSOR,
+                          .wo = 4 * TENSOR,
+                          .ffn_norm = 5 * TENSOR,
+                          .gate = 6 * TENSOR,
+                          .up = 7 * TENSOR,
+                          .down = 8 * TENSOR};
     size_t bytes = N_TRAINED * sizeof(float);
     TrainingModel model = {
         .shape = shape_with(FLOAT32),
@@ -124,7 +151,7 @@ static void train_model(int set, int threads, bool bf16, float *out) {
         .final_norm = 10 * TENSOR,
         .classifier = 9 * TENSOR,
         .layers = &layer,
-        .rope_cos = rope_table(cosf), /* read as panels: other angles, which do as well */
+        .rope_cos = rope_table(cosf), /* read as panels: other angles, .bf16 = which do as well */
         .rope_sin = rope_table(sinf),
         .bf16 = bf16,
     };
@@ -137,7 +164,14 @@ static void train_model(int set, int threads, bool bf16, float *out) {
     if (!train_pass(runtime, &model, tokens, tokens + 1, 2, TRAINED_TOKENS, true, 1, &loss))
         abort();
     memcpy(out, model.gradients, bytes);
-    if (!adam_update(runtime, &model, 0, N_TRAINED, (AdamStep){1, 0.9f, 0.9f, 1, 0.1f, 0.5f, 1}))
+    if (!adam_update(runtime, &model, 0, N_TRAINED,
+                     (AdamStep){.rate = 1,
+                                .beta1 = 0.9f,
+                                .beta2 = 0.9f,
+                                .second_scale = 1,
+                                .epsilon = 0.1f,
+                                .keep = 0.5f,
+                                .gradient_scale = 1}))
         abort();
     memcpy(out + N_TRAINED, model.parameters, bytes);
     runtime_destroy(runtime);

@@ -47,8 +47,8 @@ static Item item_of(const SelfAttention *job, int index, int thread) {
         .kv_head = index % shape->n_kv_heads,
         .group = shape->n_heads / shape->n_kv_heads,
         .head_dim = shape->head_dim,
-        .weights = {at, stride},
-        .d_weights = {at + BLOCK_PANELS * stride, stride},
+        .weights = {.values = at, .stride = stride},
+        .d_weights = {.values = at + BLOCK_PANELS * stride, .stride = stride},
         .d_keys = rest,
         .d_values = rest + size,
         .transposed = rest + 2 * size,
@@ -59,9 +59,9 @@ static float *panel_of(Head head, int panel) { return head.values + panel * head
 
 static Head head_in(const Item *item, float *activation, int features, int head) {
     size_t stride = (size_t)features * PANEL;
-    return (Head){activation + item->sequence * item->job->panels * stride +
-                      head * item->head_dim * PANEL,
-                  stride};
+    return (Head){.values = activation + item->sequence * item->job->panels * stride +
+                            head * item->head_dim * PANEL,
+                  .stride = stride};
 }
 
 static Head kv_head_in(const Item *item, float *activation) {
@@ -74,7 +74,9 @@ static Head q_head_in(const Item *item, float *activation, int member) {
 }
 
 /* Blocks go from the last to the first, so that only the cheapest can be short. */
-static Block block_before(int end) { return (Block){larger(0, end - BLOCK_PANELS), end}; }
+static Block block_before(int end) {
+    return (Block){.first = larger(0, end - BLOCK_PANELS), .end = end};
+}
 
 /* RoPE, with the scores' scale folded into the queries. Its gradient turns the other way. */
 static void rotate(const Item *item, Heads heads, float direction) {

@@ -37,15 +37,17 @@ static void adam(float *weights, float *gradient, float *first, float *second, i
 }
 
 #define TRAINING_KERNELS                                                                           \
-    {{PER_WORD, matmul, pack_panels, pack_rows},                                                   \
-     rmsnorm_forward,                                                                              \
-     rmsnorm_backward,                                                                             \
-     turn_pairs,                                                                                   \
-     hide_future,                                                                                  \
-     exponentiate,                                                                                 \
-     scale_lanes,                                                                                  \
-     softmax_backward,                                                                             \
-     gate_forward,                                                                                 \
-     gate_backward,                                                                                \
-     sum_of_squares,                                                                               \
-     adam}
+    {                                                                                              \
+        .matrices = MATRIX_KERNELS,                                                                \
+        .rmsnorm = rmsnorm_forward,                                                                \
+        .rmsnorm_backward = rmsnorm_backward,                                                      \
+        .rope = turn_pairs,                                                                        \
+        .hide_future = hide_future,                                                                \
+        .exponentiate = exponentiate,                                                              \
+        .scale = scale_lanes,                                                                      \
+        .softmax_backward = softmax_backward,                                                      \
+        .gate_forward = gate_forward,                                                              \
+        .gate_backward = gate_backward,                                                            \
+        .sum_of_squares = sum_of_squares,                                                          \
+        .adam = adam,                                                                              \
+    }

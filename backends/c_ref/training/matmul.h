@@ -8,7 +8,15 @@
 #define multiply_words vec_fma
 #endif
 
-/* A tile is a few rows by a few panels, whose sums stay in registers. */
+/* A tile is a few rows by a few panels, whose sums stay in registers. 3 by 2, at depth k:
+ *
+ *                       panel 0            panel 1
+ *       right[k]    [ tokens 0..15 ]   [ tokens 16..31 ]    loaded once
+ *
+ *   left[0][k] ->   [  sums[0][0]  ]   [  sums[0][1]   ]    each number of `left` fills a vector,
+ *   left[1][k] ->   [  sums[1][0]  ]   [  sums[1][1]   ]    so its rows and its columns serve
+ *   left[2][k] ->   [  sums[2][0]  ]   [  sums[2][1]   ]    equally well
+ */
 enum { MOST_ROWS = 8, WIDE_TILE_ROWS = 6, MOST_PANELS = 4, TILE_AREA = ACCUMULATORS / PANEL_VECS };
 _Static_assert(TILE_AREA / WIDE_TILE_ROWS <= MOST_PANELS, "tile_of_rows needs a wider case");
 typedef vec TileSums[MOST_ROWS][MOST_PANELS * PANEL_VECS];
@@ -122,10 +130,10 @@ static __attribute__((noinline)) void any_tile(const Tile *tile, int rows, int p
 INLINE Strip next_strip(const Matmul *m, int *row, int *column) {
     const Area *area = &m->upcoming;
     if (*row >= area->rows) *row = 0, *column += STRIP_WIDTH;
-    if (*column >= area->width) return (Strip){(uintptr_t)m, 0};
+    if (*column >= area->width) return (Strip){.row = (uintptr_t)m, .stride = 0};
     uintptr_t start = area->start + (*row * area->stride + *column) * sizeof(float);
     *row += m->left.depth / PANEL;
-    return (Strip){start, area->stride * sizeof(float)};
+    return (Strip){.row = start, .stride = area->stride * sizeof(float)};
 }
 
 static void matmul(const Matmul *m) {
@@ -136,7 +144,10 @@ static void matmul(const Matmul *m) {
         for (int row = 0, rows; row < m->left.rows; row += rows) {
             int left = m->left.rows - row; /* the last two tiles share what is left */
             rows = left >= 2 * tallest ? tallest : left > tallest ? (left + 1) / 2 : left;
-            any_tile(&(Tile){m, row, panel, next_strip(m, &fetched_row, &fetched_column)}, rows,
-                     smaller(widest, m->panels - panel));
+            any_tile(&(Tile){.of = m,
+                             .row = row,
+                             .panel = panel,
+                             .strip = next_strip(m, &fetched_row, &fetched_column)},
+                     rows, smaller(widest, m->panels - panel));
         }
 }

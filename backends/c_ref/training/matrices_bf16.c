@@ -9,4 +9,4 @@
 #include "matmul.h"
 #include "packing.h"
 
-const MatrixKernels matrices_bf16 = {PER_WORD, matmul, pack_panels, pack_rows};
+const MatrixKernels matrices_bf16 = MATRIX_KERNELS;

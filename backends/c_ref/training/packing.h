@@ -80,3 +80,6 @@ INLINE void pack(float *to, size_t stride, Operand m, bool panels) {
 
 static void pack_panels(float *to, size_t stride, Operand from) { pack(to, stride, from, true); }
 static void pack_rows(float *to, size_t stride, Operand from) { pack(to, stride, from, false); }
+
+#define MATRIX_KERNELS                                                                             \
+    {.per_word = PER_WORD, .matmul = matmul, .pack_panels = pack_panels, .pack_rows = pack_rows}

@@ -33,8 +33,10 @@ static int32_t id_at(const Pass *p, const int32_t *ids, int panel, int lane) {
 
 static Norm norm_at(const Pass *p, size_t offset) {
     float epsilon = fmaxf(p->shape->norm_eps, FLT_MIN); /* padding has a length of zero */
-    return (Norm){p->model->parameters + offset, p->model->gradients + offset, p->shape->dim,
-                  epsilon};
+    return (Norm){.gains = p->model->parameters + offset,
+                  .gradient = p->model->gradients + offset,
+                  .width = p->shape->dim,
+                  .epsilon = epsilon};
 }
 
 static Projection matrix_at(const Pass *p, size_t offset, int outputs, int inputs) {
@@ -64,6 +66,16 @@ static Block block_of(const Pass *p, int layer) {
     };
 }
 
+static SelfAttention attention_of(const Pass *p, Heads values) {
+    return (SelfAttention){
+        .runtime = p->runtime,
+        .model = p->model,
+        .sequences = p->sequences,
+        .panels = p->sequence_panels,
+        .values = values,
+    };
+}
+
 static void layer_forward(const Pass *p, int layer) {
     const Runtime *runtime = p->runtime;
     Block w = block_of(p, layer);
@@ -72,8 +84,8 @@ static void layer_forward(const Pass *p, int layer) {
 
     normalize(runtime, w.attention_norm, n, t.input, t.attention_input);
     project(w.qkv, 3, n, t.attention_input, NULL, (float *[]){t.heads.q, t.heads.k, t.heads.v});
-    self_attend(
-        &(SelfAttention){runtime, p->model, p->sequences, p->sequence_panels, t.heads, {0}});
+    SelfAttention attention = attention_of(p, t.heads);
+    self_attend(&attention);
     project(&w.wo, 1, n, t.heads.out, t.input, &t.middle);
 
     normalize(runtime, w.ffn_norm, n, t.middle, t.ffn_input);
@@ -97,8 +109,9 @@ static void layer_backward(const Pass *p, int layer) {
     normalize_backward(runtime, w.ffn_norm, n, t.middle, d_normed, d_stream, shared);
 
     project_backward(&w.wo, 1, n, t.heads.out, &d_stream, d.out);
-    self_attend_backward(
-        &(SelfAttention){runtime, p->model, p->sequences, p->sequence_panels, t.heads, d});
+    SelfAttention attention = attention_of(p, t.heads);
+    attention.gradients = d;
+    self_attend_backward(&attention);
     project_backward(w.qkv, 3, n, t.attention_input, (float *[]){d.q, d.k, d.v}, d_normed);
     normalize_backward(runtime, w.attention_norm, n, t.input, d_normed, d_stream, shared);
 }

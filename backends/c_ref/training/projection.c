@@ -1,6 +1,16 @@
 /* The work goes by blocks of tokens and of depth. An item takes a few rows of the weights through a
  * group of tokens, which is small enough to stay in a core's second-level cache while the weights
- * stream past. A group's items are adjacent, so they tend to fall to the thread that wrote it. */
+ * stream past. A group's items are adjacent, so they tend to fall to the thread that wrote it.
+ *
+ *         weights (outputs, depth)               tokens of one block, up to BLOCK
+ *        <- block -><- block ->                <- group -><- group -><- group ->
+ *       +----------+----------+               +----------+----------+----------+
+ *       |##########|          | ITEM_ROWS     |##########|          |          |  a block of depth
+ *       +----------+----------+          x    +----------+----------+----------+
+ *       |          |          |               |          |          |          |
+ *       +----------+----------+               +----------+----------+----------+
+ *
+ * The two marked parts are one item. Each later block of depth adds to what the last one left. */
 #include "projection.h"
 
 enum { ITEM_ROWS = 48, ITEM_COLUMNS = 384, GROUP_PANELS = 8 }; /* columns: of a gradient */
@@ -83,8 +93,12 @@ static Area rows_after(Operand weights, int first) {
     size_t skipped = smaller(first + ITEM_ROWS, weights.rows) * weights.row_stride;
     uintptr_t start = (uintptr_t)weights.values + skipped * sizeof(float);
     if (is_by_column(&weights))
-        return (Area){start, weights.depth_stride, weights.depth, ITEM_ROWS};
-    return (Area){start, weights.row_stride, ITEM_ROWS, weights.depth};
+        return (Area){.start = start,
+                      .stride = weights.depth_stride,
+                      .rows = weights.depth,
+                      .width = ITEM_ROWS};
+    return (Area){
+        .start = start, .stride = weights.row_stride, .rows = ITEM_ROWS, .width = weights.depth};
 }
 
 static int items_in(const Output *output) { return divide_up(output->weights.rows, ITEM_ROWS); }
@@ -194,7 +208,8 @@ void project(const Projection w[], int n, int panels, const float *x, const floa
         for (int i = 0; i < n; i++) {
             size_t at = (size_t)first * w[i].outputs * PANEL;
             Operand weights = row_major(w[i].weights, w->inputs, w[i].outputs, w->inputs);
-            b.outputs[i] = (Output){weights, base ? base + at : NULL, y[i] + at};
+            b.outputs[i] =
+                (Output){.weights = weights, .base = base ? base + at : NULL, .out = y[i] + at};
         }
         run_blocks(b);
     }
@@ -218,7 +233,7 @@ void project_backward(const Projection w[], int n, int panels, const float *x, f
             b.in_stride = (size_t)b.depth * PANEL;
             b.in = dy[i] + first * b.in_stride;
             Operand transposed = column_major(w[i].weights, w->inputs, w->inputs, b.depth);
-            b.outputs[0] = (Output){transposed, i > 0 ? out : NULL, out};
+            b.outputs[0] = (Output){.weights = transposed, .base = i > 0 ? out : NULL, .out = out};
             b.gradient = w[i].gradient;
             run_blocks(b);
         }

@@ -13,7 +13,7 @@ static size_t layer_width(const Shape *shape) {
 Heads heads_at(float *memory, const Shape *shape, size_t tokens) {
     float *k = memory + tokens * query_features(shape);
     size_t size = tokens * key_features(shape);
-    return (Heads){memory, k, k + size, k + 2 * size};
+    return (Heads){.q = memory, .k = k, .v = k + size, .out = k + 2 * size};
 }
 
 LayerTape layer_tape(const Tape *tape, const Shape *shape, int layer) {
@@ -37,20 +37,21 @@ bool tape_reserve(Tape *tape, Runtime *runtime, const Shape *shape, int sequence
     size_t packed =
         projection_shared_bytes(larger(larger(dim, shape->hidden_dim), query_features(shape)));
     size_t partials = n / PANEL * padded(dim) * sizeof(float);
-    size_t sizes[] = {
-        n * (shape->n_layers * layer_width(shape) + dim) * sizeof(float),
-        n * dim * sizeof(float),
-        n * dim * sizeof(float),
-        n * dim * sizeof(float),
-        n * shape->hidden_dim * sizeof(float),
-        n * heads_width(shape) * sizeof(float),
-        scored * dim * sizeof(float),
-        scored * shape->vocab_size * sizeof(float),
-        packed > partials ? packed : partials,
+    size_t stream = n * dim * sizeof(float);
+    const ScratchPart parts[] = {
+        {.pointer = &tape->layers,
+         .bytes = n * shape->n_layers * layer_width(shape) * sizeof(float) + stream},
+        {.pointer = &tape->normed, .bytes = stream},
+        {.pointer = &tape->d_normed, .bytes = stream},
+        {.pointer = &tape->d_stream, .bytes = stream},
+        {.pointer = &tape->d_hidden, .bytes = n * shape->hidden_dim * sizeof(float)},
+        {.pointer = &tape->d_heads, .bytes = n * heads_width(shape) * sizeof(float)},
+        {.pointer = &tape->scored, .bytes = scored * dim * sizeof(float)},
+        {.pointer = &tape->logits, .bytes = scored * shape->vocab_size * sizeof(float)},
+        {.pointer = &tape->shared, .bytes = packed > partials ? packed : partials},
     };
-    void *at[9];
-    if (!scratch_divide(&runtime->shared, sizes, at, 9)) return false;
-    *tape = (Tape){at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7], at[8], n};
+    tape->tokens = n;
+    if (!scratch_divide(&runtime->shared, parts, sizeof parts / sizeof *parts)) return false;
     return thread_scratch_reserve(runtime, projection_thread_bytes()) &&
            thread_scratch_reserve(runtime, self_attention_thread_bytes(shape, panels));
 }

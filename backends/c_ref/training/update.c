@@ -29,11 +29,9 @@ static void square_chunk(const void *argument, int chunk, int thread) {
 
 bool gradient_squares(Runtime *runtime, const TrainingModel *model, size_t offset, size_t count,
                       double *sum) {
-    size_t size = chunks_in(count) * sizeof(float);
-    void *partials;
-    if (!pool_revive(runtime->pool) || !scratch_divide(&runtime->shared, &size, &partials, 1))
-        return false;
-    Job job = {runtime, model, offset, count, .partials = partials};
+    Job job = {.runtime = runtime, .model = model, .offset = offset, .count = count};
+    ScratchPart part = {.pointer = &job.partials, .bytes = chunks_in(count) * sizeof(float)};
+    if (!pool_revive(runtime->pool) || !scratch_divide(&runtime->shared, &part, 1)) return false;
     parallel(runtime, square_chunk, &job, chunks_in(count), count);
     *sum = 0;
     for (int chunk = 0; chunk < chunks_in(count); chunk++) *sum += job.partials[chunk];
@@ -43,16 +41,16 @@ bool gradient_squares(Runtime *runtime, const TrainingModel *model, size_t offse
 static void update_chunk(const void *argument, int chunk, int thread) {
     (void)thread;
     const Job *job = argument;
-    const TrainingModel *l = job->model;
+    const TrainingModel *m = job->model;
     size_t at = job->offset + (size_t)chunk * CHUNK;
-    job->runtime->training->adam(l->parameters + at, l->gradients + at, l->first_moments + at,
-                                 l->second_moments + at, chunk_length(job, chunk), job->step);
+    job->runtime->training->adam(m->parameters + at, m->gradients + at, m->first_moments + at,
+                                 m->second_moments + at, chunk_length(job, chunk), job->step);
 }
 
 bool adam_update(Runtime *runtime, const TrainingModel *model, size_t offset, size_t count,
                  AdamStep step) {
     if (!pool_revive(runtime->pool)) return false;
-    parallel(runtime, update_chunk, &(Job){runtime, model, offset, count, step, NULL},
-             chunks_in(count), 16.0 * count);
+    Job job = {.runtime = runtime, .model = model, .offset = offset, .count = count, .step = step};
+    parallel(runtime, update_chunk, &job, chunks_in(count), 16.0 * count);
     return true;
 }

@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "../sizes.h"
+#include "../formats.h"
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -71,6 +71,7 @@ INLINE float vec_largest(vec x) {
 }
 
 /* exp(x) for x <= 0, as 2^n exp(r) with |r| <= ln(2) / 2; relative error under 3e-7.
+ * ln(2) is split in two as in Cephes's expf, so that n times the larger part is exact.
  * Below -64 it gives 0, which keeps slow subnormals out of the products that follow. */
 INLINE vec vec_exp(vec x) {
     const vec rounder = vec_all(0x1.8p23f); /* adding it leaves an integer in the low bits */

@@ -1,0 +1,47 @@
+"""The weight formats of api.h, and which tensors each can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from harness.checkpoint import DType, Tensor
+
+
+class WeightFormat(NamedTuple):
+    name: str  # its WeightFormat in api.h
+    source: DType  # what its packer reads
+    scales: str | None = None  # the type of a quantised source's scales
+    group: int | None = 1  # the columns that share a scale; None for as many as in the source
+
+    def keeps(self, tensor: Tensor) -> bool:
+        """Whether it takes the tensor's values as they are stored."""
+        if tensor.dtype != self.source or self.scales is None:
+            return tensor.dtype == self.source
+        # Dot-product instructions take four weights at a time.
+        return tensor.group_size % 4 == 0 and tensor.scales(0, 1).dtype.name == self.scales
+
+
+F32 = WeightFormat("W_F32", "float32")
+F16 = WeightFormat("W_F16", "float16")
+BF16 = WeightFormat("W_BF16", "bfloat16")
+INT8_F32 = WeightFormat("W_INT8_F32", "int8", "float32", group=None)
+INT8_F16 = WeightFormat("W_INT8_F16", "int8", "float16", group=None)
+INT8_OWN = WeightFormat("W_INT8_OWN", "float32", group=32)  # OWN_GROUP in api.h
+
+
+class Formats(NamedTuple):
+    """Those that one backend uses."""
+
+    kept: Sequence[WeightFormat]  # for tensors that are stored so
+    converted: WeightFormat  # for any other, from float32
+
+    def for_tensors(self, tensors: Sequence[Tensor], separable: bool) -> list[WeightFormat]:
+        """A format for each, with its group filled in. Unless ``separable``, they all agree."""
+        chosen = []
+        for tensor in tensors:
+            kept = next((each for each in self.kept if each.keeps(tensor)), None)
+            if kept is None:
+                return [self.converted] * len(tensors)
+            chosen.append(kept._replace(group=kept.group or tensor.group_size))
+        return chosen if separable or len(set(chosen)) == 1 else [self.converted] * len(tensors)

@@ -1,0 +1,93 @@
+"""The gate: no backend, peer or file format is handed a model that it would compute wrongly."""
+
+import ast
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import harness
+from harness.checkpoint import LayerSpec
+from harness.conformance.golden_models import GOLDEN_MODELS
+from harness.conformance.reference import reference_logits
+from harness.conformance.suite import cases_for
+from harness.contracts import Backend, Options
+from harness.formats.gguf_writer import write_gguf
+from harness.formats.huggingface_writer import write_model
+from harness.formats.llama2c_writer import write_checkpoint
+from harness.plugins import installed, open_engine, open_trainer
+from harness.training.initial import initial_checkpoint
+
+FEATURES = ["qkv_bias", "window", "rope_by_layer"]  # each has a golden model of its name
+PLAIN = GOLDEN_MODELS["plain"].config
+
+
+class LlamaOnly(Backend):
+    name = "old"
+
+    def load(self, checkpoint, options):
+        raise AssertionError("the gate let it through")
+
+    trainer = load
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("opener", [open_engine, open_trainer])
+def test_a_backend_is_refused_a_feature_that_it_does_not_declare(feature, opener):
+    with pytest.raises(harness.BackendError, match=f"old cannot .* a model with {feature}"):
+        opener(LlamaOnly(), GOLDEN_MODELS[feature].checkpoint(), Options())
+    assert feature not in cases_for(LlamaOnly())
+    assert feature in cases_for(installed().backend("pure_python"))
+
+
+def test_the_default_backend_is_the_best_that_has_the_features():
+    assert installed().backend(needs=frozenset(FEATURES)).name == "pure_python"
+    with pytest.raises(harness.BackendError, match="a model with telepathy"):
+        installed().backend(needs=frozenset({"telepathy"}))
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("write", [write_gguf, write_checkpoint, write_model])
+def test_no_writer_passes_a_feature_off_as_a_llama(tmp_path, feature, write):
+    checkpoint = GOLDEN_MODELS[feature].checkpoint()
+    arguments = (
+        (tmp_path, checkpoint, None) if write is write_model else (tmp_path / "x", checkpoint)
+    )
+    with pytest.raises(harness.CheckpointError, match=feature):
+        write(*arguments)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_the_numpy_reference_gives_the_logits_of_transformers(feature):
+    golden = GOLDEN_MODELS[feature]
+    [logits] = reference_logits(golden.checkpoint(), [golden.tokens()])
+    np.testing.assert_allclose(logits, golden.logits(), rtol=0, atol=1e-4)
+
+
+def test_a_window_as_long_as_the_context_is_no_feature():
+    assert not replace(PLAIN, layer_pattern=(LayerSpec(window=PLAIN.seq_len),)).features
+
+
+@pytest.mark.parametrize("pattern", [(), (LayerSpec(window=0),), (LayerSpec(rope=1),)])
+def test_impossible_layers_are_refused(pattern):
+    with pytest.raises(harness.CheckpointError):
+        replace(PLAIN, layer_pattern=pattern)
+
+
+def test_a_new_model_starts_with_gains_of_one_and_biases_of_zero():
+    checkpoint = initial_checkpoint(replace(PLAIN, qkv_bias=True), seed=0)
+    assert set(checkpoint.layer(0, "ffn_norm").float32()) == {1}
+    assert set(checkpoint.layer(0, "wq_bias").float32()) == {0}
+
+
+def test_only_the_gate_calls_a_backend_to_load_or_train():
+    callers = {
+        path.name
+        for path in Path(harness.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("load", "trainer")
+        if len(node.args) == 2 and "context" not in ast.unparse(node.func)
+    }
+    assert callers == {"plugins.py"}
