@@ -8,7 +8,7 @@ from harness_backends.native.formats import INT8_F16, INT8_F32, INT8_OWN, Format
 
 class QuantInt8(NativeBackend):
     name = "quant_int8"
-    summary = "Tuned int8 C: a quarter of the memory, and nearly the same logits"
+    summary = "Tuned int8 C: a byte a weight, and nearly the same logits"
     precision = "int8"
     priority = 20  # never the default in place of a fast float32 backend: it changes the logits
     formats = Formats(kept=(INT8_F32, INT8_F16), converted=INT8_OWN)
