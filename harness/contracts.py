@@ -144,19 +144,21 @@ class Engine(SharedResource):
         """Append tokens to each cache, and return the wanted logits in order: (rows, vocab)."""
         with self._lock:
             self._require_open()
-            steps = [self._step(*feed) for feed in feeds]
+            steps, rows = [], 0
+            for cache, tokens, wanted in feeds:
+                steps.append(step := self._step(cache, tokens, wanted))
+                rows += step.n_logits
             if len(steps) > 1 and len({feed[0] for feed in feeds}) < len(steps):
                 raise UsageError("A cache can be fed only once in one forward call.")
-            shape = sum([step.n_logits for step in steps]), self.config.vocab_size
             logits = np.frombuffer(self.compute(steps) if steps else b"", np.float32)
-            if logits.size != shape[0] * shape[1]:
+            if logits.size != rows * self.config.vocab_size:
                 raise BackendError(
-                    f"The backend returned {logits.nbytes:,} bytes of logits, "
-                    f"but {shape[0]} rows of {shape[1]:,} float32 values were asked for."
+                    f"The backend returned {logits.nbytes:,} bytes of logits, but {rows} rows "
+                    f"of {self.config.vocab_size:,} float32 values were asked for."
                 )
-            for feed, step in zip(feeds, steps, strict=True):
-                feed[0]._length += len(step.tokens)
-            return logits.reshape(shape)
+            for index, step in enumerate(steps):
+                feeds[index][0]._length += len(step.tokens)
+            return logits.reshape(rows, self.config.vocab_size)
 
     def close(self) -> None:
         with self._lock:
@@ -171,14 +173,14 @@ class Engine(SharedResource):
         ids = self.config.token_ids(tokens)
         if not ids:
             raise UsageError("There are no tokens to feed.")
-        if cache._length + len(ids) > cache.capacity:
+        if cache._length + len(ids) > cache._capacity:
             raise UsageError(
                 f"{len(ids):,} more tokens do not fit in a cache that holds "
                 f"{cache._length:,} of {cache.capacity:,}."
             )
         if wanted not in ("last", "none", "all"):
             raise UsageError(f"Logits wanted must be 'none', 'last' or 'all', not {wanted!r}.")
-        n_logits = len(ids) if wanted == "all" else int(wanted == "last")
+        n_logits = len(ids) if wanted == "all" else 1 if wanted == "last" else 0
         return Step(cache._state, cache._length, ids, n_logits)
 
 
