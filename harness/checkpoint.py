@@ -111,6 +111,8 @@ class Config:
         for field in ("rope_base", "local_rope_base")[: len(self._rope_bases)]:
             if not 1 <= (base := getattr(self, field)) < 1e30:
                 raise CheckpointError(f"{field} is {base}, but must be from 1 to 1e30.")
+        pattern = tuple(LayerSpec(*layer) for layer in self.layer_pattern)
+        object.__setattr__(self, "layer_pattern", pattern)
         if not self.layer_pattern:
             raise CheckpointError("layer_pattern is empty, but must describe at least one layer.")
         for window, table in self.layer_pattern:

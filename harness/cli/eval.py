@@ -67,8 +67,10 @@ def command(
     Example:
       harness eval smollm2-135m book.txt --backend quant_int8 --against c_ref
     """
-    files = ModelFiles(name, tokenizer)
     names = [backend] if against is None else [backend, against]
+    for each in names:  # a mistyped one is refused before any download
+        plugins.installed().backend(each)
+    files = ModelFiles(name, tokenizer)
     backends = [plugins.installed().backend(each, files.config.features) for each in names]
     hows = [plugins.options_for(backends[0], threads, cache)]
     hows += [plugins.options_for(reference, threads) for reference in backends[1:]]

@@ -51,11 +51,10 @@ def run_batch(
 
 def _completion(request: Request) -> Completion:
     """A row's own fault is its result. One of the engine, or of the caller's code, is raised."""
-    error = request.error
-    if error and (request.engine_failed or not isinstance(error, HarnessError)):
-        raise error
+    if request.error and (request.engine_failed or not isinstance(request.error, HarnessError)):
+        raise request.take_error()
     assert request.continuation
-    return request.continuation.completion(str(error) if error else None)
+    return request.continuation.completion(str(request.take_error()) if request.error else None)
 
 
 def _refused(seed: int, error: HarnessError) -> Completion:

@@ -12,16 +12,18 @@ SMALLEST_CHARGE = 128  # tokens: backends take memory in blocks, however few pos
 class PrefixPool:
     """Caches of finished requests, least recently used first.
 
-    They hold at most ``max_tokens`` together, but the latest is always kept. 0 keeps none.
+    They hold at most ``max_tokens`` together, and 0 keeps none.
     """
 
     def __init__(self, engine: Engine, max_tokens: int) -> None:
         self._engine, self._max_tokens = engine, max_tokens
         self._kept: list[CachedTokens] = []
 
-    def keep(self, cached: CachedTokens) -> None:
+    def keep(self, cached: CachedTokens, free_places: int) -> None:
+        """One more may stay for each of the scheduler's ``free_places``, whatever it holds."""
         self._kept.append(cached)
-        while len(self._kept) > bool(self._max_tokens) and self._charge() > self._max_tokens:
+        exempt = free_places if self._max_tokens else 0
+        while len(self._kept) > exempt and self._charge() > self._max_tokens:
             self._kept.pop(0).cache.close()
 
     def cache_for(

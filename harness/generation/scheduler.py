@@ -26,6 +26,12 @@ class Request:
         self.error: Exception | None = None
         self.engine_failed = False  # the error is the engine's, and not the request's own
 
+    def take_error(self) -> Exception:
+        """Its traceback leads back here, and that circle would keep the model in memory."""
+        error, self.error = self.error, None
+        assert error
+        return error
+
 
 Event = tuple[Request, str]  # it made a token, with this text; or it finished
 
@@ -73,10 +79,10 @@ class Scheduler:
             return
         self._running.remove(request)
         if request.owns_cache:
-            self._prefixes.keep(request.cached)
+            self._prefixes.keep(request.cached, self._max_running - len(self._running))
 
     def step(self) -> list[Event]:
-        """One pass. An exception ends only the request that it concerns, as its ``error``."""
+        """One pass. An exception ends only the requests that it concerns, as its ``error``."""
         events: list[Event] = []
         if self._waiting:
             self._admit(events)
@@ -146,12 +152,8 @@ class Scheduler:
         try:
             logits = self._engine.forward([*planned.values()])
         except Exception as error:
-            # A failed pass changes no cache, so each request can be tried alone.
-            for request, feed in planned.items():
-                if len(planned) > 1:
-                    self._run({request: feed}, events)
-                else:
-                    self._fail(request, error, events, engine_failed=True)
+            for request in planned:
+                self._fail(request, error, events, engine_failed=True)
             return
         row = 0
         for request, feed in planned.items():

@@ -114,7 +114,7 @@ def _read(engine: Engine, feeds: list[tuple[CachedTokens, list[int]]]) -> list[L
         while not request.finished:
             scheduler.step()
         if request.error:
-            raise request.error
+            raise request.take_error()
         assert request.logits is not None
         rows.append(request.logits)
     return rows

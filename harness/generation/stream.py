@@ -85,7 +85,7 @@ def _pieces(
         while not request.finished:
             for _, piece in scheduler.step():
                 if request.error:
-                    raise request.error
+                    raise request.take_error()
                 clock.latest = time.perf_counter()
                 if not clock.tokens:
                     clock.first = clock.latest

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from harness.errors import UsageError
 
 
@@ -20,13 +22,17 @@ class Rule(NamedTuple):
 
 
 def number(expected: str, low: float, high: float, kind: type = Real) -> Rule:
-    return Rule(expected, lambda value: isinstance(value, kind) and low <= value <= high)  # type: ignore[operator]
+    def holds(value: Any) -> bool:
+        exact = value.item() if isinstance(value, np.generic) else value  # bounds overflow float16
+        return isinstance(value, kind) and bool(low <= exact <= high)
+
+    return Rule(expected, holds)
 
 
 WHOLE = number("a whole number", -math.inf, math.inf, Integral)
 COUNT = number("a whole number from 0 up", 0, math.inf, Integral)
 SHARE = number("a number from 0 to 1", 0, 1)
-TEMPERATURE = number("0 or more", 0, 1e30)
+TEMPERATURE = number("0 or more, up to 1e30", 0, 1e30)
 TOP_P = number(SHARE.expected, -math.inf, math.inf)  # as in llama2.c, anything outside is off
 PENALTY = number("a number from 0.001 to 1,000", 1e-3, 1e3)
 SURPRISE = number("a surprise from 0 to 100 bits", 0, 100)

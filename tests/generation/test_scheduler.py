@@ -1,5 +1,10 @@
+import gc
+import weakref
+from contextlib import suppress
+
 import pytest
 
+import harness
 from harness.errors import BackendError
 from harness.generation.scheduler import Scheduler
 from harness.generation.settings import checked
@@ -61,21 +66,42 @@ def test_any_exception_in_a_sampler_ends_one_request(model):
     assert (good.error, good.continuation.tokens) == (None, alone(model, [6]))
 
 
-def test_a_pass_that_fails_for_one_request_spares_the_others(model, monkeypatch):
-    compute, expected = model._engine.compute, alone(model, [6])
+def test_a_failed_pass_is_raised_and_changes_no_sequence(model, monkeypatch):
+    compute, sequences = model._engine.compute, [model.sequence(), model.sequence()]
+    model.step([(sequence, [1]) for sequence in sequences])
 
     def fussy(steps):
-        if any(step.tokens == [13, 13] for step in steps):
+        if len(steps) > 1:
             raise BackendError("unlucky")
         return compute(steps)
 
     monkeypatch.setattr(model._engine, "compute", fussy)
-    scheduler = Scheduler(model._engine, max_running=2)
-    good, bad = submit(model, scheduler, [6]), submit(model, scheduler, [13, 13])
-    finish(scheduler, bad, good)
-    assert (str(bad.error), good.continuation.tokens) == ("unlucky", expected)
     with pytest.raises(BackendError, match="unlucky"):  # no row of a batch is to blame
         model.generate_batch([[6], [13, 13]])
+    with pytest.raises(BackendError, match="unlucky"):
+        model.step([(sequence, [5]) for sequence in sequences])
+    assert [sequence.tokens for sequence in sequences] == [[1], [1]]
+
+
+def test_a_failed_request_does_not_keep_the_model_alive(tiny_model):
+    gc.disable()
+    try:
+        model, settings = harness.load(tiny_model), {"regex": "[a-z]{900}", "max_tokens": 2}
+        engine = weakref.ref(model._engine)
+        assert model.generate_batch(["a"], **settings)[0].error
+        with suppress(harness.UsageError):
+            list(model.generate("a", **settings))
+        del model
+        assert engine() is None
+    finally:
+        gc.enable()
+
+
+def test_rows_of_one_token_share_several_prefixes(model, passes, monkeypatch):
+    monkeypatch.setattr("harness.generation.batch.CACHED_TOKENS", 1)
+    prompts = [[10 + row % 3] * 30 + [40 + row] for row in range(48)]
+    model.generate_batch(prompts, max_tokens=1)
+    assert sum(map(sum, passes)) == 3 * 30 + 48
 
 
 def test_the_least_recently_used_prefix_is_forgotten(model, passes):
