@@ -68,6 +68,8 @@ class Backend(ABC):
     # The names in Config.features that it computes. It is never given a model that needs another.
     features: frozenset[str] = frozenset()
     training_features: frozenset[str] = frozenset()
+    # Its logits keep every bit however tokens are split into calls. Speculation needs that.
+    chunk_invariant: bool = False
 
     def unavailable(self) -> str | None:
         """Why the backend cannot run here and what to do about it, or None if it can."""
@@ -79,6 +81,13 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, checkpoint: Checkpoint, options: Options) -> Engine: ...
+
+    def draft_of(self, engine: Engine, room: int) -> Engine | None:
+        """Optional: a quicker, rougher copy of any backend's engine, in at most ``room`` bytes.
+
+        The copy computes in that engine's own caches, past the positions that they hold.
+        """
+        return None
 
     def trainer(self, checkpoint: Checkpoint, options: Options) -> Trainer:
         """Optional: start training from these weights."""
@@ -220,6 +229,12 @@ class Cache(Closable):
             other._length = min(self._length, other._capacity)
             engine.copy_prefix(self._state, other._state, other._length)
             return other
+
+    def lend(self, draft: Engine) -> Cache:
+        """The same storage, for an engine from ``Backend.draft_of`` to write past this length."""
+        with self._engine._lock:
+            self._require_open()
+            return Cache(draft, self._state, self._capacity, self._length)
 
     def close(self) -> None:
         with self._engine._lock:

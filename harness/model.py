@@ -10,13 +10,14 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from harness import plugins
+from harness import drafting, plugins
 from harness.checkpoint import Config
 from harness.contracts import CacheType
 from harness.errors import UsageError
 from harness.generation.cached_tokens import CachedTokens
 from harness.generation.continuation import Completion, Continuation, Prompt
 from harness.generation.feeding import feed_in_chunks, require_fit
+from harness.generation.scheduler import Scheduler
 from harness.generation.sequence import Sequence, step
 from harness.generation.settings import GenerationSettings, checked
 from harness.generation.stream import TextStream
@@ -36,21 +37,28 @@ def load(
     threads: int | None = None,
     *,
     cache: CacheType = "float32",
+    draft: PathLike | None = None,
 ) -> Model:
     """Load a file, a folder, a catalogue name or a hub id.
 
     By default the backend is the most preferred one that can run here, the tokenizer is found
     beside the model, and every usable core gets a thread. ``cache="float16"`` halves the memory
-    of keys and values, at a small cost in accuracy.
+    of keys and values, at a small cost in accuracy. A ``draft`` is a smaller model with the same
+    vocabulary, whose guesses make the same text come sooner.
     """
-    return Model(ModelFiles(model, tokenizer), backend, threads, cache)
+    return Model(ModelFiles(model, tokenizer), backend, threads, cache, draft)
 
 
 class Model(Closable):
     """A loaded model, made by ``harness.load``. Threads may share it."""
 
     def __init__(
-        self, files: ModelFiles, backend: str | None, threads: int | None, cache: CacheType
+        self,
+        files: ModelFiles,
+        backend: str | None,
+        threads: int | None,
+        cache: CacheType,
+        draft: PathLike | None = None,
     ) -> None:
         chosen = plugins.installed().backend(backend, files.config.features)
         options = plugins.options_for(chosen, threads, cache)
@@ -58,7 +66,14 @@ class Model(Closable):
         self.threads: int = options.threads
         self.config: Config = files.config
         self._files = files
+        draft_files = None if draft is None else ModelFiles(draft, files.given_tokenizer)
+        if draft_files:
+            drafting.require_fit_draft(draft_files, files)
         self._engine = plugins.open_engine(chosen, files.checkpoint, options)
+        smaller = None
+        if draft_files and chosen.chunk_invariant:
+            smaller = drafting.load_draft(draft_files, files, self.threads)
+        self._speculator = drafting.speculator_for(chosen, self._engine, smaller)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -74,7 +89,7 @@ class Model(Closable):
 
     def generate(self, prompt: Prompt = "", **settings: Unpack[GenerationSettings]) -> TextStream:
         """Continue text or token ids. Iterate over the result for the new text, piece by piece."""
-        return TextStream(self._engine, self._continue(prompt, checked(settings)))
+        return self._stream(self._continue(prompt, checked(settings)))
 
     def chat(
         self,
@@ -88,7 +103,7 @@ class Model(Closable):
 
         settings = checked(settings, reply=True)
         ids = chat_ids(self.tokenizer, _listed(messages), template)
-        return TextStream(self._engine, self._continue(ids, settings, reply=True))
+        return self._stream(self._continue(ids, settings, reply=True))
 
     def generate_batch(
         self,
@@ -146,16 +161,19 @@ class Model(Closable):
             ids = chat_template().ids(_listed(messages))
             return self._continue(ids, chatting | {"seed": seed}, reply=True)
 
-        return run_batch(self._engine, _many(rows), start, first_seed, batch_size)
+        return run_batch(self._engine, self._speculator, _many(rows), start, first_seed, batch_size)
 
     def sequence(self, capacity: int | None = None) -> Sequence:
         """An empty sequence with room for ``capacity`` tokens: by default, the whole context."""
         cached = CachedTokens(self._engine, self._engine.new_cache(capacity))
-        return Sequence(cached, lambda: self.tokenizer)
+        return Sequence(cached, lambda: self.tokenizer, self._speculator)
 
     def step(self, feeds: Iterable[tuple[Sequence, Iterable[int]]]) -> NDArray[np.float32]:
         """Feed each sequence its tokens in one batch. Returns their next logits: (feeds, vocab)."""
         return step(self._engine, feeds)
+
+    def _stream(self, continuation: Continuation) -> TextStream:
+        return TextStream(Scheduler(self._engine, speculator=self._speculator), continuation)
 
     def _continue(
         self, prompt: Prompt, settings: GenerationSettings, reply: bool = False
@@ -165,6 +183,8 @@ class Model(Closable):
     def close(self) -> None:
         """Free the weights, caches and threads. This also happens when the model is collected."""
         self._engine.close()
+        if self._speculator:
+            self._speculator.close()
 
 
 def _many(items: Iterable[Any]) -> Iterable[Any]:

@@ -87,6 +87,19 @@ class Registry:
             raise BackendError(f"The backend {name} cannot run here: {reason}")
         return self.backends[name]
 
+    def quickest_backend(self, needs: frozenset[str]) -> Backend:
+        """The most preferred int8 backend that fits, or else the default."""
+        for backend in self.backends.values():
+            fits = needs <= declared(backend.features) and backend.unavailable() is None
+            if fits and backend.precision == "int8":
+                return backend
+        return self.backend(None, needs)
+
+    def draft_of(self, engine: Engine, room: int) -> Engine | None:
+        """A rough copy of the engine, from the first backend that offers one."""
+        available = (each for each in self.backends.values() if each.unavailable() is None)
+        return next(filter(None, (each.draft_of(engine, room) for each in available)), None)
+
     def training_backend(
         self, name: str | None = None, needs: frozenset[str] = frozenset()
     ) -> Backend:

@@ -19,7 +19,7 @@ class CRef(NativeBackend):
 
     def trainer(self, checkpoint: Checkpoint, options: Options) -> Trainer:
         from harness_backends.c_ref.trainer import NativeTrainer
-        from harness_backends.native.engine import start_runtime
+        from harness_backends.native.runtimes import start_runtime
 
         if options.training_precision not in self.training_precisions():
             raise BackendError(

@@ -18,13 +18,18 @@ HOW_TO_BUILD = (
 
 class NativeBackend(Backend):
     cache_types = ("float32", "float16")
+    chunk_invariant = True
     formats: Formats
 
     def load(self, checkpoint: Checkpoint, options: Options) -> Engine:
-        from harness_backends.native.engine import NativeEngine, start_runtime
+        from harness_backends.native.engine import NativeEngine
+        from harness_backends.native.runtimes import shared_runtimes
+        from harness_backends.native.weights import Weights
 
-        runtime = start_runtime(self.kernels(), options.threads)
-        return NativeEngine(checkpoint, options, runtime, self.formats)
+        runtimes = shared_runtimes(self.kernels(), options.threads)
+        weights = Weights()
+        weights.read(checkpoint, runtimes, self.formats, options.cache)
+        return NativeEngine(checkpoint.config, runtimes, weights)
 
     def unavailable(self) -> str | None:
         try:

@@ -84,6 +84,9 @@ typedef struct {
 void pack_matrix(const Runtime *runtime, const Matrix *matrix, int panel, int step,
                  SourceRows rows);
 
+/* Fill a draft's matrix from a float one of the same shape. False if threads ran out. */
+bool quantize_matrix(Runtime *runtime, const Matrix *matrix, const Matrix *source);
+
 size_t matrix_bytes(const Matrix *matrix);
 
 /* The size of a zeroed cache for that many positions, and of the part of one that they use. */

@@ -6,32 +6,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness.checkpoint import Checkpoint
-from harness.contracts import Engine, Floats, Options, Step
+from harness.checkpoint import Config
+from harness.contracts import Engine, Floats, Step
 from harness.errors import BackendError
-from harness_backends.native import kernel_sets
 from harness_backends.native._native import ffi, lib
-from harness_backends.native.formats import Formats
+from harness_backends.native.formats import WeightFormat
 from harness_backends.native.memory import Pointer, zeroed_pages
+from harness_backends.native.runtimes import Runtimes
 from harness_backends.native.weights import Weights
 
 ROWS, FLOATS = ffi.typeof("Row[]"), ffi.typeof("float[]")
 
 
-def start_runtime(kernels: str, threads: int) -> Pointer:
-    runtime = lib.runtime_create(kernel_sets()[kernels], threads)
-    if not runtime:
-        raise BackendError(f"The system would not start {threads} threads. Ask for fewer with -j.")
-    return ffi.gc(runtime, lib.runtime_destroy)
-
-
 class NativeEngine(Engine):
-    def __init__(
-        self, checkpoint: Checkpoint, options: Options, runtime: Pointer, formats: Formats
-    ) -> None:
-        super().__init__(checkpoint.config)
-        self._runtime = runtime
-        self._weights = Weights(checkpoint, runtime, formats, options.cache)
+    def __init__(self, config: Config, runtimes: Runtimes, weights: Weights) -> None:
+        super().__init__(config)
+        self._runtimes, self._weights = runtimes, weights
+
+    def quantized(self, weight_format: WeightFormat, room: int) -> NativeEngine | None:
+        """A copy for guessing, unless this is quantised already or the copy exceeds ``room``."""
+        with self._lock:
+            self._require_open()
+            weights = self._weights.quantized(self._runtimes, weight_format, room)
+            return NativeEngine(self.config, self._runtimes, weights) if weights else None
 
     def allocate(self, capacity: int) -> Pointer:
         return zeroed_pages(self._cache_bytes(capacity), "cache")
@@ -53,14 +50,16 @@ class NativeEngine(Engine):
             wanted += n_logits
         logits = np.empty(wanted * self.config.vocab_size, np.float32)
         out = ffi.from_buffer(FLOATS, logits)
-        if not lib.forward(self._runtime, self._weights.model, ffi.new(ROWS, rows), len(rows), out):
+        if not self._runtimes.call(
+            lib.forward, self._weights.model, ffi.new(ROWS, rows), len(rows), out
+        ):
             raise BackendError(
                 f"Memory or threads ran out on {len(rows):,} tokens. Feed fewer at a time."
             )
         return logits
 
     def release(self) -> None:
-        del self._runtime, self._weights
+        del self._runtimes, self._weights
 
     def _cache_bytes(self, positions: int) -> int:
         return int(lib.cache_bytes(ffi.addressof(self._weights.model, "shape"), positions))

@@ -33,6 +33,9 @@ typedef struct {
     /* Pack rows `first` to `first + count`, at most PANEL of them. */
     void (*pack_panel)(const Matrix *matrix, char *panel, SourceRows rows, int first, int count);
     void (*unpack_row)(float *out, const Matrix *matrix, int row);
+    /* Fill a panel from the same one of a float matrix. NULL unless the format serves for drafts.
+     */
+    void (*quantize_panel)(const Matrix *matrix, const Matrix *source, int panel);
 } FormatKernels;
 
 /* Softmax weights before their division: weights[i] = exp(score[i] - max), which add to sum. */

@@ -22,15 +22,6 @@ typedef struct {
     int block, column_words; /* the columns in a block, and the words of input for each */
 } Job;
 
-size_t matrix_bytes(const Matrix *matrix) { return matrix->n_panels * panel_bytes(matrix); }
-
-void pack_matrix(const Runtime *runtime, const Matrix *matrix, int panel, int step,
-                 SourceRows rows) {
-    for (int first = 0; first < rows.n_rows; first += PANEL, panel += step)
-        runtime->formats[matrix->format].pack_panel(matrix, panel_at(matrix, panel), rows, first,
-                                                    smaller(PANEL, rows.n_rows - first));
-}
-
 static const InputKernels *input_kernels(const Runtime *runtime, const Matrix *matrix) {
     return runtime->formats[matrix->format].input;
 }

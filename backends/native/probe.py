@@ -22,8 +22,8 @@ class NativeProbe:
         import numpy as np
 
         from harness_backends.native._native import ffi, lib
-        from harness_backends.native.engine import start_runtime
         from harness_backends.native.memory import zeroed_pages
+        from harness_backends.native.runtimes import start_runtime
 
         each = max(1, n_bytes // threads // 1024) * 256  # floats, in whole cache lines
         size = 4 * each * threads
@@ -39,7 +39,7 @@ class NativeProbe:
     def peak_flops(self, threads: int) -> float:
         """Float32 operations a second, counting a multiply-add as two."""
         from harness_backends.native._native import lib
-        from harness_backends.native.engine import start_runtime
+        from harness_backends.native.runtimes import start_runtime
 
         each, runtime = 1 << 30, start_runtime(self._backend.kernels(), threads)
         seconds = timeit.repeat(

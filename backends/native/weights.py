@@ -12,6 +12,7 @@ from harness.contracts import CacheType
 from harness_backends.native._native import ffi, lib
 from harness_backends.native.formats import Formats, WeightFormat
 from harness_backends.native.memory import Pointer, zeroed_pages
+from harness_backends.native.runtimes import Runtimes
 
 CACHE_TYPES = {"float32": lib.FLOAT32, "float16": lib.FLOAT16}
 MATRICES = ("wq", "wk", "wv", "wo", "gate", "up", "down")
@@ -38,12 +39,14 @@ def shape_of(config: Config, cache: CacheType = "float32") -> dict[str, float]:
 class Weights:
     """Owns ``model`` and all the memory that it points to."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, runtime: Pointer, formats: Formats, cache: CacheType
-    ) -> None:
-        config = checkpoint.config
+    def __init__(self) -> None:
         self._owned: list[Pointer] = []
-        self.model = model = ffi.new("Model *")
+        self.model = ffi.new("Model *")
+
+    def read(
+        self, checkpoint: Checkpoint, runtimes: Runtimes, formats: Formats, cache: CacheType
+    ) -> None:
+        config, model = checkpoint.config, self.model
         model.shape = shape_of(config, cache)
         cos, sin = checkpoint.rope_tables()
         model.rope_cos = self._own(ffi.from_buffer("float[]", cos))
@@ -72,9 +75,38 @@ class Weights:
         plans.append(plan(model, "classifier", checkpoint.classifier))
         if not config.tied:
             plans.append(plan(model, "embedding", checkpoint.tensors["embedding"]))
-        self._pack(runtime, plans)
+        self._pack(runtimes, plans)
         if config.tied:
             model.embedding = model.classifier
+
+    def quantized(
+        self, runtimes: Runtimes, weight_format: WeightFormat, room: int
+    ) -> Weights | None:
+        """A copy that shares all but the matrices that are multiplied. It reads no file."""
+        copy, n_layers = Weights(), self.model.shape.n_layers
+        copy.model[0] = copy._own(self).model[0]
+        copy.model.layers = copy._own(ffi.new("Layer[]", list(self.model.layers[0:n_layers])))
+        sources, matrices = self._multiplied(), copy._multiplied()
+        for matrix in matrices:
+            matrix.format, matrix.group = getattr(lib, weight_format.name), weight_format.group
+        if any(it.group > 1 for it in sources) or sum(map(lib.matrix_bytes, matrices)) > room:
+            return None
+        copy._allocate(matrices)
+        pairs = zip(matrices, sources, strict=True)
+        return copy if all(runtimes.call(lib.quantize_matrix, *pair) for pair in pairs) else None
+
+    def _multiplied(self) -> list[Pointer]:
+        matrices = []
+        for layer in self.model.layers[0 : self.model.shape.n_layers]:
+            matrices += [layer.qkv + index for index in range(layer.n_qkv)]
+            matrices += [ffi.addressof(layer, field) for field in ("wo", "gate_up", "down")]
+        return [*matrices, ffi.addressof(self.model, "classifier")]
+
+    def _allocate(self, matrices: list[Pointer]) -> None:
+        free = self._own(zeroed_pages(sum(map(lib.matrix_bytes, matrices)), "weights", huge=True))
+        for matrix in matrices:
+            matrix.panels = free
+            free += lib.matrix_bytes(matrix)
 
     def _own(self, memory: Pointer) -> Pointer:
         self._owned.append(memory)
@@ -85,22 +117,20 @@ class Weights:
         padded[: tensor.shape[0]] = tensor.float32()
         return self._own(ffi.from_buffer("float[]", padded))
 
-    def _pack(self, runtime: Pointer, plans: list[_Plan]) -> None:
+    def _pack(self, runtimes: Runtimes, plans: list[_Plan]) -> None:
         for matrix, weight_format, tensors, _ in plans:
             matrix.format, matrix.group = getattr(lib, weight_format.name), weight_format.group
             matrix.columns = tensors[0].shape[1]
             matrix.n_panels = sum(panels_for(tensor.shape[0]) for tensor in tensors)
-        size = sum(lib.matrix_bytes(plan.matrix) for plan in plans)
-        free = self._own(zeroed_pages(size, "weights", huge=True))
+        self._allocate([plan.matrix for plan in plans])
 
         for matrix, weight_format, tensors, alternate in plans:
-            matrix.panels = free
-            free += lib.matrix_bytes(matrix)
             first, step = 0, len(tensors) if alternate else 1
             for tensor in tensors:
                 for start, stop in tensor.blocks():
                     rows = _source_rows(weight_format, tensor, start, stop)
-                    lib.pack_matrix(runtime, matrix, first + panels_for(start) * step, step, rows)
+                    panel = first + panels_for(start) * step
+                    runtimes.call(lib.pack_matrix, matrix, panel, step, rows)
                 first += 1 if alternate else panels_for(tensor.shape[0])
 
 

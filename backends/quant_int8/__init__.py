@@ -1,6 +1,6 @@
 """Grouped int8 weights and activations, with integer dot products in C."""
 
-from harness.contracts import Backend
+from harness.contracts import Backend, Engine
 from harness.hookspecs import hookimpl
 from harness_backends.native import NativeBackend
 from harness_backends.native.formats import INT8_F16, INT8_F32, INT8_OWN, Formats
@@ -12,6 +12,11 @@ class QuantInt8(NativeBackend):
     precision = "int8"
     priority = 20  # never the default in place of a fast float32 backend: it changes the logits
     formats = Formats(kept=(INT8_F32, INT8_F16), converted=INT8_OWN)
+
+    def draft_of(self, engine: Engine, room: int) -> Engine | None:
+        from harness_backends.native.engine import NativeEngine
+
+        return engine.quantized(INT8_OWN, room) if isinstance(engine, NativeEngine) else None
 
 
 @hookimpl

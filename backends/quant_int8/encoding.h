@@ -76,30 +76,53 @@ INLINE uint32_t *row_quads(const Matrix *matrix, char *column, int row) {
     return (uint32_t *)(column + PANEL * format_layouts[matrix->format].header_bytes) + row % PANEL;
 }
 
-static void quantize_row(const Matrix *matrix, char *column, int row, const float *weights) {
+/* One group of W_INT8_OWN, from OWN_GROUP columns of a float panel. */
+INLINE void quantize_columns(char *group, const char *columns, NumberType type) {
     enum { QUADS = OWN_GROUP / 4 };
-    for (int i = 0; i < matrix->columns; i += OWN_GROUP, column += group_bytes(matrix)) {
-        float spare[OWN_GROUP];
-        const float *x = whole_group(weights + i, matrix->columns - i, OWN_GROUP, spare);
+    UNROLLED (v, PANEL_VECS) {
+        vec largest = {0};
+        UNROLLED (i, OWN_GROUP)
+            largest = vec_max(largest, vec_abs(vec_widen(columns, i * PANEL_VECS + v, type)));
         /* Rounded up to bfloat16 before it is used, so the short scale costs no accuracy. */
-        uint32_t scale = (bits_of(scale_of(x, OWN_GROUP)) + 0xffff) >> 16, quads[QUADS];
-        float inverse = inverse_of(float_of(scale << 16));
+        uvec bits = ((uvec)(largest / 127) + 0xffff) >> 16;
+        vec scale = (vec)(bits << 16), inverse = vec_select(scale > 1e-36f, 1 / scale, vec_all(0));
+        halves scales = __builtin_convertvector(bits, halves);
+        memcpy(group + v * sizeof scales, &scales, sizeof scales);
         ROLLED (quad, QUADS) {
-            int32_t values[4];
-            UNROLLED (k, 4) values[k] = nearest(x[quad + k * QUADS] * inverse);
-            quads[quad] = quad_of(values) ^ OFFSET_BYTES;
+            uvec quads = {0};
+            UNROLLED (k, 4) {
+                vec weights = vec_widen(columns, (quad + k * QUADS) * PANEL_VECS + v, type);
+                quads |= ((uvec)(weights * inverse + 0x1.8p23f) & 255) << 8 * k;
+            }
+            vec_store(group + PANEL * 2 + (quad * PANEL + v * LANES) * 4,
+                      (vec)(quads ^ OFFSET_BYTES));
         }
-        ((uint16_t *)column)[row] = scale;
-        uint32_t *to = row_quads(matrix, column, row);
-        UNROLLED (quad, QUADS) to[quad * PANEL] = quads[quad];
     }
 }
 
 static void pack_quantizing(const Matrix *matrix, char *panel, SourceRows rows, int first,
                             int count) {
     const float *weights = (const float *)rows.values + (size_t)first * matrix->columns;
-    for (int row = 0; row < count; row++, weights += matrix->columns)
-        quantize_row(matrix, panel, row, weights);
+    for (int start = 0; start < matrix->columns; start += OWN_GROUP, panel += group_bytes(matrix)) {
+        float columns[OWN_GROUP][PANEL] = {0};
+        for (int row = 0; row < count; row++)
+            for (int i = 0; i < smaller(OWN_GROUP, matrix->columns - start); i++)
+                columns[i][row] = weights[(size_t)row * matrix->columns + start + i];
+        quantize_columns(panel, (const char *)columns, FLOAT32);
+    }
+}
+
+static void quantize_panel(const Matrix *matrix, const Matrix *source, int panel) {
+    NumberType type = format_layouts[source->format].number;
+    size_t whole = OWN_GROUP * group_bytes(source), size = panel_bytes(source);
+    char *group = panel_at(matrix, panel), spare[OWN_GROUP * PANEL * sizeof(float)];
+    for (size_t done = 0; done < size; done += whole, group += group_bytes(matrix)) {
+        const char *columns = panel_at(source, panel) + done;
+        if (size - done < whole) columns = memcpy(memset(spare, 0, whole), columns, size - done);
+        if (type == FLOAT32) quantize_columns(group, columns, FLOAT32);
+        if (type == FLOAT16) quantize_columns(group, columns, FLOAT16);
+        if (type == BFLOAT16) quantize_columns(group, columns, BFLOAT16);
+    }
 }
 
 static void pack_row(const Matrix *matrix, char *column, int row, const int8_t *weights,

@@ -13,6 +13,7 @@ from harness.bench.contracts import Kind, Peer, Unsupported, Workload
 from harness.bench.models import BenchModel
 from harness.bench.output_check import CHECKED_TOKENS, Evidence
 from harness.bench.plan import FEWEST_REPEATS, Plan, default_length
+from harness.bench.replies import prompt_count
 from harness.bench.results import Cell, Status
 from harness.plugins import declared
 from harness.system.worker import Failure, Worker
@@ -23,6 +24,7 @@ DEPTH_BUDGETS = 5  # filling the context happens once, and may take this many ti
 LOADED_PER_SECOND = 1e7  # parameters, at the very least
 STEP_BUDGETS = 5  # the pace overstates a fast backend's step, so nearer cases get a trial
 TRAINING_COPIES = 6  # of the weights: themselves, gradients, two moments and two packed layouts
+WARM_UP_TOKENS = 48
 PROCESS_BYTES = 200 << 20
 
 
@@ -59,6 +61,8 @@ class ContenderRun:
             batch=workload.batch,
             shortened_from=asked if asked and asked > workload.length else None,
             setting=self.setting,
+            task=workload.task,
+            temperature=workload.temperature,
         )
 
     def __str__(self) -> str:
@@ -86,7 +90,8 @@ class ContenderRun:
             activations = positions * (layers + 3 * config.vocab_size) * 4
             return TRAINING_COPIES * self.peer.memory(config) + activations + PROCESS_BYTES
         caches = positions * config.n_layers * config.kv_dim * 2 * 4
-        return self.peer.memory(config) + caches + PROCESS_BYTES
+        draft = 1.2 * config.n_parameters * ("generate" in self.running)
+        return self.peer.memory(config) + int(draft) + caches + PROCESS_BYTES
 
     def rule_out(self) -> None:
         """Skip what is known to be impossible or too slow, before anything is loaded."""
@@ -101,6 +106,8 @@ class ContenderRun:
                 offered = self.peer.training_features if kind == "train" else self.peer.features
                 if missing := config.features - declared(offered):
                     raise Unsupported(f"it lacks {' and '.join(sorted(missing))}")
+                if kind == "generate" and not self._model.path:
+                    raise Unsupported("random weights would flatter guessing; add --download")
                 if not workload.length:
                     raise Unsupported(f"the model's context is only {config.seq_len:,} tokens")
                 if reason := self.peer.refuses(config, workload):
@@ -109,6 +116,9 @@ class ContenderRun:
                     step = self._pace.seconds(config, workload)
                     if step > STEP_BUDGETS * self._plan.budget:
                         raise _too_slow(step)
+                elif self._pace and kind == "generate":
+                    if (reply := self._pace.seconds(config, workload)) > self._plan.timeout:
+                        raise _too_slow(reply)
                 elif self._pace:
                     least = self._pace.seconds(config, shortest(workload))
                     if least > self._plan.longest_sample:
@@ -147,6 +157,10 @@ class ContenderRun:
             full, cell, longest = self.workloads[kind], self.cells[kind], self._plan.longest_sample
             self._started()
             began, fewest = time.perf_counter(), shortest(full).length
+            if full.task:  # one reply to each prompt, however long it takes
+                self._sample(replace(full, length=min(full.length, WARM_UP_TOKENS)))
+                self.repeats[kind] = prompt_count(full.task)
+                return
             # Peers are compiled programs, and some have clocks too coarse for a few tokens.
             usual = min(full.length, default_length(kind, self._model.config))
             length = fewest if self._pace else max(fewest, usual)
@@ -172,13 +186,17 @@ class ContenderRun:
             self.repeats[kind] = min(self._plan.repeats, max(FEWEST_REPEATS, affordable))
             cell.warmup_s = (cell.warmup_s or 0) + time.perf_counter() - began
 
-    def take_sample(self, kind: Kind) -> None:
+    def take_sample(self, kind: Kind, turn: int) -> None:
         with self._guard(kind):
             seconds = min(SHORTEST_SAMPLE, self._plan.budget / self._plan.repeats)
             cell, taken = self.cells[kind], self._taken[kind]
-            sample = self._started().call(
-                self._plan.timeout, tasks.sample, self.workloads[kind], seconds
-            )
+            workload = self.workloads[kind]
+            if workload.task:  # a second reply would profit from what the first taught
+                workload, seconds = replace(workload, prompt=turn), 0
+            if (sample := self._sample(workload, seconds)) is None:
+                return
+            cell.guesses += sample.guesses.made
+            cell.guesses_kept += sample.guesses.kept
             taken.append(sample)
             cell.samples.append(sample.tokens_per_s)
             cell.own_clock, cell.peak_memory_bytes = sample.own_clock, sample.peak_memory
@@ -186,8 +204,12 @@ class ContenderRun:
             cell.other_cores = max(0.0, others)
 
     def _trial(self, workload: Workload, length: int) -> float:
-        trial = replace(workload, length=length)
-        return self._started().call(self._plan.timeout, tasks.sample, trial).seconds
+        sample = self._sample(replace(workload, length=length))
+        assert sample
+        return sample.seconds
+
+    def _sample(self, workload: Workload, seconds: float = 0.0) -> tasks.Sample | None:
+        return self._started().call(self._plan.timeout, tasks.sample, workload, seconds)
 
     @property
     def _load_timeout(self) -> float:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
@@ -19,8 +20,11 @@ from numpy.typing import NDArray
 from harness.checkpoint import Checkpoint, Config
 from harness.contracts import Precision, TrainingPrecision
 from harness.errors import HarnessError
+from harness.text.loading import load_tokenizer
+from harness.text.tokenizer import Tokenizer
 
-Kind = Literal["decode", "prefill", "batch", "train"]
+Kind = Literal["decode", "prefill", "batch", "train", "generate"]
+Task = Literal["questions", "copying"]  # a set of prompts to generate from
 INFERENCE: tuple[Kind, ...] = ("decode", "prefill", "batch")
 
 
@@ -36,6 +40,7 @@ class Workload:
     batch     the same for ``batch`` sequences at once
     prefill   one prompt of ``length`` tokens, and the greedy choice from its last logits
     train     one step on ``batch`` sequences of ``length`` tokens, as ``harness.bench.steps`` says
+    generate  a reply of up to ``length`` tokens, after its first, as ``harness.bench.replies`` says
     """
 
     kind: Kind
@@ -43,6 +48,13 @@ class Workload:
     depth: int = 0
     batch: int = 1
     training_precision: TrainingPrecision = "float32"
+    task: Task | None = None
+    prompt: int | None = None  # which of the task's; None is the one for warming up
+    temperature: float = 0.0
+
+    @property
+    def seed(self) -> int:
+        return 1 + (self.prompt or 0)
 
     @property
     def tokens(self) -> int:
@@ -54,12 +66,20 @@ def prompt_tokens(config: Config, count: int, sequence: int = 0) -> list[int]:
     return [(1 + 131 * sequence + 7919 * index) % config.vocab_size for index in range(count)]
 
 
+_tokenizer = lru_cache(maxsize=1)(load_tokenizer)
+
+
 @dataclass(frozen=True)
 class Subject:
     """The model that is being timed."""
 
     checkpoint: Checkpoint
     scratch: Path  # shared by all who run this model, and removed afterwards
+    tokenizer_path: Path | None = None  # given for the generate workload
+
+    def tokenizer(self) -> Tokenizer:
+        assert self.tokenizer_path
+        return _tokenizer(self.tokenizer_path, self.checkpoint.config.vocab_size)
 
     def file(self, name: str, write: Callable[[Path], object]) -> Path:
         """The scratch file of this name, which ``write`` makes unless someone already has."""
@@ -78,6 +98,13 @@ class Timing(NamedTuple):
     own_clock: bool = True  # False if the harness's clock timed the program's output
 
 
+class Guesses(NamedTuple):
+    """Tokens that were guessed and checked while speculating."""
+
+    made: int
+    kept: int
+
+
 class Session(ABC):
     """A peer with a model loaded. It must leave the CPU idle between calls."""
 
@@ -87,6 +114,10 @@ class Session(ABC):
     @abstractmethod
     def run(self, workload: Workload) -> Timing | None:
         """Do the workload once. Return None to be timed by the harness, which is preferred."""
+
+    def guesses(self) -> Guesses:
+        """Those of the latest ``run``."""
+        return Guesses(0, 0)
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32] | None:
         """The best evidence of right answers: (len(tokens), vocab), from an empty context."""

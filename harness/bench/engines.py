@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.bench.contracts import Peer, Session, Subject, Workload, prompt_tokens
+from harness.bench.contracts import Guesses, Peer, Session, Subject, Timing, Workload, prompt_tokens
+from harness.bench.replies import timed_reply
 from harness.bench.steps import TrainerSession
 from harness.contracts import Backend, Cache, CacheType, Engine, Options, TrainingPrecision
+from harness.drafting import speculator_for
 from harness.generation.feeding import feed_in_chunks
+from harness.generation.speculation import Speculator
 from harness.plugins import declared, open_engine, open_trainer
+from harness.text.tokenizer import Tokenizer
+
+PLAIN_SUFFIX = " --no-speculate"
 
 
 class EngineSession(Session):
@@ -43,21 +50,40 @@ class EngineSession(Session):
         list(feed_in_chunks(engine, cache, prompt_tokens(engine.config, depth), "none"))
         return [cache, *(cache.copy() for _ in range(workload.batch - 1))]
 
-    def run(self, workload: Workload) -> None:
+    def run(self, workload: Workload) -> Timing | None:
         engine, caches, inputs = self.engine, self._caches, self._inputs
         if workload.kind == "prefill":
             *_, logits = feed_in_chunks(engine, caches[0], inputs[0], "last")
             logits.argmax()
-            return
+            return None
         for _ in range(workload.length):
             logits = engine.forward([(c, t, "last") for c, t in zip(caches, inputs, strict=True)])
             inputs = logits.argmax(axis=1, keepdims=True).tolist()
+        return None
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """As a prompt and then one decoding step, since each may have kernels of its own."""
         with self.engine.new_cache(len(tokens)) as cache:
             parts = filter(None, [tokens[:-1], tokens[-1:]])
             return np.concatenate([self.engine.forward([(cache, part, "all")]) for part in parts])
+
+
+class ReplySession(EngineSession):
+    def __init__(self, engine: Engine, speculator: Speculator | None, tokenizer: Tokenizer) -> None:
+        super().__init__(engine)
+        self._speculator, self._tokenizer, self._guesses = speculator, tokenizer, Guesses(0, 0)
+
+    def ready(self, workload: Workload) -> None:
+        pass
+
+    def run(self, workload: Workload) -> Timing:
+        timing, self._guesses = timed_reply(
+            self.engine, self._speculator, self._tokenizer, workload
+        )
+        return timing
+
+    def guesses(self) -> Guesses:
+        return self._guesses
 
 
 class BackendPeer(Peer):
@@ -68,8 +94,15 @@ class BackendPeer(Peer):
         self.features, self.training_features = map(
             declared, (backend.features, backend.training_features)
         )
+        self.kinds = (*self.kinds, "generate")
         if backend.trains:
-            self.kinds = (*self.kinds, "train")
+            self.kinds += ("train",)
+        self._speculates = True
+
+    def without_speculation(self) -> BackendPeer:
+        plain = copy.copy(self)
+        plain.name, plain._speculates = self.name + PLAIN_SUFFIX, False
+        return plain
 
     def unavailable(self) -> str | None:
         return self.backend.unavailable()
@@ -88,4 +121,8 @@ class BackendPeer(Peer):
         )
         if workloads[0].kind == "train":
             return TrainerSession(open_trainer(self.backend, subject.checkpoint, options))
-        return EngineSession(open_engine(self.backend, subject.checkpoint, options))
+        engine = open_engine(self.backend, subject.checkpoint, options)
+        if workloads[0].kind != "generate":
+            return EngineSession(engine)
+        speculator = speculator_for(self.backend, engine) if self._speculates else None
+        return ReplySession(engine, speculator, subject.tokenizer())

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.checkpoint import Checkpoint, Config
 from harness.formats import read_checkpoint
 from harness.formats.seeded import seeded_checkpoint
-from harness.sources import find_on_disk, load_catalogue, locate_model
+from harness.sources import find_on_disk, load_catalogue, locate_model, locate_tokenizer
+from harness.sources.models import ModelSource
 from harness.training.settings import TrainingSettings
 
 STANDARD_MODELS = ("stories260K", "stories15M", "stories42M", "stories110M", "tinyllama")
@@ -23,6 +24,11 @@ class BenchModel:
     name: str
     config: Config
     path: Path | None = None  # None means seeded random weights
+    source: ModelSource | None = field(default=None, compare=False)
+
+    def tokenizer_path(self) -> Path:
+        assert self.source
+        return locate_tokenizer(self.source, self.config.vocab_size)
 
     def open(self) -> Checkpoint:
         return read_checkpoint(self.path) if self.path else seeded_checkpoint(self.config)
@@ -37,7 +43,7 @@ def find_model(name: str, download: bool = False) -> BenchModel:
         return BenchModel(known.name, known.config)
     source = locate_model(name)
     config = read_checkpoint(source.weights).config
-    return BenchModel(known.name if known else source.name, config, source.weights)
+    return BenchModel(known.name if known else source.name, config, source.weights, source)
 
 
 def find_models(names: Iterable[str], download: bool = False) -> list[BenchModel]:

@@ -55,10 +55,21 @@ class Cell:
     warmup_s: Amount | None = None
     peak_memory_bytes: Count | None = None
     ceiling_tokens_per_s: Rate | None = None
+    task: str | None = None
+    temperature: Amount = 0.0
+    guesses: Count = 0
+    guesses_kept: Count = 0
 
     @property
     def key(self) -> tuple[str, str, str, int]:
-        return self.model, self.backend, self.workload, self.threads
+        return self.model, self.backend, self.description, self.threads
+
+    @property
+    def description(self) -> str:
+        if not self.task:
+            return self.workload
+        sampling = f"temperature {self.temperature:g}" if self.temperature else "greedy"
+        return f"{self.workload} ({self.task}, {sampling})"
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -74,7 +85,8 @@ class Cell:
 
     @property
     def noisy(self) -> bool:
-        return (self.spread or 0) > NOISY_SPREAD
+        """Replies to different prompts are meant to differ."""
+        return (self.spread or 0) > NOISY_SPREAD and not self.task
 
     @property
     def contended(self) -> bool:

@@ -44,7 +44,8 @@ class Benchmark:
         self._barred: dict[str, tuple[Status, str]] = {}
         self._wrong_trainers: dict[str, str] = {}
         self._announce: Callable[[str], None] = lambda activity: None
-        self.total = len(models) * len(peers) * len(plan.kinds) * len(plan.threads)
+        cells = sum(len(self._peers_in(part)) * len(part.kinds) for part in plan.parts())
+        self.total = len(models) * len(plan.threads) * cells
         self.results = Results(machine.describe())
 
     def run(
@@ -95,10 +96,21 @@ class Benchmark:
         except Failure as failure:
             self._wrong_trainers[peer.name] = str(failure)
 
+    def _peers_in(self, part: Plan) -> list[tuple[Peer, str]]:
+        """Each with the name that it was admitted under. Backends also generate plainly."""
+        peers = []
+        for peer in self._peers:
+            peers.append((peer, peer.name))
+            generates = "generate" in part.kinds
+            if generates and isinstance(peer, BackendPeer) and peer.backend.chunk_invariant:
+                peers.append((peer.without_speculation(), peer.name))
+        return peers
+
     def _runs(self, model: BenchModel, plan: Plan, scratch: Path) -> Iterator[ContenderRun]:
         for threads in self._plan.threads:
-            for peer in self._peers:
-                barred, pace = self._barred.get(peer.name), self._paces.get(peer.name)
+            for peer, name in self._peers_in(plan):
+                barred, pace = self._barred.get(name), self._paces.get(name)
+                self.results.contenders.setdefault(peer.name, self.results.contenders[name])
                 if "train" in plan.kinds and peer.name in self._wrong_trainers:
                     barred = "failed", self._wrong_trainers[peer.name]
                 for setting in [""] if barred else peer.settings():
@@ -130,6 +142,8 @@ class Benchmark:
 
     def _measure_limits(self, model: BenchModel, group: list[ContenderRun]) -> None:
         """Take another reading, and bring the ceilings of the cells timed so far up to date."""
+        if "generate" in group[0].cells:  # speculation is bound by neither limit
+            return
         self._announce(f"{model.name}: measuring the machine's limits")
         for precision, threads in dict.fromkeys((e.peer.precision, e.threads) for e in group):
             if not (limit := self._limits.measure(model.open(), precision, threads)):
@@ -180,11 +194,11 @@ class Benchmark:
         for run in group:
             if kind in run.running:
                 run.warm_up(kind)
-        for repeat in range(self._plan.repeats):
+        for repeat in range(max(run.repeats[kind] for run in group)):
             first = repeat % len(group)  # so that nobody always goes first
             for run in group[first:] + group[:first]:
                 if kind in run.running and repeat < run.repeats[kind]:
-                    run.take_sample(kind)
+                    run.take_sample(kind, repeat)
 
 
 def _set_ceilings(run: ContenderRun, model: BenchModel, limit: Limit) -> None:

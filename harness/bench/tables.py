@@ -59,7 +59,9 @@ def sections(results: Results) -> dict[str, list[Cell]]:
     """The cells of each workload and thread count, under a title."""
     titled: dict[str, list[Cell]] = {}
     for cell in results.cells:
-        what = f"Batch of {cell.batch}" if cell.workload == "batch" else cell.workload.capitalize()
+        what = (
+            f"Batch of {cell.batch}" if cell.workload == "batch" else cell.description.capitalize()
+        )
         what += " in bf16" * (cell.precision == "bf16")
         what += f", batch of {cell.batch}" if cell.workload == "train" else ""
         depth = f" at depth {cell.depth:,}" if cell.depth else ""
@@ -107,7 +109,8 @@ class _Report:
         return f"{title}\n\n{table(rows, headers, self._markdown)}"
 
     def _speeds(self, cells: list[Cell]) -> tuple[list[list[str]], list[str]]:
-        names, rows = contenders(self._results), []
+        present = {cell.backend for cell in cells}
+        names, rows = [name for name in contenders(self._results) if name in present], []
         for model in dict.fromkeys(cell.model for cell in cells):
             row = {cell.backend: cell for cell in cells if cell.model == model}
             length = max(cell.length for cell in row.values())
@@ -123,6 +126,8 @@ class _Report:
             parts.append(f"±{cell.spread:.0%}")
         if cell.share is not None:
             parts.append(f"({cell.share:.0%})")
+        if cell.guesses:
+            parts.append(f"({cell.guesses_kept / cell.guesses:.0%} of guesses kept)")
         notes = []
         if cell.shortened_from:
             cut = f"shortened from {cell.shortened_from:,} tokens to {cell.length:,}"

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.bench import usage
-from harness.bench.contracts import Peer, Session, Subject, Workload
+from harness.bench.contracts import Guesses, Peer, Session, Subject, Workload
 from harness.bench.engines import EngineSession
 from harness.bench.models import BenchModel
 from harness.checkpoint import Checkpoint, Config, RowReader
@@ -47,6 +47,7 @@ class Sample(NamedTuple):
     elapsed: float  # wall time, with the untimed parts
     others_cpu: float  # CPU seconds that other processes took meanwhile
     peak_memory: int
+    guesses: Guesses
 
 
 def admit(backend: Backend) -> Pace:
@@ -93,7 +94,8 @@ def start(
     checkpoint, inventing = model.open(), list[float]()
     if model.path is None:
         checkpoint = _with_timed_reads(checkpoint, inventing)
-    subject = Subject(checkpoint, scratch)
+    generates = workloads[0].kind == "generate"
+    subject = Subject(checkpoint, scratch, model.tokenizer_path() if generates else None)
     peer.prepare(subject)
     inventing.clear()
     began = time.perf_counter()
@@ -125,7 +127,7 @@ def first_loss(workload: Workload) -> float | None:
     return None if loss is None else float(loss)
 
 
-def sample(workload: Workload, shortest: float = 0.0) -> Sample:
+def sample(workload: Workload, shortest: float = 0.0) -> Sample | None:
     """Do the workload, and again until ``shortest`` seconds have passed."""
     rounds: list[tuple[int, float, bool]] = []
     others, began = usage.others_cpu(), time.perf_counter()
@@ -133,11 +135,19 @@ def sample(workload: Workload, shortest: float = 0.0) -> Sample:
         rounds.append(_once(_session, workload))
     elapsed, others = time.perf_counter() - began, usage.others_cpu() - others
     tokens, seconds, own_clock = map(sum, zip(*rounds, strict=True))
+    if workload.kind == "generate" and not tokens:
+        return None  # the reply ended with its first token
     if not (tokens > 0 and 0 < seconds < float("inf")):
         raise Failure(f"it reported {tokens} tokens in {seconds} s; try a greater --length")
     rate = tokens / seconds
     return Sample(
-        rate, workload.tokens / rate, bool(own_clock), elapsed, others, usage.peak_memory()
+        rate,
+        workload.tokens / rate,
+        bool(own_clock),
+        elapsed,
+        others,
+        usage.peak_memory(),
+        _session.guesses(),
     )
 
 

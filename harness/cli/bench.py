@@ -20,6 +20,7 @@ from harness.cli.output import remark
 from harness.cli.progress import progress_bar
 from harness.contracts import CacheType, TrainingPrecision
 from harness.errors import UsageError
+from harness.sampling.rules import TEMPERATURE
 from harness.system.cores import thread_count
 
 if TYPE_CHECKING:
@@ -42,6 +43,12 @@ def _seconds(_: click.Context, __: click.Parameter, value: float | None) -> floa
     return value
 
 
+def _temperatures(_: click.Context, __: click.Parameter, values: tuple[float, ...]) -> Any:
+    for value in values:
+        TEMPERATURE.require("--temperature", value)
+    return tuple(dict.fromkeys(values))
+
+
 def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     more.setdefault("type", COUNT)
     return click.option(*names, help=help, metavar="N", show_default=True, **more)
@@ -57,7 +64,29 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
 )
 @click.option("--no-peers", is_flag=True, help="With --all: leave out the installed peers.")
 @click.option(
-    "--workload", "kinds", type=click.Choice(KINDS), multiple=True, help="[default: all but train]"
+    "--workload",
+    "kinds",
+    type=click.Choice(KINDS),
+    multiple=True,
+    help="[default: decode, prefill and batch]",
+)
+@click.option(
+    "--task",
+    "tasks",
+    type=click.Choice(Plan.tasks),
+    multiple=True,
+    default=Plan.tasks,
+    help="The prompts to generate from. [default: both]",
+)
+@click.option(
+    "-t",
+    "--temperature",
+    "temperatures",
+    type=float,
+    multiple=True,
+    default=Plan.temperatures,
+    callback=_temperatures,
+    help="To generate at. [default: 0 and 0.8]",
 )
 @_count("--length", help="Tokens in each sequence of a sample. [default: by the model's size]")
 @_count("--depth", type=click.IntRange(min=0), default=0, help="Tokens already in the context.")
@@ -122,13 +151,14 @@ def command(
 ) -> None:
     """Time backends and other programs side by side, after checking their answers.
 
-    --backend, --peer and --workload may be repeated.
+    --backend, --peer, --workload, --task and -t may be repeated.
 
     \b
     Examples:
       harness bench --all --json results.json
       harness bench stories15M --workload decode -j 1,2
       harness bench --workload train --peer pytorch
+      harness bench smollm2-135m --download --workload generate --backend c_ref
       harness bench --show results.json --format markdown --chart results.png
     """
     from harness.bench.chart import require_drawable

@@ -13,7 +13,7 @@ import click
 
 from harness.cli import options
 from harness.cli.output import as_record, print_pieces, remark
-from harness.cli.sampling import sampling_options, sampling_settings
+from harness.cli.sampling import open_model, sampling_options, sampling_settings
 from harness.contracts import CacheType
 from harness.errors import HarnessError, UsageError
 from harness.generation.conversation import Conversation
@@ -35,6 +35,7 @@ PROMPT = "> "
 @options.tokenizer
 @options.threads
 @options.cache
+@options.draft
 @options.as_json
 def command(
     name: str,
@@ -47,6 +48,7 @@ def command(
     tokenizer: str | None,
     threads: int | None,
     cache: CacheType,
+    draft: str | None,
     as_json: bool,
     **values: Any,
 ) -> None:
@@ -63,7 +65,7 @@ def command(
     given = prompt is not None or prompt_file is not None
     message = options.prompt_text(prompt, prompt_file, no_escape) if given else None
     system = options.system_text(system, no_escape)
-    with Model(ModelFiles(name, tokenizer), backend, threads, cache) as model:
+    with open_model(ModelFiles(name, tokenizer), backend, threads, cache, draft, settings) as model:
         converse(
             model,
             message=message,

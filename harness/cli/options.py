@@ -33,6 +33,11 @@ cache = click.option(
     show_default=True,
     help="The type of stored keys and values. float16 is faster in long contexts, and less exact.",
 )
+draft = click.option(
+    "--draft",
+    metavar="MODEL",
+    help="A smaller model with the same vocabulary. Its guesses make the same text come sooner.",
+)
 tokenizer = click.option(
     "-z", "--tokenizer", metavar="PATH", help="A tokenizer file or folder. [default: the model's]"
 )

@@ -10,7 +10,7 @@ import click
 from harness.checkpoint import LIMITS
 from harness.cli import options
 from harness.cli.output import as_record, print_pieces, remark, remark_on_full_context
-from harness.cli.sampling import sampling_options, sampling_settings
+from harness.cli.sampling import open_model, sampling_options, sampling_settings
 from harness.contracts import CacheType
 from harness.errors import HarnessError
 from harness.generation.continuation import prompt_ids
@@ -55,6 +55,7 @@ from harness.sources.models import demo_folder
 @options.tokenizer
 @options.threads
 @options.cache
+@options.draft
 @click.option(
     "-pc",
     "--print-config",
@@ -80,6 +81,7 @@ def command(
     tokenizer: str | None,
     threads: int | None,
     cache: CacheType,
+    draft: str | None,
     print_config: bool,
     as_json: bool,
     **sampling: Any,
@@ -125,7 +127,7 @@ def command(
     if is_constrained(settings) and not as_json:
         echo = ""  # so that what is printed matches the constraint
 
-    with Model(files, backend, threads, cache) as model:
+    with open_model(files, backend, threads, cache, draft, settings) as model:
         if print_config:
             _describe(model)
         if rows or samples:

@@ -7,9 +7,14 @@ from typing import Any
 
 import click
 
+from harness import plugins
 from harness.cli.options import read_text, together
+from harness.cli.output import remark
+from harness.contracts import CacheType
 from harness.generation.settings import SETTINGS, Setting, checked
+from harness.model import Model
 from harness.sampling import rules
+from harness.sources.model_files import ModelFiles
 from harness.text.escapes import expand_escapes
 
 
@@ -38,6 +43,8 @@ _READING: dict[object, dict[str, Any]] = {
 
 
 def _option(name: str, setting: Setting) -> Any:
+    if setting.default is True:
+        return click.option(f"--no-{name}", name, flag_value=False, default=None, help=setting.help)
     flags = [flag for flag in (setting.short_flag, "--" + name.replace("_", "-")) if flag]
     reading = _READING.get(name) or _READING.get(setting.rule, {"type": float, "metavar": "X"})
     return click.option(*flags, help=setting.help, **reading)
@@ -57,3 +64,19 @@ def sampling_settings(values: Mapping[str, Any]) -> dict[str, Any]:
         settings["stop"] = list(map(expand_escapes, settings["stop"]))
     checked(settings)  # before the model is downloaded or loaded
     return settings
+
+
+def open_model(
+    files: ModelFiles,
+    backend: str | None,
+    threads: int | None,
+    cache: CacheType,
+    draft: str | None,
+    settings: Mapping[str, Any],
+) -> Model:
+    if draft is not None and settings.get("speculate") is False:
+        raise click.UsageError("--draft is for speculation. Leave out it or --no-speculate.")
+    model = Model(files, backend, threads, cache, draft)
+    if draft is not None and not plugins.installed().backend(model.backend).chunk_invariant:
+        remark(f"The backend {model.backend} cannot speculate exactly, so --draft is not used.")
+    return model

@@ -21,7 +21,7 @@ class Case:
     run: Callable[[CaseContext], None]
     suspect: Cause  # when it fails, though the cases that it builds on pass
     builds_on: tuple[str, ...] = ()  # besides "plain"
-    needs: frozenset[str] = frozenset()  # features, or a type of cache: others skip the case
+    needs: frozenset[str] = frozenset()  # features, a type of cache or a promise: others skip the case
 
 
 def golden(name: str, suspect: Cause, *builds_on: str) -> Case:
@@ -125,6 +125,15 @@ def full_context(context: CaseContext) -> None:
     require_refusal("feeding a full cache", lambda: engine.forward([(cache, [0], "last")]))
 
 
+def chunk_invariant(context: CaseContext) -> None:
+    engine, results = context.load(LONG), []
+    for counts in ([140], [120] + [1] * 20, [120, 2, 3, 15]):
+        cache = engine.new_cache()
+        results.append(np.concatenate([context.feed(engine, (cache, LONG, n, "all")) for n in counts]))
+    for position in np.flatnonzero((np.array(results) != results[0]).any(axis=(0, 2))):
+        raise Mismatch(f"the logits at position {position} depend on how tokens are split")
+
+
 def two_models(context: CaseContext) -> None:
     models = PLAIN, GOLDEN_MODELS["own_classifier"]
     engines = [context.load(model) for model in models]
@@ -199,6 +208,13 @@ CASES = {
             Cause.CACHE_TYPE,
             ("full_context", "copied_cache"),
             frozenset({"float16 cache"}),
+        ),
+        Case(
+            "chunk_invariant",
+            chunk_invariant,
+            Cause.CHUNKS,
+            ("full_context",),
+            frozenset({"chunk_invariant"}),
         ),
         scripted(two_models, Cause.LIFETIME, "chunked", "own_classifier"),
         scripted(kept_logits, Cause.LIFETIME),

@@ -24,6 +24,7 @@ class Cause(Enum):
     WINDOW = "a window. In config.layer_spec(i), it counts the token's own position too."
     LAYER_ROPE = "a layer's RoPE. config.layer_spec(i).rope names its tables, or None for no turn."
     CACHE_TYPE = "the float16 cache. Round keys and values to nearest, and sum in float32."
+    CHUNKS = "the order of a sum. Keep it fixed, or leave chunk_invariant False."
     THREADS = "the thread count. The plainest model fails on one thread alone."
     CACHE = (
         "the cache. Write at the step's position, read nothing after it, "

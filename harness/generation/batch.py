@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.contracts import Engine
 from harness.errors import HarnessError
 from harness.generation.continuation import Completion, Continuation
 from harness.generation.scheduler import Request, Scheduler
+
+if TYPE_CHECKING:
+    from harness.generation.speculation import Speculator
 
 BATCHES_AHEAD = 16  # bounds the results that wait for a long text before them
 CACHED_TOKENS = 512  # of finished rows, kept for their prefixes
@@ -16,13 +19,14 @@ CACHED_TOKENS = 512  # of finished rows, kept for their prefixes
 
 def run_batch(
     engine: Engine,
+    speculator: Speculator | None,
     rows: Iterable[Any],
     start: Callable[[Any, int], Continuation],
     first_seed: int,
     size: int,
 ) -> Iterator[Completion]:
     """Generate ``start(row, seed)`` for each row, ``size`` at a time, and yield them in order."""
-    scheduler, unread = Scheduler(engine, size, CACHED_TOKENS), enumerate(rows)
+    scheduler, unread = Scheduler(engine, size, CACHED_TOKENS, speculator), enumerate(rows)
     active: dict[Request, int] = {}  # to the row's index
     done: dict[int, Completion] = {}
     turn, exhausted = 0, False

@@ -11,8 +11,13 @@ class CachedTokens:
     def __init__(self, engine: Engine, cache: Cache, tokens: Sequence[int] = ()) -> None:
         self.engine, self.cache, self.capacity = engine, cache, cache.capacity
         # Tokens are listed before they are computed, so an interruption can only leave too many.
+        # The cache may also be the longer, by guesses that have not yet become tokens.
         self.tokens = list(tokens)
         self.edits = 0  # lets a paused stream notice that someone else has been here
+
+    @property
+    def length(self) -> int:
+        return min(len(self.tokens), self.cache.length)
 
     def held(self) -> list[int]:
         return self.tokens[: self.cache.length]
@@ -33,6 +38,7 @@ class CachedTokens:
 
     def copy(self, capacity: int | None = None) -> CachedTokens:
         cache = self.cache.copy(capacity)
+        cache.truncate(min(cache.length, len(self.tokens)))
         return CachedTokens(self.engine, cache, self.tokens[: cache.length])
 
 

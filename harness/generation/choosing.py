@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from harness import samplers
 from harness.errors import UsageError
 from harness.generation.settings import DRAWN, GenerationSettings, sampler_steps
 from harness.sampling.drawing import COLDEST, likeliest, sample
-from harness.sampling.probabilities import Logits, Transform
+from harness.sampling.probabilities import Logits
 from harness.sampling.xorshift import Xorshift
 
 
@@ -21,15 +22,19 @@ class Chooser:
     def __init__(self, settings: GenerationSettings, first: samplers.Sampler | None = None) -> None:
         rows = sampler_steps(settings)
         drawn_from = [name for name, _, _ in rows].index(DRAWN[0])
-        self._draw = settings["temperature"], settings["top_p"]
+        self.draw = settings["temperature"], settings["top_p"]
         if settings["temperature"] < COLDEST or len(rows) == drawn_from + len(DRAWN):
             del rows[drawn_from:]  # nothing that follows could change the draw
         else:
-            self._draw = 1.0, 1.0
-        steps: list[Transform] = [first] if first else []
-        steps += [getattr(samplers, sampler)(value) for _, sampler, value in rows]
-        self._chain = samplers.Chain(*steps)
+            self.draw = 1.0, 1.0
+        self._steps = {name: getattr(samplers, sampler)(value) for name, sampler, value in rows}
+        self._chain = samplers.Chain(*filter(None, [first]), *self._steps.values())
         self._chain.reset()
+
+    def built_in_steps(self, first: samplers.Sampler | None) -> samplers.Chain:
+        """Copies in their present state, without the user's own, which must never see a guess."""
+        steps = [copy.copy(step) for name, step in self._steps.items() if name != "samplers"]
+        return samplers.Chain(*filter(None, [first]), *steps)
 
     def choose(self, logits: Logits, tokens: Sequence[int], random: Xorshift) -> int:
         likeliest(logits)  # blames the model if its own logits are not finite
@@ -40,6 +45,6 @@ class Chooser:
                 "No token is left to choose: the samplers, logit bias or constraint ruled out "
                 "every one, or gave NaN or infinity. Loosen them."
             )
-        token = sample(logits, *self._draw, random)
+        token = sample(logits, *self.draw, random)
         self._chain.accept(token)
         return token

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import weakref
 from collections.abc import Sequence
@@ -37,6 +38,15 @@ class Constraint(Sampler):
     def complete(self) -> bool:
         """Whether nothing more can follow."""
         return self._matcher.is_stopped()
+
+    def copy(self) -> Constraint:
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
+    def forced(self) -> list[int]:
+        """Tokens for the text that must come next."""
+        return self._matcher.compute_ff_tokens()
 
     def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)

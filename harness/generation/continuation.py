@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ import numpy as np
 from harness.checkpoint import Config
 from harness.errors import UsageError
 from harness.generation.feeding import require_fit
+from harness.generation.preview import Preview
 from harness.generation.settings import DRAWN, GenerationSettings, is_constrained, sampler_steps
 from harness.sampling.drawing import sample
 from harness.sampling.probabilities import Logits, log_softmax
@@ -80,6 +83,7 @@ class Continuation:
         self.pieces: list[str] = []
         self.logprobs: list[Logprob] | None = None if settings["logprobs"] is None else []
         self.finish_reason: FinishReason | None = None
+        self.guesses = self.guesses_kept = 0  # that a pass checked
 
         self._context = capacity or config.seq_len
         # The last token is never fed, so a full context still yields one.
@@ -92,13 +96,13 @@ class Continuation:
         most = settings["max_tokens"]
         self._limit = most if settings["slide"] or (most is not None and most <= room) else room
         self._at_limit: FinishReason = "length" if self._limit == most else "context"
-        self._settings, self._constrained = settings, is_constrained(settings)
+        self.settings, self.constrained = settings, is_constrained(settings)
         self._temperature, self._top_p = settings["temperature"], settings["top_p"]
         self._bos_id, self._stop_ids = tokenizer.bos_id, tokenizer.stop_ids
         self._random = Xorshift(self.seed)
         # A constraint governs every byte of the text, so there no leading space is dropped.
-        self._decoder = StreamDecoder(tokenizer, at_start=not self._constrained)
-        if not (self._constrained or reply):
+        self._decoder = StreamDecoder(tokenizer, at_start=not self.constrained)
+        if not (self.constrained or reply):
             for token in self.prompt:
                 self._decoder.push(token)
         self._prepare_extras(tokenizer, config)
@@ -107,15 +111,15 @@ class Continuation:
 
     def _prepare_extras(self, tokenizer: Tokenizer, config: Config) -> None:
         """What only some settings need. The others pay nothing for it, not even an import."""
-        settings = self._settings
+        settings = self.settings
         self._constraint: Constraint | None = None
         self._chooser: Chooser | None = None
         self._stops: StopStrings | None = None
-        if self._constrained:
+        if self.constrained:
             from harness.generation import constraint
 
             self._constraint = constraint.Constraint(settings, tokenizer, config.vocab_size)
-        if self._constrained or any(name not in DRAWN for name, _, _ in sampler_steps(settings)):
+        if self.constrained or any(name not in DRAWN for name, _, _ in sampler_steps(settings)):
             from harness.generation import choosing
 
             self._chooser = choosing.Chooser(settings, self._constraint)
@@ -131,6 +135,23 @@ class Continuation:
         if self._limit is None:
             return self._context
         return min(self._context, len(self.prompt) + max(0, self._limit - 1))
+
+    @property
+    def remaining(self) -> float:
+        """The most tokens that it may still make."""
+        return math.inf if self._limit is None else self._limit - len(self.tokens)
+
+    def ends_at(self, token: int) -> bool:
+        return token in self._stop_ids
+
+    def preview(self) -> Preview:
+        """A throw-away copy of how the next tokens will be chosen."""
+        draw = self._temperature, self._top_p
+        chain, constraint = None, self._constraint and self._constraint.copy()
+        if self._chooser:
+            chain, draw = self._chooser.built_in_steps(constraint), self._chooser.draw
+        history = self.prompt + self.tokens if chain else []
+        return Preview(draw, copy.copy(self._random), chain, constraint, history)
 
     def recent(self) -> list[int]:
         """What to go on from when the context is full: any BOS, and the latest half."""
@@ -150,7 +171,7 @@ class Continuation:
             self.tokens.append(token)
             piece = self._decoder.push(token)
             if self.logprobs is not None:
-                self.logprobs.append(_logprob(logits, token, self._settings["logprobs"] or 0))
+                self.logprobs.append(_logprob(logits, token, self.settings["logprobs"] or 0))
             if self._constraint and self._constraint.complete:
                 self.finish_reason = "stop"
             elif len(self.tokens) == self._limit:

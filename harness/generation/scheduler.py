@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from typing import TYPE_CHECKING
 
 from harness.contracts import Engine, Feed
 from harness.generation.cached_tokens import CachedTokens, shared_length
@@ -10,6 +11,9 @@ from harness.generation.continuation import Continuation
 from harness.generation.feeding import chunk_size
 from harness.generation.prefixes import WORTH_SHARING, PrefixPool
 from harness.sampling.probabilities import Logits
+
+if TYPE_CHECKING:
+    from harness.generation.speculation import Speculation, Speculator
 
 
 class Request:
@@ -21,6 +25,7 @@ class Request:
         self.continuation = continuation  # None if only ``logits`` are wanted
         self.pending = pending  # tokens to feed before its next logits
         self.owns_cache = False
+        self.speculation: Speculation | None = None
         self.finished = False
         self.logits: Logits | None = None
         self.error: Exception | None = None
@@ -40,10 +45,17 @@ class Scheduler:
     """Shares each pass over the weights among its requests. One thread owns it.
 
     Finished requests leave up to ``max_cached_tokens`` behind, for later ones with their prefix.
+    A request that runs alone fills its passes with a ``speculator``'s guesses.
     """
 
-    def __init__(self, engine: Engine, max_running: int = 1, max_cached_tokens: int = 0) -> None:
-        self._engine, self._max_running = engine, max_running
+    def __init__(
+        self,
+        engine: Engine,
+        max_running: int = 1,
+        max_cached_tokens: int = 0,
+        speculator: Speculator | None = None,
+    ) -> None:
+        self._engine, self._max_running, self._speculator = engine, max_running, speculator
         self._chunk_size = chunk_size(engine.config)
         self._prefixes = PrefixPool(engine, max_cached_tokens)
         self._waiting: deque[Request] = deque()
@@ -82,11 +94,13 @@ class Scheduler:
             self._prefixes.keep(request.cached, self._max_running - len(self._running))
 
     def step(self) -> list[Event]:
-        """One pass. An exception ends only the requests that it concerns, as its ``error``."""
+        """At most one pass. An exception ends only the requests that it concerns, as ``error``."""
         events: list[Event] = []
         if self._waiting:
             self._admit(events)
-        if planned := self._plan():
+        if self._speculator and len(self._running) == 1 and _can_speculate(self._running[0]):
+            self._speculate(self._running[0], events)
+        elif planned := self._plan():
             self._run(planned, events)
         return events
 
@@ -113,13 +127,24 @@ class Scheduler:
 
     def _start(self, request: Request) -> None:
         if request.continuation is None:
-            request.cached.truncate(request.cached.cache.length)
+            request.cached.truncate(request.cached.length)
             return
         prompt, positions = request.pending, request.continuation.positions
         if request.owns_cache:
             in_use = [other.cached for other in self._running]
             request.cached = self._prefixes.cache_for(prompt, positions, in_use)
         request.pending = request.cached.seek(prompt)
+        if self._speculator and request.continuation.settings["speculate"]:
+            request.speculation = self._speculator.begin(request.continuation, request.cached)
+
+    def _speculate(self, request: Request, events: list[Event]) -> None:
+        assert request.speculation
+        try:
+            logits = request.speculation.logits_after(request.pending[0])
+        except Exception as error:
+            self._fail(request, error, events, engine_failed=True)
+        else:
+            self._advance(request, logits, events)
 
     def _plan(self) -> dict[Request, Feed]:
         """Every single token goes in, so that no text stalls. Prompts share the room left."""
@@ -127,6 +152,8 @@ class Scheduler:
         reading = []
         for request in self._running:
             cached, tokens = request.cached, request.pending
+            if request.speculation:
+                request.speculation.drop_guesses()
             if len(tokens) == 1 and len(cached.tokens) < cached.capacity:
                 cached.tokens += tokens
                 planned[request] = cached.cache, tokens, "last"
@@ -184,3 +211,10 @@ class Scheduler:
         request.error, request.engine_failed = error, engine_failed
         self.cancel(request)
         events.append((request, ""))
+
+
+def _can_speculate(request: Request) -> bool:
+    """Only after its first token, and while its cache has room for the latest."""
+    cached, continuation = request.cached, request.continuation
+    decoding = request.speculation and continuation and continuation.tokens
+    return bool(decoding) and len(request.pending) == 1 and len(cached.tokens) < cached.capacity

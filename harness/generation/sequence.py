@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from numbers import Integral
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +20,20 @@ from harness.sampling.probabilities import Logits
 from harness.system.closing import Closable
 from harness.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from harness.generation.speculation import Speculator
+
 
 class Sequence(Closable):
     """Tokens that the model has read. Made by ``Model.sequence``, for one thread at a time."""
 
-    def __init__(self, cached: CachedTokens, tokenizer: Callable[[], Tokenizer]) -> None:
-        self._cached = cached
+    def __init__(
+        self,
+        cached: CachedTokens,
+        tokenizer: Callable[[], Tokenizer],
+        speculator: Speculator | None,
+    ) -> None:
+        self._cached, self._speculator = cached, speculator
         self._tokenizer = tokenizer  # looked for only if text is asked for
         self._known: tuple[tuple[int, int], Logits] | None = None  # logits, and when they held
 
@@ -51,14 +59,14 @@ class Sequence(Closable):
 
     def rewind(self, n: int) -> None:
         """Forget the last ``n`` tokens."""
-        length = self._cached.cache.length
+        length = self._cached.length
         if not (isinstance(n, Integral) and 0 <= n <= length):
             raise UsageError(f"A sequence of {length:,} tokens cannot be rewound by {n!r}.")
         self._cached.truncate(length - n)
 
     def fork(self) -> Sequence:
         """An independent copy."""
-        return Sequence(self._cached.copy(), self._tokenizer)
+        return Sequence(self._cached.copy(), self._tokenizer, self._speculator)
 
     def generate(
         self, prompt: Prompt, *, reply: bool = False, **settings: Unpack[GenerationSettings]
@@ -72,7 +80,9 @@ class Sequence(Closable):
         continuation = Continuation(
             prompt, settings, self._tokenizer(), engine.config, reply=reply, capacity=capacity
         )
-        return TextStream(engine, continuation, self._cached)
+        return TextStream(
+            Scheduler(engine, speculator=self._speculator), continuation, self._cached
+        )
 
     def close(self) -> None:
         """Free the memory. This also happens when the sequence is collected."""
@@ -80,7 +90,7 @@ class Sequence(Closable):
         self._cached.cache.close()
 
     def _moment(self) -> tuple[int, int]:
-        return self._cached.edits, self._cached.cache.length
+        return self._cached.edits, self._cached.length
 
 
 def step(engine: Engine, feeds: Iterable[tuple[Sequence, Iterable[int]]]) -> NDArray[np.float32]:
@@ -93,7 +103,7 @@ def step(engine: Engine, feeds: Iterable[tuple[Sequence, Iterable[int]]]) -> NDA
             raise UsageError("A sequence can be fed only once in one step.")
         ids = given[sequence] = engine.config.token_ids(tokens)
         cache = sequence._cached.cache
-        cache.truncate(cache.length)  # raises if it is closed
+        cache.truncate(sequence._cached.length)  # raises if it is closed
         if not 0 < len(ids) <= cache.capacity - cache.length:
             raise UsageError(
                 f"Cannot feed {len(ids):,} tokens to a sequence that holds "

@@ -116,6 +116,9 @@ class GenerationSettings(TypedDict, total=False):
         str | None, Setting(None, _TEXT, "Write text that follows this GBNF grammar.")
     ]
     slide: Annotated[bool, Setting(False, _SWITCH)]
+    speculate: Annotated[
+        bool, Setting(True, _SWITCH, "Make one token in each pass. The text is the same.")
+    ]
 
 
 SETTINGS: dict[str, Setting] = {

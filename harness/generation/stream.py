@@ -6,7 +6,6 @@ import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
-from harness.contracts import Engine
 from harness.errors import UsageError
 from harness.generation.cached_tokens import CachedTokens
 from harness.generation.continuation import Continuation, FinishReason, Logprob
@@ -26,12 +25,12 @@ class TextStream(Iterator[str]):
     """New text, made as it is iterated over. The properties describe what has been made so far."""
 
     def __init__(
-        self, engine: Engine, continuation: Continuation, cached: CachedTokens | None = None
+        self, scheduler: Scheduler, continuation: Continuation, cached: CachedTokens | None = None
     ) -> None:
         self._continuation = continuation
         self._clock = _Clock()
         # The generator does not refer to self, so dropping a stream frees its cache at once.
-        self._pieces = _pieces(engine, continuation, cached, self._clock)
+        self._pieces = _pieces(scheduler, continuation, cached, self._clock)
 
     def __next__(self) -> str:
         return next(self._pieces)
@@ -77,9 +76,8 @@ class TextStream(Iterator[str]):
 
 
 def _pieces(
-    engine: Engine, continuation: Continuation, cached: CachedTokens | None, clock: _Clock
+    scheduler: Scheduler, continuation: Continuation, cached: CachedTokens | None, clock: _Clock
 ) -> Generator[str, None, None]:
-    scheduler = Scheduler(engine)
     request = scheduler.submit(continuation, cached)
     try:
         while not request.finished:

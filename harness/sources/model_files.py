@@ -22,6 +22,7 @@ class ModelFiles:
         self.source = locate_model(name)
         self.checkpoint = read_checkpoint(self.source.weights)
         self.config = self.checkpoint.config
+        self.given_tokenizer = tokenizer
         if tokenizer is not None:
             self.tokenizer_path = from_home(tokenizer)
             self.tokenizer = load_tokenizer(self.tokenizer_path, self.config.vocab_size)

@@ -14,7 +14,7 @@ from harness.conformance.training_cases import TRAINING_CASES
 from harness.errors import BackendError
 from harness_backends.c_ref import CRef
 from harness_backends.c_ref.trainer import NativeTrainer
-from harness_backends.native.engine import start_runtime
+from harness_backends.native.runtimes import start_runtime
 from support.commands import harness
 from support.oracle import pytorch_training
 

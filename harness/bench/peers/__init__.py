@@ -31,6 +31,7 @@ def parse_peer(spec: str) -> list[Peer]:
     from harness.bench.peers.command import Command
     from harness.bench.peers.llama2c import Llama2cProgram
     from harness.bench.peers.llama_bench import LlamaBench
+    from harness.bench.peers.llama_server import LlamaServer
 
     name, equals, text = spec.partition("=")
     name = name.strip()
@@ -45,9 +46,7 @@ def parse_peer(spec: str) -> list[Peer]:
     if not name or not name.isprintable():
         raise UsageError(f"The peer {spec!r} needs a printable name, as in llama2.c=./run.")
     command = Command.parse(text)
-    if command.mentions("llama-bench"):
-        return [
-            LlamaBench(name, "float32", command),
-            LlamaBench(name + INT8_SUFFIX, "int8", command),
-        ]
+    for file_name, kind in {"llama-bench": LlamaBench, "llama-server": LlamaServer}.items():
+        if command.mentions(file_name):
+            return [kind(name, "float32", command), kind(name + INT8_SUFFIX, "int8", command)]
     return [Llama2cProgram(name, command)]

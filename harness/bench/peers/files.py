@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness.bench.contracts import Subject, Unsupported
 from harness.contracts import Precision
+from harness.conversion import Conversion
 from harness.errors import CheckpointError
 from harness.formats.llama2c_writer import write_checkpoint
 from harness.ports.labels import FIRST_PIECE, labelled_vocabulary, spell
@@ -23,6 +24,14 @@ def gguf_file(subject: Subject, precision: Precision) -> Path:
         )
 
     return subject.file(f"{precision}.gguf", write)
+
+
+def gguf_with_tokenizer(subject: Subject, precision: Precision) -> Path:
+    def write(path: Path) -> None:
+        kind = "gguf-q8_0" if precision == "int8" else "gguf"
+        Conversion(subject.checkpoint, subject.tokenizer(), path, kind).write(lambda *_: None)
+
+    return subject.file(f"{precision}-text.gguf", write)
 
 
 def llama2c_file(subject: Subject, precision: Precision) -> Path:

@@ -1,0 +1,117 @@
+"""The llama-server program of llama.cpp or ik_llama.cpp, as a peer that writes whole replies."""
+
+from __future__ import annotations
+
+import functools
+import http.client
+import json
+import socket
+import subprocess
+import tempfile
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from typing import Any
+
+from harness.bench.contracts import Guesses, Peer, Session, Subject, Timing, Workload
+from harness.bench.peers.command import Command, failure, require_success
+from harness.bench.peers.files import gguf_with_tokenizer
+from harness.bench.replies import TOP_P, prompt_for
+from harness.contracts import Precision
+
+# Flags for each way to speculate: llama.cpp's, then ik_llama.cpp's.
+SPECULATION = {
+    "n-grams": (
+        "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 12",
+        "--spec-type ngram-simple:ngram_size_n=4,ngram_size_m=12,n_max=12",
+    ),
+    "a Q8_0 draft": (
+        "--spec-type draft-simple --spec-draft-n-max 6",
+        "--spec-type draft:n_max=6,p_min=0",
+    ),
+}
+PLAIN = {"flash attention": "-fa on", "plain attention": "-fa off"}
+
+
+class LlamaServer(Peer):
+    kinds = ("generate",)
+    rounds_inputs = True
+
+    def __init__(self, name: str, precision: Precision, command: Command) -> None:
+        self.name, self.precision, self.command = name, precision, command
+
+    @functools.cached_property
+    def _usage(self) -> str:
+        usage = self.command.run("--help")
+        return usage.stdout + usage.stderr
+
+    def settings(self) -> Sequence[str]:
+        ways = list(SPECULATION) if "--spec-type" in self._usage else []
+        return [*PLAIN, *(ways if self.precision == "float32" else ways[:1])]
+
+    def prepare(self, subject: Subject) -> None:
+        for precision in (self.precision, "int8"):
+            gguf_with_tokenizer(subject, precision)
+
+    def start(
+        self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
+    ) -> Session:
+        is_ik = "--run-time-repack" in self._usage
+        context = min(subject.checkpoint.config.seq_len, 1024 + max(it.length for it in workloads))
+        flags = ["-m", str(gguf_with_tokenizer(subject, self.precision))]
+        flags += f"-t {threads} -c {context} -np 1 -ngl 0{' -rtr' * is_ik}".split()
+        flags += (PLAIN.get(setting) or SPECULATION[setting][is_ik]).split()
+        if "draft" in setting:
+            flags += ["-md", str(gguf_with_tokenizer(subject, "int8")), "-td", str(threads)]
+        return _Server([*self.command.words, *flags], subject)
+
+
+class _Server(Session):
+    def __init__(self, words: list[str], subject: Subject) -> None:
+        self._subject, self._guesses = subject, Guesses(0, 0)
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            self._port = unused.getsockname()[1]
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            process = subprocess.Popen(
+                [*words, "--host", "127.0.0.1", "--port", str(self._port)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+            weakref.finalize(self, process.kill)
+            while process.poll() is None:  # the benchmark's timeout bounds this
+                with suppress(OSError):
+                    if self._request("GET", "/health")[0] == 200:
+                        return
+                time.sleep(0.05)
+            log.seek(0)
+            require_success(process.returncode or 1, log.read())
+
+    def greedy(self, count: int) -> list[int]:
+        result = self._complete([1], count, temperature=0, n_probs=1)
+        return [each["id"] for each in result.get("completion_probabilities", ())][:count]
+
+    def run(self, workload: Workload) -> Timing:
+        subject = self._subject
+        prompt = prompt_for(workload, subject.tokenizer(), subject.checkpoint.config)
+        sampling = {"temperature": workload.temperature, "seed": workload.seed, "top_p": TOP_P}
+        timings = self._complete(prompt, workload.length, **sampling)["timings"]
+        self._guesses = Guesses(timings.get("draft_n", 0), timings.get("draft_n_accepted", 0))
+        return Timing(timings["predicted_n"] - 1, timings["predicted_ms"] / 1e3)
+
+    def guesses(self) -> Guesses:
+        return self._guesses
+
+    def _complete(self, prompt: list[int], length: int, **settings: float) -> Any:
+        body = {"prompt": prompt, "n_predict": length, "cache_prompt": False, **settings}
+        status, text = self._request("POST", "/completion", json.dumps(body))
+        if status != 200:
+            raise failure(f"answered with status {status}", text)
+        return json.loads(text)
+
+    def _request(self, method: str, path: str, body: str | None = None) -> tuple[int, str]:
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request(method, path, body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            return response.status, response.read().decode(errors="replace")

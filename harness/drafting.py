@@ -1,0 +1,59 @@
+"""Giving a loaded model the drafts that it can speculate with."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from harness import plugins
+from harness.contracts import Backend, Engine, Options
+from harness.errors import UsageError
+from harness.generation.speculation import Speculator
+from harness.generation.speculation.drafts import Draft, RoughCopy, SmallerModel
+from harness.sources.model_files import ModelFiles
+from harness.system.control_groups import available_bytes
+
+FEWEST_PARAMETERS = 4_000_000  # below this, deciding what to guess costs more than it saves
+
+
+def speculator_for(
+    backend: Backend, engine: Engine, smaller: Draft | None = None
+) -> Speculator | None:
+    if backend.chunk_invariant is not True:
+        return None
+    if engine.config.n_parameters < FEWEST_PARAMETERS and not smaller:
+        return None
+    copy = RoughCopy(partial(plugins.installed().draft_of, engine))
+    return Speculator([smaller, copy] if smaller else [copy])
+
+
+def require_fit_draft(draft: ModelFiles, model: ModelFiles) -> None:
+    size = model.config.vocab_size
+    remedy = "A draft must be a smaller model with the same vocabulary."
+    if draft.config.vocab_size != size:
+        raise UsageError(
+            f"The draft has {draft.config.vocab_size:,} tokens, and the model {size:,}. {remedy}"
+        )
+    for token in range(size):
+        its, ours = draft.tokenizer.token_bytes(token), model.tokenizer.token_bytes(token)
+        if its != ours:
+            raise UsageError(
+                f"Token {token} is {its!r} in the draft, and {ours!r} in the model. {remedy}"
+            )
+    if draft.config.n_parameters > model.config.n_parameters:
+        raise UsageError(
+            f"The draft has {draft.config.n_parameters:,} parameters, and the model only "
+            f"{model.config.n_parameters:,}. {remedy}"
+        )
+
+
+def load_draft(draft: ModelFiles, model: ModelFiles, threads: int) -> Draft:
+    """On an int8 backend if there is one, since its errors cannot reach the text."""
+    backend = plugins.installed().quickest_backend(draft.config.features)
+    size = draft.config.n_parameters * (1.125 if backend.precision == "int8" else 4)
+    if size > (free := available_bytes()):
+        raise UsageError(
+            f"The draft needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB is free. "
+            "Leave it out, or free some memory."
+        )
+    engine = plugins.open_engine(backend, draft.checkpoint, Options(threads=threads))
+    return SmallerModel(engine, size / (2 * model.config.n_parameters))

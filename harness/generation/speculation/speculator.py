@@ -1,0 +1,180 @@
+"""Deciding what to guess, and keeping the logits that the guesses bought."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from harness.errors import HarnessError
+from harness.generation.cached_tokens import CachedTokens
+from harness.generation.continuation import Continuation
+from harness.generation.preview import Preview
+from harness.generation.speculation.drafts import Draft
+from harness.generation.speculation.estimates import (
+    MATCH_LENGTHS,
+    MATCH_PRIORS,
+    MOST_GUESSES,
+    Chance,
+    Chances,
+    Guess,
+    PassCost,
+    expected_kept,
+    seconds_per_token,
+    worth_checking,
+)
+from harness.generation.speculation.ngrams import WINDOW, as_characters, copied
+from harness.sampling.probabilities import Logits
+
+RETRY_AFTER = 32  # passes, when no draft pays; the wait doubles while that lasts
+
+
+class Speculator:
+    """One model's drafts, and what its passes cost. Threads may share it."""
+
+    def __init__(self, drafts: Sequence[Draft]) -> None:
+        self.drafts, self.cost = drafts, PassCost()
+
+    def begin(self, continuation: Continuation, cached: CachedTokens) -> Speculation:
+        return Speculation(continuation, cached, self.drafts, self.cost)
+
+    def close(self) -> None:
+        for draft in self.drafts:
+            draft.close()
+
+
+class Speculation:
+    """One text's guesses. They lie in its cache, past the tokens that the cache lists."""
+
+    def __init__(
+        self,
+        continuation: Continuation,
+        cached: CachedTokens,
+        drafts: Sequence[Draft],
+        cost: PassCost,
+    ) -> None:
+        self._continuation, self._cached = continuation, cached
+        self._drafts, self._cost = drafts, cost
+        self._temperature = round(continuation.settings["temperature"], 1)
+        self._matches, self._forced = Chances(MATCH_LENGTHS, MATCH_PRIORS), Chance(0.99)
+        self._text = ""  # the prompt and the tokens so far, for n-grams
+        self._seen = 0  # of the continuation's tokens
+        self._unjudged: deque[Guess] = deque()  # checked by a pass or not, they teach their odds
+        self._computed: deque[tuple[int, Logits]] = deque()  # guesses, and the logits after each
+        self._idle, self._retry_after = 0, RETRY_AFTER
+
+    def logits_after(self, token: int) -> Logits:
+        """Append the text's latest token to its cache. That costs nothing if it was guessed."""
+        cached, cache = self._cached, self._cached.cache
+        if self._unjudged:
+            guess = self._unjudged.popleft()
+            guess.record(guess.token == token)
+            if guess.token != token:
+                self._unjudged.clear()
+        if self._computed and self._computed[0][0] == token and cache.length > len(cached.tokens):
+            cache.truncate(cache.length)  # raises if it was closed meanwhile
+            cached.tokens.append(token)
+            self._continuation.guesses_kept += 1
+            return self._computed.popleft()[1]
+
+        self.drop_guesses()
+        guesses = [guess.token for guess in self._guess(token)]
+        cached.tokens.append(token)
+        began = time.perf_counter()
+        logits = cached.engine.forward([(cache, [token, *guesses], "all")])
+        self._cost.record(len(logits), time.perf_counter() - began)
+        if guesses:
+            self._computed.extend(zip(guesses, logits[1:], strict=True))
+            self._continuation.guesses += len(guesses)
+        row: Logits = logits[0]
+        return row
+
+    def drop_guesses(self) -> None:
+        self._unjudged.clear()
+        if self._computed:
+            self._computed.clear()
+            self._cached.cache.truncate(self._cached.length)
+
+    def _guess(self, token: int) -> list[Guess]:
+        continuation, cached, cost = self._continuation, self._cached, self._cost
+        room = cached.capacity - len(cached.tokens)
+        most = int(min(MOST_GUESSES, room - 1, continuation.remaining - 1))
+        if most < 1 or not cost.first:
+            return []
+        self._text = self._text[-WINDOW:] or as_characters(continuation.prompt[-WINDOW:])
+        self._text += as_characters(continuation.tokens[self._seen :])
+        self._seen = len(continuation.tokens)
+
+        preview = continuation.preview() if continuation.constrained else None
+        draft, token_seconds = self._best_draft()
+        guesses = self._free_guesses(self._text, preview, most)
+        checked = worth_checking(guesses, cost.further, token_seconds)
+        seconds = cost.first + cost.further * len(checked)
+        if draft and seconds >= token_seconds * (1 + expected_kept(checked)):
+            try:
+                guesses = self._drafted(draft, token, most, token_seconds)
+            except HarnessError:  # the model may have no such trouble, and says so if it has
+                self._drafts = [other for other in self._drafts if other is not draft]
+            checked = worth_checking(guesses, cost.further, token_seconds)
+        self._unjudged.extend(guesses[: len(checked) + 1])
+        return checked[:-1] if checked and continuation.ends_at(checked[-1].token) else checked
+
+    def _free_guesses(self, text: str, preview: Preview | None, most: int) -> list[Guess]:
+        forced = preview.forced()[:most] if preview else []
+        copies = copied(text + as_characters(forced), most - len(forced), self._matches)
+        return [Guess(token, self._forced) for token in forced] + copies
+
+    def _best_draft(self) -> tuple[Draft | None, float]:
+        """The draft to use, if any, and the seconds that a token then takes."""
+        made, cost = len(self._continuation.tokens), self._cost
+        able = [draft for draft in self._drafts if draft.can_follow(self._cached, made)]
+        if not able:
+            return None, cost.first
+        paces = [
+            seconds_per_token(
+                cost,
+                draft.cost.first or draft.size * cost.first,
+                draft.records[self._temperature].overall.value,
+            )
+            for draft in able
+        ]
+        if (best := min(paces)) < cost.first:
+            self._idle = 0
+            return able[paces.index(best)], best
+        self._idle += 1
+        if self._idle < self._retry_after:
+            return None, cost.first
+        self._idle, self._retry_after = 0, min(2 * self._retry_after, 8 * RETRY_AFTER)
+        return able[made % len(able)], cost.first
+
+    def _drafted(self, draft: Draft, token: int, most: int, token_seconds: float) -> list[Guess]:
+        """Let the draft write on while that pays. Free guesses speed its passes up in turn."""
+        record, preview = draft.records[self._temperature], self._continuation.preview()
+        guesses: list[Guess] = []
+        text, all_kept = self._text, 1.0  # the chance of that
+        with draft.following(self._cached) as cache:
+            if cache is None or draft.engine is None:
+                return []
+            start, most = cache.length, min(most, cache.capacity - cache.length)
+            while len(guesses) < most:
+                free = self._free_guesses(text, preview, most - len(guesses) - 1)
+                hints = worth_checking(free, draft.cost.further, draft.cost.first)
+                gain = all_kept * record.overall.value * token_seconds - self._cost.further
+                seconds = draft.cost.first + draft.cost.further * len(hints)
+                if guesses and gain * (1 + expected_kept(hints)) <= seconds:
+                    break
+                began, tokens = time.perf_counter(), [token, *(hint.token for hint in hints)]
+                for index, logits in enumerate(draft.engine.forward([(cache, tokens, "all")])):
+                    token, margin = preview.choose(logits)
+                    guesses.append(Guess(token, record.by_margin.at(margin), record.overall))
+                    if preview.complete or self._continuation.ends_at(token):
+                        return guesses
+                    text += as_characters([token])
+                    all_kept *= guesses[-1].chance.value
+                    if index < len(free):
+                        free[index].record(free[index].token == token)
+                        if free[index].token != token:
+                            break
+                cache.truncate(start + len(guesses))
+                draft.cost.record(len(tokens), time.perf_counter() - began)
+        return guesses
