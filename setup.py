@@ -37,7 +37,7 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS = {
     "avx2": ("x86_64", AVX2),
     "avx512": ("x86_64", [*AVX2, "-mavx512f"]),
-    "vnni": ("x86_64", [*AVX2, "-mavx512f", "-mavx512vnni"]),
+    "vnni": ("x86_64", [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vnni"]),
     "bf16": ("x86_64", [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512bf16"]),
     "neon": ("aarch64", []),
     "dotprod": ("aarch64", ["-march=armv8.2-a+dotprod"]),

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from harness import rope
 from harness.errors import CheckpointError, UsageError
 
-__all__ = ["Checkpoint", "Config", "DType", "LayerSpec", "Role", "Tensor", "TensorSpec"]
+__all__ = ["Checkpoint", "Config", "DType", "LayerSpec", "Packed", "Role", "Tensor", "TensorSpec"]
 
 Role = Literal["embedding", "classifier", "matrix", "gain", "bias"]
 DType = Literal["float32", "float16", "bfloat16", "int8"]
@@ -207,6 +207,13 @@ class Config:
         return specs
 
 
+class Packed(NamedTuple):
+    """A tensor's bytes as GGUF stores them, for a backend that computes on those."""
+
+    type: str  # ggml's name, such as Q4_K
+    read_rows: RowReader  # -> (rows, bytes), with every scale finite
+
+
 @dataclass(frozen=True)
 class Tensor:
     """Weights that stay in their file until asked for, and are not kept afterwards.
@@ -222,6 +229,7 @@ class Tensor:
     # For int8 alone. Groups never straddle rows: group_size divides the row length.
     group_size: int = 0
     read_scales: RowReader | None = None  # -> (rows, columns / group_size), float32 or float16
+    packed: Packed | None = None  # of a GGUF block type, whose dtype is float32
 
     @classmethod
     def from_array(cls, name: str, values: NDArray[np.float32]) -> Tensor:
@@ -261,11 +269,15 @@ class Tensor:
 
     def _finite(self, values: NDArray[Any]) -> NDArray[Any]:
         if not _all_finite(values):
-            raise CheckpointError(
-                f"The tensor {self.name} holds NaN or infinity. The file is damaged or its "
-                "training diverged; download it again or use an earlier checkpoint."
-            )
+            raise not_finite(self.name)
         return values
+
+
+def not_finite(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"The tensor {name} holds NaN or infinity. The file is damaged or its "
+        "training diverged; download it again or use an earlier checkpoint."
+    )
 
 
 def _all_finite(values: NDArray[Any]) -> bool:

@@ -68,6 +68,8 @@ class Backend(ABC):
     # The names in Config.features that it computes. It is never given a model that needs another.
     features: frozenset[str] = frozenset()
     training_features: frozenset[str] = frozenset()
+    # The types of Tensor.packed that it computes as stored. It is the default for such a file.
+    packed_types: frozenset[str] = frozenset()
     # Its logits keep every bit however tokens are split into calls. Speculation needs that.
     chunk_invariant: bool = False
 

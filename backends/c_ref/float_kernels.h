@@ -7,7 +7,7 @@
 #include "training/kernels.h"
 
 #define FLOAT_FORMAT(its_product)                                                                  \
-    {.product = its_product, .pack_panel = pack_panel, .unpack_row = unpack_row}
+    {.product = its_product, .pack_panel = pack_panel, .widen_panel = widen_panel}
 
 #define FLOAT_KERNELS                                                                              \
     {                                                                                              \

@@ -17,9 +17,9 @@ static void pack_panel(const Matrix *matrix, char *panel, SourceRows rows, int f
     if (size == 2) transpose(panel, from, count, matrix->columns, 2);
 }
 
-static void unpack_row(float *out, const Matrix *matrix, int row) {
+static void widen_panel(float *out, const Matrix *matrix, int panel) {
     NumberType type = format_layouts[matrix->format].number;
-    const char *column = panel_at(matrix, row / PANEL);
-    for (int i = 0; i < matrix->columns; i++, column += PANEL * number_bytes(type))
-        out[i] = number_at(column, row % PANEL, type);
+    const char *from = panel_at(matrix, panel);
+    for (int v = 0; v < matrix->columns * PANEL_VECS; v++)
+        vec_store(out + v * LANES, vec_widen(from, v, type));
 }

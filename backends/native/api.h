@@ -19,17 +19,28 @@ typedef enum {
     W_INT8_F32, /* int8 as a file stores it, with float32 scales */
     W_INT8_F16, /* or with float16 scales */
     W_INT8_OWN, /* quantised while loading: groups of OWN_GROUP, with bfloat16 scales */
+    W_Q4_0,     /* from here on, GGUF's block types */
+    W_Q4_1,
+    W_Q5_0,
+    W_Q5_1,
+    W_Q4_K,
+    W_Q5_K,
+    W_Q6_K,
+    W_IQ4_NL,
+    W_IQ4_XS,
     N_WEIGHT_FORMATS
 } WeightFormat;
 
 #define OWN_GROUP 32
 
 /* Rows and columns past the end are zero. */
-typedef struct {
+typedef struct Matrix {
     char *panels;
     int n_panels, columns;
     WeightFormat format;
-    int group; /* the columns that share a scale: 1 for floats, and else a multiple of 4 */
+    int group;   /* the columns that share a header: 1 for floats, and else a multiple of 4 */
+    bool paired; /* each two panels give one of output, as in gate_up */
+    const struct Matrix *next; /* in the order of use, for prefetching; may be NULL */
 } Matrix;
 
 typedef struct {
@@ -75,16 +86,17 @@ void runtime_destroy(Runtime *runtime);
 
 /* Row-major weights, as a format's packer reads them. */
 typedef struct {
-    const void *values; /* (n_rows, columns) */
-    const void *scales; /* (n_rows, columns / group), if the values are already quantised */
+    const void *values; /* (n_rows, columns), or rows of GGUF blocks */
+    const void *scales; /* (n_rows, columns / group), if the values are int8 */
     int n_rows;
+    size_t row_bytes; /* of GGUF blocks */
 } SourceRows;
 
-/* Pack them into panels `panel`, `panel + step` and so on. */
-void pack_matrix(const Runtime *runtime, const Matrix *matrix, int panel, int step,
-                 SourceRows rows);
+/* Pack them into panels `panel`, `panel + step` and so on.
+ * This and the next return false if memory or threads ran out. */
+bool pack_matrix(Runtime *runtime, const Matrix *matrix, int panel, int step, SourceRows rows);
 
-/* Fill a draft's matrix from a float one of the same shape. False if threads ran out. */
+/* Fill a draft's matrix from another of the same shape. */
 bool quantize_matrix(Runtime *runtime, const Matrix *matrix, const Matrix *source);
 
 size_t matrix_bytes(const Matrix *matrix);

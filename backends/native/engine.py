@@ -23,11 +23,11 @@ class NativeEngine(Engine):
         super().__init__(config)
         self._runtimes, self._weights = runtimes, weights
 
-    def quantized(self, weight_format: WeightFormat, room: int) -> NativeEngine | None:
-        """A copy for guessing, unless this is quantised already or the copy exceeds ``room``."""
+    def quantized(self, formats: Sequence[WeightFormat], room: int) -> NativeEngine | None:
+        """A copy for guessing, in the first format that is much smaller and fits ``room``."""
         with self._lock:
             self._require_open()
-            weights = self._weights.quantized(self._runtimes, weight_format, room)
+            weights = self._weights.quantized(self._runtimes, formats, room)
             return NativeEngine(self.config, self._runtimes, weights) if weights else None
 
     def allocate(self, capacity: int) -> Pointer:

@@ -8,7 +8,11 @@
 typedef struct {
     NumberType number; /* of the floats, or of the scales */
     int header_bytes, weight_bits;
+    int sub_scales; /* this and the next two are explained in ../quant_int8/codes.h */
+    bool offsets, table;
 } FormatLayout;
+
+enum { CODE_GROUP = 32 };
 
 static const FormatLayout format_layouts[N_WEIGHT_FORMATS] = {
     [W_F32] = {.number = FLOAT32, .weight_bits = 32},
@@ -17,6 +21,15 @@ static const FormatLayout format_layouts[N_WEIGHT_FORMATS] = {
     [W_INT8_F32] = {.number = FLOAT32, .header_bytes = 4, .weight_bits = 8},
     [W_INT8_F16] = {.number = FLOAT16, .header_bytes = 2, .weight_bits = 8},
     [W_INT8_OWN] = {.number = BFLOAT16, .header_bytes = 2, .weight_bits = 8},
+    [W_Q4_0] = {.header_bytes = 2, .weight_bits = 4},
+    [W_Q4_1] = {.header_bytes = 4, .weight_bits = 4, .offsets = true},
+    [W_Q5_0] = {.header_bytes = 2, .weight_bits = 5},
+    [W_Q5_1] = {.header_bytes = 4, .weight_bits = 5, .offsets = true},
+    [W_Q4_K] = {.header_bytes = 20, .weight_bits = 4, .sub_scales = 8, .offsets = true},
+    [W_Q5_K] = {.header_bytes = 20, .weight_bits = 5, .sub_scales = 8, .offsets = true},
+    [W_Q6_K] = {.header_bytes = 18, .weight_bits = 6, .sub_scales = 16},
+    [W_IQ4_NL] = {.header_bytes = 2, .weight_bits = 4, .table = true},
+    [W_IQ4_XS] = {.header_bytes = 10, .weight_bits = 4, .sub_scales = 8, .table = true},
 };
 
 /* Products advance by one group at a time. */

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from harness.checkpoint import DType, Tensor
+from harness.checkpoint import Tensor
 
 
 class WeightFormat(NamedTuple):
     name: str  # its WeightFormat in api.h
-    source: DType  # what its packer reads
+    source: str  # what its packer reads: a DType, or the type of a Packed
     scales: str | None = None  # the type of a quantised source's scales
-    group: int | None = 1  # the columns that share a scale; None for as many as in the source
+    group: int | None = 1  # the columns that share a header; None for as many as in the source
 
     def keeps(self, tensor: Tensor) -> bool:
         """Whether it takes the tensor's values as they are stored."""
+        if tensor.packed:
+            return tensor.packed.type == self.source
         if tensor.dtype != self.source or self.scales is None:
             return tensor.dtype == self.source
         # Dot-product instructions take four weights at a time.
@@ -28,6 +30,10 @@ BF16 = WeightFormat("W_BF16", "bfloat16")
 INT8_F32 = WeightFormat("W_INT8_F32", "int8", "float32", group=None)
 INT8_F16 = WeightFormat("W_INT8_F16", "int8", "float16", group=None)
 INT8_OWN = WeightFormat("W_INT8_OWN", "float32", group=32)  # OWN_GROUP in api.h
+GGUF_BLOCKS = {
+    name: WeightFormat(f"W_{name}", name, group=256 if name.endswith(("K", "XS")) else 32)
+    for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
+}
 
 
 class Formats(NamedTuple):
@@ -40,8 +46,6 @@ class Formats(NamedTuple):
         """A format for each, with its group filled in. Unless ``separable``, they all agree."""
         chosen = []
         for tensor in tensors:
-            kept = next((each for each in self.kept if each.keeps(tensor)), None)
-            if kept is None:
-                return [self.converted] * len(tensors)
+            kept = next((each for each in self.kept if each.keeps(tensor)), self.converted)
             chosen.append(kept._replace(group=kept.group or tensor.group_size))
         return chosen if separable or len(set(chosen)) == 1 else [self.converted] * len(tensors)

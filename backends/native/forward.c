@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "packing.h"
 
 typedef struct {
     Row *rows;
@@ -51,17 +52,24 @@ static bool reserve(Runtime *runtime, const Model *model, const Row *rows, size_
     };
     if (!scratch_divide(&runtime->shared, parts, sizeof parts / sizeof *parts)) return false;
     return thread_scratch_reserve(runtime, linear_thread_bytes(shape)) &&
+           thread_scratch_reserve(runtime, float_panel_bytes(shape->dim)) &&
            thread_scratch_reserve(runtime, attention_thread_bytes(shape));
 }
 
-static void embed(const Runtime *runtime, const Model *model, const Activations *a, int n) {
-    size_t width = padded(model->shape.dim), gathered_width = q_width(&model->shape);
-    for (int i = 0; i < n; i++) {
-        /* No later step writes the padding of these two. */
-        memset(a->x + (i + 1) * width - PANEL, 0, PANEL * sizeof(float));
-        memset(a->gathered + (i + 1) * gathered_width - PANEL, 0, PANEL * sizeof(float));
-        matrix_row(runtime, &model->embedding, a->rows[i].token, a->x + i * width);
-    }
+typedef struct {
+    const Runtime *runtime;
+    const Model *model;
+    const Activations *a;
+} Embedding;
+
+static void embed(const void *argument, int i, int thread) {
+    const Embedding *job = argument;
+    const Activations *a = job->a;
+    size_t width = padded(job->model->shape.dim), gathered_width = q_width(&job->model->shape);
+    /* No later step writes the padding of these two. */
+    memset(a->x + (i + 1) * width - PANEL, 0, PANEL * sizeof(float));
+    memset(a->gathered + (i + 1) * gathered_width - PANEL, 0, PANEL * sizeof(float));
+    matrix_row(job->runtime, &job->model->embedding, a->rows[i].token, a->x + i * width, thread);
 }
 
 /* Move the rows whose logits are wanted to the front, and count them. */
@@ -94,8 +102,6 @@ static void project_qkv(const Runtime *runtime, const Shape *shape, const Layer 
                             .out = out,
                             .out_width = qkv_width(shape),
                             .prepared = a->prepared,
-                            .already_prepared =
-                                matrix > layer->qkv && same_input(runtime, matrix - 1, matrix),
                         });
         out += matrix->n_panels * PANEL;
     }
@@ -153,7 +159,8 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n, float
     Activations a;
     if (!pool_revive(runtime->pool) || !reserve(runtime, model, rows, n, &a)) return false;
     memcpy(a.rows, rows, n * sizeof(Row));
-    embed(runtime, model, &a, n);
+    Embedding embedding = {.runtime = runtime, .model = model, .a = &a};
+    parallel(runtime, embed, &embedding, n, (double)n * shape->dim * PANEL);
 
     for (int index = 0; index < shape->n_layers; index++) {
         const Layer *layer = &model->layers[index];

@@ -18,7 +18,7 @@ typedef struct {
     ptrdiff_t ahead;                  /* prefetch the panels that lie this many bytes further on */
 } Product;
 
-/* How inputs are quantised for a product. Matrices with the same kernels and group share them. */
+/* How inputs are quantised for a product. */
 typedef struct {
     /* Turn an input of the matrix into group_words(group) words for each group. */
     void (*quantize)(uint32_t *out, const Matrix *matrix, const float *x);
@@ -30,12 +30,13 @@ typedef struct {
 typedef struct {
     const InputKernels *input; /* NULL if the product takes floats */
     void (*product)(const Product *product);
-    /* Pack rows `first` to `first + count`, at most PANEL of them. */
-    void (*pack_panel)(const Matrix *matrix, char *panel, SourceRows rows, int first, int count);
-    void (*unpack_row)(float *out, const Matrix *matrix, int row);
-    /* Fill a panel from the same one of a float matrix. NULL unless the format serves for drafts.
+    /* Pack rows `first` to `first + count`, at most PANEL of them. NULL if no file has the format.
      */
-    void (*quantize_panel)(const Matrix *matrix, const Matrix *source, int panel);
+    void (*pack_panel)(const Matrix *matrix, char *panel, SourceRows rows, int first, int count);
+    /* To float32, (columns, PANEL), and from it where the format is one that we quantise to. Both
+     * go on to the end of the last group. */
+    void (*widen_panel)(float *out, const Matrix *matrix, int panel);
+    void (*narrow_panel)(char *panel, const float *columns, int n);
 } FormatKernels;
 
 /* Softmax weights before their division: weights[i] = exp(score[i] - max), which add to sum. */

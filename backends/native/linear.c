@@ -8,15 +8,26 @@
 enum { ITEM_PANELS = 4, ITEM_WIDTH = ITEM_PANELS * PANEL, BLOCK_TOKENS = 264 };
 enum { BLOCK_BYTES = 48 * 1024 }; /* of one panel */
 
-/* With one token each weight is used once, so it is fetched just before it is needed. Memory is
- * read fastest as a few long streams, so a stream runs on through neighbouring panels. */
-enum { STREAM_AHEAD = 512, STREAM_BYTES = 32 * 1024, MOST_STREAM_PANELS = 8 };
+/* With few tokens the time goes on memory, so each weight is fetched shortly before it is needed,
+ * in long streams. An item takes about STREAM_BYTES from each. */
+enum { FEW_TOKENS = 6 };
+enum { STREAM_AHEAD = 5 * 1024, STREAM_BYTES = 32 * 1024, MOST_STREAMS = 4, STREAM_PANELS = 16 };
+enum { SMALL_MATRIX = 40 * 1024 }; /* weights */
+
+typedef struct {
+    float latest[FEW_TOKENS][MOST_STREAMS][PANEL];
+    float all[FEW_TOKENS][MOST_STREAMS][STREAM_PANELS + 1]
+             [PANEL]; /* an odd stride, for the cache */
+} StreamSums;
+
+/* How much of the next matrix a thread fetches while it waits for the others. */
+enum { UPCOMING_BYTES = 96 * 1024 };
 
 /* What the items share is worked out once: on a small model an item takes under a microsecond. */
 typedef struct {
     const Runtime *runtime;
     Linear linear;
-    int items, units;
+    int threads, items, length; /* the panels in a stream */
     void (*product)(const Product *product);
     Product whole;           /* all tokens by all panels */
     int block, column_words; /* the columns in a block, and the words of input for each */
@@ -24,10 +35,6 @@ typedef struct {
 
 static const InputKernels *input_kernels(const Runtime *runtime, const Matrix *matrix) {
     return runtime->formats[matrix->format].input;
-}
-
-bool same_input(const Runtime *runtime, const Matrix *a, const Matrix *b) {
-    return input_kernels(runtime, a) == input_kernels(runtime, b) && a->group == b->group;
 }
 
 static int group_words(const Runtime *runtime, const Matrix *matrix) {
@@ -44,10 +51,42 @@ size_t linear_input_bytes(const Runtime *runtime, const Matrix *matrix) {
 }
 
 size_t linear_thread_bytes(const Shape *shape) {
-    return larger(BLOCK_TOKENS * ITEM_WIDTH, padded(shape->dim)) * sizeof(float);
+    int floats = larger(BLOCK_TOKENS * ITEM_WIDTH, padded(shape->dim));
+    return larger(floats * sizeof(float), sizeof(StreamSums));
 }
 
-static int panels_per_output(const Linear *linear) { return linear->finish == SWIGLU ? 2 : 1; }
+static int panels_per_output(const Matrix *matrix) { return matrix->paired ? 2 : 1; }
+
+/* One stream is read fastest. But a panel's sums wait on one another, so the formats with little
+ * else to do take two, and four if the matrix is small enough to stay in a cache. */
+static int stream_count(const Matrix *matrix, int tokens) {
+    if (tokens > FEW_TOKENS || format_layouts[matrix->format].weight_bits < 8) return 1;
+    return (int64_t)matrix->n_panels * PANEL * matrix->columns < SMALL_MATRIX ? MOST_STREAMS : 2;
+}
+
+static int stream_length(const Matrix *matrix, int tokens) {
+    int unit = panels_per_output(matrix);
+    return divide_up(matrix->n_panels / unit, stream_count(matrix, tokens)) * unit;
+}
+
+/* Where one of so many nearly equal parts of a stream starts. */
+static int part_start(const Matrix *matrix, int length, int part, int parts) {
+    int unit = panels_per_output(matrix);
+    return (int)((int64_t)(length / unit) * part / parts) * unit;
+}
+
+static void expect_next(const Job *job, int thread) {
+    const Matrix *next = job->linear.matrix->next;
+    if (!next || job->threads == 1) return;
+    int streams = stream_count(next, job->linear.tokens);
+    int length = stream_length(next, job->linear.tokens);
+    int first = part_start(next, length, thread, job->threads);
+    pool_expect(job->runtime->pool, thread,
+                (Upcoming){.start = (uintptr_t)panel_at(next, first),
+                           .stride = length * panel_bytes(next),
+                           .streams = streams,
+                           .bytes = UPCOMING_BYTES / streams});
+}
 
 static void prepare_token(const void *argument, int token, int thread) {
     const Job *job = argument;
@@ -82,25 +121,10 @@ static void multiply(const Job *job, float *sums, int token, int tokens, int pan
     }
 }
 
-/* The same for a single token, and more panels: they are cut into ITEM_PANELS streams. */
-static void multiply_streams(const Job *job, float *sums, int panel, int panels) {
-    int length = divide_up(panels, ITEM_PANELS);
-    float heads[ITEM_PANELS][PANEL];
-    Product part = job->whole;
-    part.panels += panel * part.panel_bytes;
-    part.out = (float *)heads, part.panel_bytes *= length, part.ahead = STREAM_AHEAD;
-    for (int step = 0; step < length; step++, part.panels += job->whole.panel_bytes) {
-        part.n_panels = divide_up(panels - step, length);
-        job->product(&part);
-        for (int stream = 0; stream < part.n_panels; stream++)
-            memcpy(sums + (stream * length + step) * PANEL, heads[stream], sizeof heads[stream]);
-    }
-}
-
 static void finish(const Job *job, const float *sums, int token, int panel, int panels) {
     const Linear *linear = &job->linear;
-    int first = panel / panels_per_output(linear) * PANEL;
-    int n = smaller(panels / panels_per_output(linear) * PANEL, (int)linear->out_width - first);
+    int unit = panels_per_output(linear->matrix), first = panel / unit * PANEL;
+    int n = smaller(panels / unit * PANEL, (int)linear->out_width - first);
     float *out = linear->out + token * linear->out_width + first;
     switch (linear->finish) {
     case STORE: memcpy(out, sums, n * sizeof(float)); break;
@@ -109,24 +133,45 @@ static void finish(const Job *job, const float *sums, int token, int panel, int 
     }
 }
 
-static void run_item(const void *argument, int item, int thread) {
+static void run_many_tokens(const void *argument, int item, int thread) {
     const Job *job = argument;
     const Linear *linear = &job->linear;
-    int unit = panels_per_output(linear);
-    int panel = (int)((int64_t)job->units * item / job->items) * unit;
-    int panels = (int)((int64_t)job->units * (item + 1) / job->items) * unit - panel;
+    int panel = part_start(linear->matrix, job->length, item, job->items);
+    int panels = part_start(linear->matrix, job->length, item + 1, job->items) - panel;
     float *sums = thread_scratch(job->runtime, thread);
-    if (linear->tokens == 1) {
-        multiply_streams(job, sums, panel, panels);
-        finish(job, sums, 0, panel, panels);
-        return;
-    }
     for (int token = 0; token < linear->tokens; token += BLOCK_TOKENS) {
         int tokens = smaller(BLOCK_TOKENS, linear->tokens - token);
         multiply(job, sums, token, tokens, panel, panels);
         for (int t = 0; t < tokens; t++)
             finish(job, sums + t * ITEM_WIDTH, token + t, panel, panels);
     }
+    expect_next(job, thread);
+}
+
+/* An item is the same part of each stream, so a thread's streams run on from one of its items to
+ * the next, and the prefetches with them. */
+static void run_few_tokens(const void *argument, int item, int thread) {
+    const Job *job = argument;
+    const Matrix *matrix = job->linear.matrix;
+    int panel = part_start(matrix, job->length, item, job->items), tokens = job->linear.tokens;
+    int panels = part_start(matrix, job->length, item + 1, job->items) - panel;
+    StreamSums *sums = thread_scratch(job->runtime, thread);
+    Product step = job->whole;
+    step.out = (float *)sums->latest, step.out_stride = MOST_STREAMS * PANEL;
+    step.panel_bytes *= job->length, step.ahead = STREAM_AHEAD;
+    for (int i = 0; i < panels; i++) {
+        step.panels = job->whole.panels + (panel + i) * job->whole.panel_bytes;
+        step.n_panels = divide_up(matrix->n_panels - panel - i, job->length);
+        job->product(&step);
+        for (int t = 0; t < tokens; t++)
+            for (int stream = 0; stream < step.n_panels; stream++)
+                memcpy(sums->all[t][stream][i], sums->latest[t][stream], PANEL * sizeof(float));
+    }
+    for (int stream = 0; panel < matrix->n_panels; stream++, panel += job->length)
+        for (int t = 0; t < tokens; t++)
+            finish(job, (float *)sums->all[t][stream], t, panel,
+                   smaller(panels, matrix->n_panels - panel));
+    expect_next(job, thread);
 }
 
 void linear(const Runtime *runtime, Linear linear) {
@@ -135,9 +180,8 @@ void linear(const Runtime *runtime, Linear linear) {
     double work = inputs * matrix->n_panels * PANEL;
     bool prepares = linear.norm || input_kernels(runtime, matrix);
 
-    Job job = {.runtime = runtime,
-               .linear = linear,
-               .units = matrix->n_panels / panels_per_output(&linear)};
+    Job job = {
+        .runtime = runtime, .linear = linear, .length = stream_length(matrix, linear.tokens)};
     job.whole = (Product){
         .x = prepares ? linear.prepared : (const void *)linear.x,
         .panels = matrix->panels,
@@ -153,17 +197,15 @@ void linear(const Runtime *runtime, Linear linear) {
     job.block = divide_up(job.whole.depth, divide_up(job.whole.panel_bytes, BLOCK_BYTES));
     job.column_words = group_words(runtime, matrix);
 
-    /* The same number of items for each thread, of sizes that differ by one unit at most. */
-    int threads = threads_for(runtime, work);
-    int stream = smaller(MOST_STREAM_PANELS, divide_up(STREAM_BYTES, job.whole.panel_bytes));
-    int item_panels = ITEM_PANELS * (linear.tokens == 1 ? stream : 1);
-    job.items = smaller(job.units, divide_up(matrix->n_panels, item_panels * threads) * threads);
+    /* The same number of items for each thread. */
+    int threads = job.threads = threads_for(runtime, work), item_panels = ITEM_PANELS;
+    if (linear.tokens <= FEW_TOKENS)
+        item_panels =
+            smaller(STREAM_PANELS, 2 * divide_up(STREAM_BYTES / 2, job.whole.panel_bytes));
+    job.items = smaller(job.length / panels_per_output(matrix),
+                        divide_up(job.length, item_panels * threads) * threads);
 
-    if (prepares && !linear.already_prepared)
-        parallel(runtime, prepare_token, &job, linear.tokens, 8 * inputs);
-    parallel(runtime, run_item, &job, job.items, work);
-}
-
-void matrix_row(const Runtime *runtime, const Matrix *matrix, int row, float *out) {
-    runtime->formats[matrix->format].unpack_row(out, matrix, row);
+    if (prepares) parallel(runtime, prepare_token, &job, linear.tokens, 8 * inputs);
+    parallel(runtime, linear.tokens <= FEW_TOKENS ? run_few_tokens : run_many_tokens, &job,
+             job.items, work);
 }

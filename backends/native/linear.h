@@ -15,16 +15,11 @@ typedef struct {
     const float *norm; /* if set, x is first normalised, with these gains */
     float norm_eps;
     Finish finish;
-    float *out;            /* (tokens, out_width) */
-    size_t out_width;      /* the padded number of outputs; with STORE it may be the exact number */
-    void *prepared;        /* scratch of linear_input_bytes for each token */
-    bool already_prepared; /* by the last call, on the same x, for a matrix of the same_input */
+    float *out;       /* (tokens, out_width) */
+    size_t out_width; /* the padded number of outputs; with STORE it may be the exact number */
+    void *prepared;   /* scratch of linear_input_bytes for each token */
 } Linear;
 
-bool same_input(const Runtime *runtime, const Matrix *a, const Matrix *b);
 size_t linear_input_bytes(const Runtime *runtime, const Matrix *matrix);
 size_t linear_thread_bytes(const Shape *shape);
 void linear(const Runtime *runtime, Linear linear);
-
-/* One row of the matrix as float32, (columns). */
-void matrix_row(const Runtime *runtime, const Matrix *matrix, int row, float *out);

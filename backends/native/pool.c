@@ -16,7 +16,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { CACHE_LINE = 64, JOB_LINES = 4 };
+enum { CACHE_LINE = 64, JOB_LINES = 4, PREFETCH_LINES = 8 };
 enum { SPINS = 2000, YIELDS = 4000 }; /* about 50 us, then about 2 ms */
 
 enum { IDLE, OFFERED, WORKING, STOPPING };
@@ -29,6 +29,7 @@ typedef struct {
     const void *_Atomic job;
     Pool *pool;
     pthread_t handle;
+    alignas(CACHE_LINE) Upcoming upcoming; /* only its own thread touches this */
 } Worker;
 
 struct Pool {
@@ -51,6 +52,21 @@ static void relax(int attempt) {
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
+}
+
+void pool_expect(Pool *pool, int thread, Upcoming upcoming) {
+    pool->workers[thread].upcoming = upcoming;
+}
+
+/* Fetch a little of what this thread will read next. False if there is no more. */
+static bool prefetch_upcoming(Worker *self) {
+    Upcoming *next = &self->upcoming;
+    if (next->bytes <= 0) return false;
+    for (int line = 0; line < PREFETCH_LINES; line++, next->start += CACHE_LINE)
+        for (int stream = 0; stream < next->streams; stream++)
+            __builtin_prefetch((void *)(next->start + stream * next->stride), 0, 2);
+    next->bytes -= PREFETCH_LINES * CACHE_LINE;
+    return true;
 }
 
 static void work(Pool *pool, int thread, Task task, const void *job) {
@@ -93,6 +109,8 @@ static void *serve(void *argument) {
                 atomic_store_explicit(&self->state, IDLE, memory_order_release);
             }
             idle = 0;
+        } else if (prefetch_upcoming(self)) {
+            idle = 0;
         } else if (idle < SPINS + YIELDS) {
             relax(idle);
         } else {
@@ -120,7 +138,8 @@ void pool_run(Pool *pool, Task task, const void *job, int items) {
         atomic_int *state = &pool->workers[i].state;
         int offered = OFFERED;
         if (*state == OFFERED) atomic_compare_exchange_strong(state, &offered, IDLE);
-        for (int attempt = 0; *state != IDLE; attempt += attempt < SPINS) relax(attempt);
+        for (int attempt = 0; *state != IDLE; attempt += attempt < SPINS)
+            if (!prefetch_upcoming(pool->workers)) relax(attempt);
     }
 }
 

@@ -1,6 +1,7 @@
 /* Persistent threads that share the items of one loop at a time. */
 #pragma once
 #include <stdbool.h>
+#include <stdint.h>
 
 typedef struct Pool Pool;
 
@@ -15,3 +16,12 @@ bool pool_revive(Pool *pool);
 
 /* Run the task for every item below `items`, and return when all are done. */
 void pool_run(Pool *pool, Task task, const void *job, int items);
+
+/* Memory that a thread will soon read: `bytes` from `start`, and from each `stride` after that. */
+typedef struct {
+    uintptr_t start, stride;
+    int streams, bytes;
+} Upcoming;
+
+/* From a task: let its thread prefetch this while it would otherwise wait. */
+void pool_expect(Pool *pool, int thread, Upcoming upcoming);

@@ -1,5 +1,5 @@
 /* Covers a Product with tiles: a few tokens by a few panels, whose sums stay in registers.
- * One token is bound by memory, and reads four panels as four streams. More are bound by
+ * One token is bound by memory, and reads its panels as streams. More are bound by
  * arithmetic, and reuse each weight. The including file defines `tile` for its number format, and
  * TILE_SUMS, the vectors of sums that it has registers for. */
 #pragma once
@@ -23,6 +23,7 @@ INLINE void tile_row(const Product *p, int token, Prefetch prefetch, int tokens,
     UNROLLED (narrower, TILE_PANELS) {
         int panels = TILE_PANELS - narrower;
         if (tokens * panels * PANEL_VECS > TILE_SUMS) continue;
+        if (panels == 3 && p->n_panels == 4) continue; /* a tile of one would be left over */
         for (; panel + panels <= p->n_panels; panel += panels)
             tile(p, token, panel, prefetch, tokens, panels, format);
     }

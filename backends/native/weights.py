@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from itertools import groupby
+from collections.abc import Sequence
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.contracts import CacheType
+from harness.errors import BackendError
 from harness_backends.native._native import ffi, lib
 from harness_backends.native.formats import Formats, WeightFormat
 from harness_backends.native.memory import Pointer, zeroed_pages
 from harness_backends.native.runtimes import Runtimes
 
 CACHE_TYPES = {"float32": lib.FLOAT32, "float16": lib.FLOAT16}
+LARGEST_COPY = 0.6  # of the original's size: a larger one cannot guess quickly enough
 MATRICES = ("wq", "wk", "wv", "wo", "gate", "up", "down")
 
 
@@ -80,18 +83,22 @@ class Weights:
             model.embedding = model.classifier
 
     def quantized(
-        self, runtimes: Runtimes, weight_format: WeightFormat, room: int
+        self, runtimes: Runtimes, formats: Sequence[WeightFormat], room: int
     ) -> Weights | None:
         """A copy that shares all but the matrices that are multiplied. It reads no file."""
         copy, n_layers = Weights(), self.model.shape.n_layers
         copy.model[0] = copy._own(self).model[0]
         copy.model.layers = copy._own(ffi.new("Layer[]", list(self.model.layers[0:n_layers])))
         sources, matrices = self._multiplied(), copy._multiplied()
-        for matrix in matrices:
-            matrix.format, matrix.group = getattr(lib, weight_format.name), weight_format.group
-        if any(it.group > 1 for it in sources) or sum(map(lib.matrix_bytes, matrices)) > room:
+        room = min(room, int(LARGEST_COPY * sum(map(lib.matrix_bytes, sources))))
+        for weight_format in formats:
+            for matrix in matrices:
+                matrix.format, matrix.group = getattr(lib, weight_format.name), weight_format.group
+            if sum(map(lib.matrix_bytes, matrices)) <= room:
+                break
+        else:
             return None
-        copy._allocate(matrices)
+        copy._allocate(matrices, huge=False)  # huge pages can be slow to get, and a text is waiting
         pairs = zip(matrices, sources, strict=True)
         return copy if all(runtimes.call(lib.quantize_matrix, *pair) for pair in pairs) else None
 
@@ -102,11 +109,13 @@ class Weights:
             matrices += [ffi.addressof(layer, field) for field in ("wo", "gate_up", "down")]
         return [*matrices, ffi.addressof(self.model, "classifier")]
 
-    def _allocate(self, matrices: list[Pointer]) -> None:
-        free = self._own(zeroed_pages(sum(map(lib.matrix_bytes, matrices)), "weights", huge=True))
+    def _allocate(self, matrices: list[Pointer], huge: bool) -> None:
+        free = self._own(zeroed_pages(sum(map(lib.matrix_bytes, matrices)), "weights", huge))
         for matrix in matrices:
             matrix.panels = free
             free += lib.matrix_bytes(matrix)
+        for matrix, following in pairwise(self._multiplied()):
+            matrix.next = following
 
     def _own(self, memory: Pointer) -> Pointer:
         self._owned.append(memory)
@@ -118,11 +127,12 @@ class Weights:
         return self._own(ffi.from_buffer("float[]", padded))
 
     def _pack(self, runtimes: Runtimes, plans: list[_Plan]) -> None:
-        for matrix, weight_format, tensors, _ in plans:
+        for matrix, weight_format, tensors, alternate in plans:
+            matrix.paired = alternate and len(tensors) == 2
             matrix.format, matrix.group = getattr(lib, weight_format.name), weight_format.group
             matrix.columns = tensors[0].shape[1]
             matrix.n_panels = sum(panels_for(tensor.shape[0]) for tensor in tensors)
-        self._allocate([plan.matrix for plan in plans])
+        self._allocate([plan.matrix for plan in plans], huge=True)
 
         for matrix, weight_format, tensors, alternate in plans:
             first, step = 0, len(tensors) if alternate else 1
@@ -130,11 +140,15 @@ class Weights:
                 for start, stop in tensor.blocks():
                     rows = _source_rows(weight_format, tensor, start, stop)
                     panel = first + panels_for(start) * step
-                    runtimes.call(lib.pack_matrix, matrix, panel, step, rows)
+                    if not runtimes.call(lib.pack_matrix, matrix, panel, step, rows):
+                        raise BackendError("Memory or threads ran out while loading the model.")
                 first += 1 if alternate else panels_for(tensor.shape[0])
 
 
 def _source_rows(weight_format: WeightFormat, tensor: Tensor, start: int, stop: int) -> Pointer:
+    if tensor.packed and weight_format.source == tensor.packed.type:
+        rows = tensor.packed.read_rows(start, stop)
+        return {"values": ffi.from_buffer(rows), "n_rows": len(rows), "row_bytes": rows.shape[1]}
     read = tensor.float32 if weight_format.source == "float32" else tensor.stored
     scales = ffi.from_buffer(tensor.scales(start, stop)) if weight_format.scales else ffi.NULL
     return {"values": ffi.from_buffer(read(start, stop)), "scales": scales, "n_rows": stop - start}

@@ -3,7 +3,7 @@
 from harness.contracts import Backend, Engine
 from harness.hookspecs import hookimpl
 from harness_backends.native import NativeBackend
-from harness_backends.native.formats import INT8_F16, INT8_F32, INT8_OWN, Formats
+from harness_backends.native.formats import GGUF_BLOCKS, INT8_F16, INT8_F32, INT8_OWN, Formats
 
 
 class QuantInt8(NativeBackend):
@@ -11,12 +11,15 @@ class QuantInt8(NativeBackend):
     summary = "Tuned int8 C: a byte a weight, and nearly the same logits"
     precision = "int8"
     priority = 20  # never the default in place of a fast float32 backend: it changes the logits
-    formats = Formats(kept=(INT8_F32, INT8_F16), converted=INT8_OWN)
+    packed_types = frozenset(GGUF_BLOCKS)
+    formats = Formats(kept=(INT8_F32, INT8_F16, *GGUF_BLOCKS.values()), converted=INT8_OWN)
 
     def draft_of(self, engine: Engine, room: int) -> Engine | None:
         from harness_backends.native.engine import NativeEngine
 
-        return engine.quantized(INT8_OWN, room) if isinstance(engine, NativeEngine) else None
+        # Five bits guess well enough to repay their size, unless the model itself has only eight.
+        formats = GGUF_BLOCKS["Q5_0"], GGUF_BLOCKS["Q4_0"]
+        return engine.quantized(formats, room) if isinstance(engine, NativeEngine) else None
 
 
 @hookimpl

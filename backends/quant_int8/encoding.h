@@ -76,53 +76,30 @@ INLINE uint32_t *row_quads(const Matrix *matrix, char *column, int row) {
     return (uint32_t *)(column + PANEL * format_layouts[matrix->format].header_bytes) + row % PANEL;
 }
 
-/* One group of W_INT8_OWN, from OWN_GROUP columns of a float panel. */
-INLINE void quantize_columns(char *group, const char *columns, NumberType type) {
-    enum { QUADS = OWN_GROUP / 4 };
-    UNROLLED (v, PANEL_VECS) {
-        vec largest = {0};
-        UNROLLED (i, OWN_GROUP)
-            largest = vec_max(largest, vec_abs(vec_widen(columns, i * PANEL_VECS + v, type)));
-        /* Rounded up to bfloat16 before it is used, so the short scale costs no accuracy. */
-        uvec bits = ((uvec)(largest / 127) + 0xffff) >> 16;
-        vec scale = (vec)(bits << 16), inverse = vec_select(scale > 1e-36f, 1 / scale, vec_all(0));
-        halves scales = __builtin_convertvector(bits, halves);
-        memcpy(group + v * sizeof scales, &scales, sizeof scales);
-        ROLLED (quad, QUADS) {
-            uvec quads = {0};
-            UNROLLED (k, 4) {
-                vec weights = vec_widen(columns, (quad + k * QUADS) * PANEL_VECS + v, type);
-                quads |= ((uvec)(weights * inverse + 0x1.8p23f) & 255) << 8 * k;
+static void narrow_int8(char *group, const float *columns, int n) {
+    enum { QUADS = OWN_GROUP / 4, SCALES = PANEL * 2 };
+    for (int i = 0; i < n;
+         i += OWN_GROUP, columns += OWN_GROUP * PANEL, group += SCALES + OWN_GROUP * PANEL)
+        ROLLED (v, PANEL_VECS) {
+            const float *rows = columns + v * LANES;
+            vec largest = {0};
+            UNROLLED (k, OWN_GROUP) largest = vec_max(largest, vec_abs(vec_load(rows + k * PANEL)));
+            /* Rounded up to bfloat16 before it is used, so the short scale costs no accuracy. */
+            uvec bits = ((uvec)(largest / 127) + 0xffff) >> 16;
+            vec scale = (vec)(bits << 16),
+                inverse = vec_select(scale > 1e-36f, 1 / scale, vec_all(0));
+            halves scales = __builtin_convertvector(bits, halves);
+            memcpy(group + v * sizeof scales, &scales, sizeof scales);
+            ROLLED (quad, QUADS) {
+                uvec quads = {0};
+                UNROLLED (k, 4) {
+                    vec steps = vec_load(rows + (quad + k * QUADS) * PANEL) * inverse;
+                    quads |= ((uvec)(steps + 0x1.8p23f) & 255) << 8 * k;
+                }
+                vec_store(group + SCALES + (quad * PANEL + v * LANES) * 4,
+                          (vec)(quads ^ OFFSET_BYTES));
             }
-            vec_store(group + PANEL * 2 + (quad * PANEL + v * LANES) * 4,
-                      (vec)(quads ^ OFFSET_BYTES));
         }
-    }
-}
-
-static void pack_quantizing(const Matrix *matrix, char *panel, SourceRows rows, int first,
-                            int count) {
-    const float *weights = (const float *)rows.values + (size_t)first * matrix->columns;
-    for (int start = 0; start < matrix->columns; start += OWN_GROUP, panel += group_bytes(matrix)) {
-        float columns[OWN_GROUP][PANEL] = {0};
-        for (int row = 0; row < count; row++)
-            for (int i = 0; i < smaller(OWN_GROUP, matrix->columns - start); i++)
-                columns[i][row] = weights[(size_t)row * matrix->columns + start + i];
-        quantize_columns(panel, (const char *)columns, FLOAT32);
-    }
-}
-
-static void quantize_panel(const Matrix *matrix, const Matrix *source, int panel) {
-    NumberType type = format_layouts[source->format].number;
-    size_t whole = OWN_GROUP * group_bytes(source), size = panel_bytes(source);
-    char *group = panel_at(matrix, panel), spare[OWN_GROUP * PANEL * sizeof(float)];
-    for (size_t done = 0; done < size; done += whole, group += group_bytes(matrix)) {
-        const char *columns = panel_at(source, panel) + done;
-        if (size - done < whole) columns = memcpy(memset(spare, 0, whole), columns, size - done);
-        if (type == FLOAT32) quantize_columns(group, columns, FLOAT32);
-        if (type == FLOAT16) quantize_columns(group, columns, FLOAT16);
-        if (type == BFLOAT16) quantize_columns(group, columns, BFLOAT16);
-    }
 }
 
 static void pack_row(const Matrix *matrix, char *column, int row, const int8_t *weights,
@@ -146,14 +123,19 @@ static void pack_stored(const Matrix *matrix, char *panel, SourceRows rows, int 
                  (const char *)rows.scales + row * row_scales);
 }
 
-static void unpack_row(float *out, const Matrix *matrix, int row) {
+static void widen_int8(float *out, const Matrix *matrix, int panel) {
     int n = matrix->group / 4;
-    char *column = panel_at(matrix, row / PANEL);
-    for (int i = 0; i < matrix->columns; column += group_bytes(matrix)) {
-        float scale = number_at(column, row % PANEL, format_layouts[matrix->format].number);
-        const uint32_t *quads = row_quads(matrix, column, row);
-        for (int byte = 0; byte < 4; byte++)
-            for (int j = 0; j < n && i < matrix->columns; j++)
-                out[i++] = (int8_t)((quads[j * PANEL] ^ OFFSET_BYTES) >> 8 * byte) * scale;
-    }
+    char *column = panel_at(matrix, panel);
+    for (int i = 0; i < matrix->columns; i += 4 * n, column += group_bytes(matrix))
+        ROLLED (v, PANEL_VECS) {
+            vec scale = vec_widen(column, v, format_layouts[matrix->format].number);
+            for (int j = 0; j < n; j++) {
+                uvec quads =
+                    (uvec)vec_load(row_quads(matrix, column, v * LANES) + j * PANEL) ^ OFFSET_BYTES;
+                UNROLLED (byte, 4)
+                    vec_store(out + (i + j + byte * n) * PANEL + v * LANES,
+                              __builtin_convertvector((ivec)(quads << (24 - 8 * byte)) >> 24, vec) *
+                                  scale);
+            }
+        }
 }

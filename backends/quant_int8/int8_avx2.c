@@ -27,6 +27,28 @@ INLINE uvec add_dot(uvec sums, uvec weights, uvec input) {
     return sums;
 }
 
-#include "product.h"
+/* Narrow codes are too small to saturate, so they do use the byte multiply. */
+#define CODE_VECS 1
+#define SHORT_SUMS true
+#define TABLE_ZERO 0
+
+INLINE uvec add_code_products(uvec sums, uvec codes, uvec input, bool is_signed) {
+    __m256i w = (__m256i)codes, x = (__m256i)input;
+    if (is_signed) x = _mm256_sign_epi8(x, w), w = _mm256_abs_epi8(w);
+    sums = (uvec)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16(w, x));
+    __asm__("" : "+x"(sums));
+    return sums;
+}
+
+INLINE uvec widen_short_sums(uvec sums) {
+    return (uvec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+}
+
+INLINE uvec look_up(const int8_t table[16], uvec codes) {
+    __m256i values = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+    return (uvec)_mm256_shuffle_epi8(values, (__m256i)codes);
+}
+
+#include "kernels.h"
 
 const FormatKernels int8_avx2[N_WEIGHT_FORMATS] = INT8_KERNELS;

@@ -90,16 +90,3 @@ INLINE void tile(const Product *p, int token, int panel, Prefetch prefetch, int 
 PRODUCT(product_int8_f32, W_INT8_F32)
 PRODUCT(product_int8_f16, W_INT8_F16)
 PRODUCT(product_int8_own, W_INT8_OWN)
-
-static const InputKernels int8_input = {.quantize = quantize, .group_words = group_words};
-
-#define INT8_FORMAT(its_product, ...)                                                              \
-    {.input = &int8_input, .product = its_product, .unpack_row = unpack_row, __VA_ARGS__}
-
-#define INT8_KERNELS                                                                               \
-    {                                                                                              \
-        [W_INT8_F32] = INT8_FORMAT(product_int8_f32, .pack_panel = pack_stored),                   \
-        [W_INT8_F16] = INT8_FORMAT(product_int8_f16, .pack_panel = pack_stored),                   \
-        [W_INT8_OWN] = INT8_FORMAT(product_int8_own, .pack_panel = pack_quantizing,                \
-                                   .quantize_panel = quantize_panel),                              \
-    }

@@ -24,7 +24,7 @@ DEPTH_BUDGETS = 5  # filling the context happens once, and may take this many ti
 LOADED_PER_SECOND = 1e7  # parameters, at the very least
 STEP_BUDGETS = 5  # the pace overstates a fast backend's step, so nearer cases get a trial
 TRAINING_COPIES = 6  # of the weights: themselves, gradients, two moments and two packed layouts
-WARM_UP_TOKENS = 48
+WARM_UP_TOKENS = 100  # enough to build a draft
 PROCESS_BYTES = 200 << 20
 
 

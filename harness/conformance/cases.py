@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from harness.conformance.causes import Cause
 from harness.conformance.context import CaseContext, Mismatch, require_refusal
 from harness.conformance.golden_models import GOLDEN_MODELS
+from harness.formats.gguf_blocks import BLOCK_TYPES
 
 PLAIN, OTHER = GOLDEN_MODELS["plain"], GOLDEN_MODELS["other_text"]  # same weights, 24 tokens each
 LONG = GOLDEN_MODELS["long_context"]
@@ -21,10 +22,12 @@ class Case:
     run: Callable[[CaseContext], None]
     suspect: Cause  # when it fails, though the cases that it builds on pass
     builds_on: tuple[str, ...] = ()  # besides "plain"
-    needs: frozenset[str] = frozenset()  # features, a type of cache or a promise: others skip the case
+    needs: frozenset[str] = (
+        frozenset()
+    )  # features, types of cache or block, or a promise: others skip the case
 
 
-def golden(name: str, suspect: Cause, *builds_on: str) -> Case:
+def golden(name: str, suspect: Cause, *builds_on: str, types: Sequence[str] = ()) -> Case:
     """A model's whole context in one call, judged at every position."""
     model = GOLDEN_MODELS[name]
 
@@ -32,7 +35,7 @@ def golden(name: str, suspect: Cause, *builds_on: str) -> Case:
         engine = context.load(model)
         context.feed(engine, (engine.new_cache(), model, model.config.seq_len, "all"))
 
-    return Case(name, run, suspect, builds_on, model.config.features)
+    return Case(name, run, suspect, builds_on, model.config.features | set(types))
 
 
 def scripted(run: Callable[[CaseContext], None], suspect: Cause, *builds_on: str) -> Case:
@@ -129,7 +132,9 @@ def chunk_invariant(context: CaseContext) -> None:
     engine, results = context.load(LONG), []
     for counts in ([140], [120] + [1] * 20, [120, 2, 3, 15]):
         cache = engine.new_cache()
-        results.append(np.concatenate([context.feed(engine, (cache, LONG, n, "all")) for n in counts]))
+        results.append(
+            np.concatenate([context.feed(engine, (cache, LONG, n, "all")) for n in counts])
+        )
     for position in np.flatnonzero((np.array(results) != results[0]).any(axis=(0, 2))):
         raise Mismatch(f"the logits at position {position} depend on how tokens are split")
 
@@ -190,6 +195,15 @@ CASES = {
         golden("int8", Cause.STORED_TYPE, "zero_groups"),
         golden("int8_float16_scales", Cause.STORED_TYPE, "int8"),
         golden("int8_groups_of_4", Cause.STORED_TYPE, "int8", "odd_hidden"),
+        *(golden(it.name.lower(), Cause.BLOCKS, types=[it.name]) for it in BLOCK_TYPES.values()),
+        golden(
+            "mixed_blocks",
+            Cause.MIXED_BLOCKS,
+            "q4_k",
+            "q5_0",
+            "q6_k",
+            types=["Q4_K", "Q5_0", "Q6_K"],
+        ),
         golden("qkv_bias", Cause.BIAS),
         golden("window", Cause.WINDOW),
         golden("rope_by_layer", Cause.LAYER_ROPE, "rope_base"),

@@ -20,6 +20,8 @@ class Cause(Enum):
     EPSILON = "the norm's epsilon. Add config.norm_eps to the mean square, under the root."
     ZEROS = "a group of zeros. Look for a division by a scale of 0."
     STORED_TYPE = "a tensor's stored type. Check its dtype, group_size and the type of its scales."
+    BLOCKS = "a GGUF block type. Compare your reading of tensor.packed with tensor.float32()."
+    MIXED_BLOCKS = "mixed types. A layer's Q, K and V may each have their own."
     BIAS = "the biases. Add wq_bias, wk_bias and wv_bias to their products, before RoPE."
     WINDOW = "a window. In config.layer_spec(i), it counts the token's own position too."
     LAYER_ROPE = "a layer's RoPE. config.layer_spec(i).rope names its tables, or None for no turn."

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Config, LayerSpec, Tensor
+from harness.formats.gguf_blocks import BLOCK_TYPES, block_tensor
 from harness.formats.seeded import seeded_checkpoint
 from harness.rope import LinearScaling, Llama3Scaling
 
@@ -111,6 +113,44 @@ def _int8(group_size: int, scale_type: type[np.floating[Any]]) -> Callable[[Tens
     return quantise
 
 
+# For random bytes: a weight's spread when d is 1, and the m that centres the weights.
+_RANDOM_BLOCKS = {
+    "Q4_0": (4.6, 0.0),
+    "Q4_1": (4.6, -7.5),
+    "Q5_0": (9.2, 0.0),
+    "Q5_1": (9.2, -15.5),
+    "Q4_K": (260.0, 7.5),
+    "Q5_K": (520.0, 15.5),
+    "Q6_K": (1370.0, 0.0),
+    "IQ4_NL": (69.0, 0.0),
+    "IQ4_XS": (1270.0, 0.0),
+}
+
+
+def _blocks(usual: str, **others: str) -> Callable[[Tensor], Tensor]:
+    """Matrices of GGUF blocks: random bytes, which set every bit, under scales of either sign."""
+
+    def pack(tensor: Tensor) -> Tensor:
+        if len(tensor.shape) == 1:
+            return tensor
+        name = others.get(tensor.name.rpartition(".")[2], usual)
+        [(number, kind)] = (row for row in BLOCK_TYPES.items() if row[1].name == name)
+        count = math.prod(tensor.shape) // kind.weights
+        draws = np.random.PCG64(zlib.crc32(tensor.name.encode())).random_raw((count, kind.size))
+        blocks = (draws >> np.uint64(8)).astype(np.uint8)
+        spread, centre = _RANDOM_BLOCKS[name]
+        size = float(np.abs(tensor.float32()).max()) / math.sqrt(3) / spread
+        scales = blocks.view("<f2")[:, kind.scales]
+        factors = np.array([-1.25, -0.75, 0.5, 1.25])[draws[:, :1] % np.uint64(4)]
+        scales[:] = size * factors * np.array([1, centre])[: scales.shape[1]]
+        rows = blocks.reshape(tensor.shape[0], -1)
+        return block_tensor(tensor.name, tensor.shape, number, lambda start, stop: rows[start:stop])
+
+    return pack
+
+
+_BLOCK_SHAPE = _shape(dim=256, hidden_dim=512, n_layers=1, n_kv_heads=1, vocab_size=67)
+
 GOLDEN_MODELS = {
     model.name: model
     for model in [
@@ -135,6 +175,8 @@ GOLDEN_MODELS = {
         GoldenModel("int8", _shape(), _int8(32, np.float32)),
         GoldenModel("int8_float16_scales", _shape(), _int8(32, np.float16)),
         GoldenModel("int8_groups_of_4", _shape(hidden_dim=172), _int8(64, np.float32)),
+        *(GoldenModel(name.lower(), _BLOCK_SHAPE, _blocks(name)) for name in _RANDOM_BLOCKS),
+        GoldenModel("mixed_blocks", _BLOCK_SHAPE, _blocks("Q4_K", wk="Q5_0", wv="Q6_K")),
         GoldenModel("qkv_bias", _shape(qkv_bias=True)),
         GoldenModel("window", _shape(layer_pattern=(LayerSpec(window=5), LayerSpec()))),
         GoldenModel(

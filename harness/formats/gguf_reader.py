@@ -15,6 +15,7 @@ from harness.errors import CheckpointError
 from harness.files.gguf_header import Entry, Header, read_header
 from harness.formats import gguf_names
 from harness.formats.architectures import ARCHITECTURES, Architecture, by_gguf_name
+from harness.formats.gguf_blocks import BLOCK_TYPES, block_tensor
 from harness.formats.huggingface_config import OTHER_RUNNER, positive
 from harness.formats.weights_file import FETCH_AGAIN, WeightsFile
 
@@ -153,6 +154,8 @@ def _row_bytes(name: str, entry: Entry) -> int:
 
 def _group(number: int) -> tuple[int, int]:
     """The weights and the bytes in a group of a type, once the library proves able to read it."""
+    if known := BLOCK_TYPES.get(number):
+        return known.weights, known.size
     import gguf
 
     label = f"number {number}"
@@ -184,12 +187,6 @@ def _tensor(file: WeightsFile, name: str, entry: Entry, row_bytes: int) -> Tenso
 
         return Tensor(name, shape, "int8", read_values, _Q8_0_GROUP, read_scales)
 
-    read_bytes = file.rows(entry.offset, (shape[0], row_bytes), "u1")
-
-    def dequantise(start: int, stop: int) -> NDArray[Any]:
-        import gguf
-
-        with np.errstate(all="ignore"):  # Tensor reports what is not finite
-            return gguf.dequantize(read_bytes(start, stop), gguf.GGMLQuantizationType(entry.kind))
-
-    return Tensor(name, shape, "float32", dequantise)
+    return block_tensor(
+        name, shape, entry.kind, file.rows(entry.offset, (shape[0], row_bytes), "u1")
+    )

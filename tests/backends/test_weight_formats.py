@@ -14,12 +14,12 @@ from support.backends import INT8, NATIVE, select_backend
 FLOAT_MIXES = [
     (("plain", "float16", "bfloat16"), 3),
     (("float16", "float16", "plain"), 2),
-    (("float16", "int8", "float16"), 1),
+    (("float16", "int8", "float16"), 3),
 ]
 INT8_MIXES = [
     (("int8", "int8_float16_scales", "int8"), 3),
     (("int8_groups_of_4", "int8", "int8"), 2),  # other groups, so the input is quantised twice
-    (("int8", "plain", "int8"), 1),
+    (("int8", "plain", "int8"), 3),
 ]
 
 
@@ -28,9 +28,7 @@ INT8_MIXES = [
     [(name, *mix) for name in NATIVE for mix in FLOAT_MIXES]
     + [(name, *mix) for name in INT8 for mix in INT8_MIXES],
 )
-def test_each_keeps_its_format_unless_one_must_be_converted(
-    parameter, sources, n_matrices, monkeypatch
-):
+def test_each_keeps_its_format(parameter, sources, n_matrices, monkeypatch):
     backend, plain = select_backend(parameter, monkeypatch), GOLDEN_MODELS["plain"]
     tensors = dict(plain.checkpoint().tensors)
     for name, source in zip(("wq", "wk", "wv"), sources, strict=True):

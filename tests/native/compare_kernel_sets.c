@@ -54,7 +54,7 @@ static float *random_floats(int n, float centre, float reach) {
     return values;
 }
 
-static Matrix random_matrix(const Runtime *runtime, Format format, int rows, int columns) {
+static Matrix random_matrix(Runtime *runtime, Format format, int rows, int columns) {
     Matrix matrix = {.n_panels = divide_up(rows, PANEL),
                      .columns = columns,
                      .format = format.weights,
@@ -102,6 +102,7 @@ static void run_model(int set, Format format, int threads, int chunk, float *log
             random_matrix(runtime, format, padded(DIM) + 2 * padded(KV_HEADS * HEAD_DIM), DIM);
         layer->wo = random_matrix(runtime, format, DIM, DIM);
         layer->gate_up = random_matrix(runtime, format, 2 * padded(HIDDEN), DIM);
+        layer->gate_up.paired = true;
         layer->down = random_matrix(runtime, format, DIM, HIDDEN);
     }
     Matrix embedding = random_matrix(runtime, format, VOCAB, DIM);

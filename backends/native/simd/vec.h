@@ -41,11 +41,6 @@ INLINE vec vec_widen(const char *from, int index, NumberType type) {
     return type == FLOAT16 ? vec_load_f16(from) : vec_load_bf16(from);
 }
 
-/* One number of a panel's column. */
-INLINE float number_at(const char *column, int row, NumberType type) {
-    return vec_widen(column, row / LANES, type)[row % LANES];
-}
-
 INLINE vec vec_select(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }

@@ -41,7 +41,7 @@ class Draft(ABC):
         self.records: defaultdict[float, Record] = defaultdict(Record)
 
     @abstractmethod
-    def can_follow(self, cached: CachedTokens, made: int) -> bool:
+    def can_follow(self, cached: CachedTokens, made: int, remaining: float) -> bool:
         """Whether it is worth starting on a text that has ``made`` tokens of its own so far."""
 
     @abstractmethod
@@ -56,14 +56,16 @@ class Draft(ABC):
 class RoughCopy(Draft):
     """It reads the model's own keys and values, so it needs no cache and never reads a prompt."""
 
-    BUILT_AFTER = 32  # tokens of one reply: building takes as long as a few, so short ones wait
+    # Building takes as long as ten tokens or so. A reply must have made this many, and have room
+    # for as many again.
+    BUILT_AFTER = 48
 
     def __init__(self, build: Callable[[int], Engine | None]) -> None:
-        super().__init__(None, size=0.5)
+        super().__init__(None, size=0.45)
         self._builders = [build]  # one thread takes it, once
 
-    def can_follow(self, cached: CachedTokens, made: int) -> bool:
-        return bool(self.engine or (self._builders and made >= self.BUILT_AFTER))
+    def can_follow(self, cached: CachedTokens, made: int, remaining: float) -> bool:
+        return bool(self.engine or (self._builders and min(made, remaining) >= self.BUILT_AFTER))
 
     @contextmanager
     def following(self, cached: CachedTokens) -> Iterator[Cache | None]:
@@ -78,7 +80,7 @@ class SmallerModel(Draft):
         self._engine = engine
         self._spare: list[CachedTokens] = []  # it keeps the last text that it followed
 
-    def can_follow(self, cached: CachedTokens, made: int) -> bool:
+    def can_follow(self, cached: CachedTokens, made: int, remaining: float) -> bool:
         held = max((each.shared(cached.tokens) for each in self._spare[:]), default=0)
         unread = len(cached.tokens) - held
         return len(cached.tokens) < self._engine.config.seq_len and unread <= READ_PER_TOKEN * made

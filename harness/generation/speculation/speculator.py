@@ -127,7 +127,8 @@ class Speculation:
     def _best_draft(self) -> tuple[Draft | None, float]:
         """The draft to use, if any, and the seconds that a token then takes."""
         made, cost = len(self._continuation.tokens), self._cost
-        able = [draft for draft in self._drafts if draft.can_follow(self._cached, made)]
+        remaining = self._continuation.remaining
+        able = [it for it in self._drafts if it.can_follow(self._cached, made, remaining)]
         if not able:
             return None, cost.first
         paces = [

@@ -1,0 +1,114 @@
+/* Each GGUF type scatters its bits in its own way. All are first read into one plain form. */
+#include "gguf_blocks.h"
+
+#include <string.h>
+
+typedef struct {
+    uint8_t d[2], m[2]; /* float16 */
+    int8_t sub[16];     /* sub-scales; or eight of them and then eight sub-offsets */
+    uint8_t codes[8 * CODE_GROUP];
+} Block;
+
+/* n bytes hold the low four bits of 2 n codes: the first n in their lower halves. */
+static inline void read_nibbles(uint8_t *restrict codes, const uint8_t *restrict from, int n) {
+    for (int i = 0; i < n; i++) codes[i] = from[i] & 15, codes[n + i] = from[i] >> 4;
+}
+
+/* Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL: | d | (m) | (32 high bits) | nibbles | */
+static const uint8_t *read_small(Block *out, const uint8_t *from, const FormatLayout *layout) {
+    memcpy(out->d, from, 2);
+    memcpy(out->m, from + 2, 2);
+    const uint8_t *high = from + layout->header_bytes;
+    const uint8_t *low = high + 4 * (layout->weight_bits - 4);
+    read_nibbles(out->codes, low, 16);
+    for (int j = 0; high < low && j < 8; j++) { /* the product spreads four bits over four bytes */
+        uint32_t quad, bits = high[j / 2] >> j % 2 * 4 & 15;
+        memcpy(&quad, out->codes + 4 * j, 4);
+        quad |= (bits * 0x00204081 & 0x01010101) << 4;
+        memcpy(out->codes + 4 * j, &quad, 4);
+    }
+    return low + 16;
+}
+
+/* Q4_K and Q5_K: | d | dmin | sixteen 6-bit numbers | (256 high bits) | nibbles | */
+static const uint8_t *read_k(Block *restrict out, const uint8_t *restrict from, int bits) {
+    memcpy(out->d, from, 2);
+    memcpy(out->m, from + 2, 2);
+    const uint8_t *six = from + 4, *high = from + 16, *low = high + 32 * (bits - 4);
+    for (int i = 0; i < 4; i++) { /* the file subtracts its offsets */
+        out->sub[i] = six[i] & 63;
+        out->sub[4 + i] = (six[8 + i] & 15) | (six[i] >> 6) << 4;
+        out->sub[8 + i] = -(six[4 + i] & 63);
+        out->sub[12 + i] = -(six[8 + i] >> 4 | (six[4 + i] >> 6) << 4);
+    }
+    for (int pair = 0; pair < 4; pair++) read_nibbles(out->codes + 64 * pair, low + 32 * pair, 32);
+    for (int group = 0; bits == 5 && group < 8; group++)
+        for (int i = 0; i < 32; i++) out->codes[32 * group + i] |= (high[i] >> group & 1) << 4;
+    return low + 128;
+}
+
+/* | nibbles | 256 pairs of high bits | 16 sub-scales | d | */
+static const uint8_t *read_q6_k(Block *restrict out, const uint8_t *restrict from) {
+    for (int half = 0; half < 2; half++)
+        read_nibbles(out->codes + 128 * half, from + 64 * half, 64);
+    for (int group = 0; group < 8; group++)
+        for (int i = 0; i < 32; i++)
+            out->codes[32 * group + i] |= (from[128 + group / 4 * 32 + i] >> group % 4 * 2 & 3)
+                                          << 4;
+    memcpy(out->sub, from + 192, 16);
+    memcpy(out->d, from + 208, 2);
+    return from + 210;
+}
+
+/* | d | the sub-scales' high 2 bits | their low 4 | nibbles | */
+static const uint8_t *read_iq4_xs(Block *out, const uint8_t *from) {
+    memcpy(out->d, from, 2);
+    for (int group = 0; group < 8; group++) {
+        int low = from[4 + group / 2] >> group % 2 * 4 & 15;
+        out->sub[group] = (low | (from[2 + group / 4] >> group % 4 * 2 & 3) << 4) - 32;
+        read_nibbles(out->codes + 32 * group, from + 8 + 16 * group, 16);
+    }
+    return from + 136;
+}
+
+/* Returns where the next block starts. */
+static const uint8_t *read_block(Block *out, const uint8_t *from, WeightFormat format) {
+    switch (format) {
+    case W_Q4_K: return read_k(out, from, 4);
+    case W_Q5_K: return read_k(out, from, 5);
+    case W_Q6_K: return read_q6_k(out, from);
+    case W_IQ4_XS: return read_iq4_xs(out, from);
+    default: return read_small(out, from, &format_layouts[format]);
+    }
+}
+
+static void write_block(char *to, int row, const Block *block, const Matrix *matrix) {
+    const FormatLayout *layout = &format_layouts[matrix->format];
+    const int bits = layout->weight_bits, float16s = layout->offsets ? 2 : 1;
+    memcpy(to + 2 * row, block->d, 2);
+    if (layout->offsets) memcpy(to + 2 * (PANEL + row), block->m, 2);
+    to += 2 * PANEL * float16s + 4 * row;
+    for (int i = 0; i < layout->header_bytes - 2 * float16s; i += 4, to += 4 * PANEL)
+        memcpy(to, block->sub + i, 4);
+    for (int first = 0; first < matrix->group; first += CODE_GROUP) {
+        uint32_t quads[8], words[6] = {0};
+        memcpy(quads, block->codes + first, sizeof quads);
+        for (int j = 0; j < 4; j++)
+            words[j] = (quads[j] & 0x0f0f0f0f) | (quads[4 + j] & 0x0f0f0f0f) << 4;
+        for (int j = 0; bits > 4 && j < 8; j++)
+            words[bits == 5 ? 4 : 4 + j / 4] |= (quads[j] >> 4 & 0x03030303)
+                                                << (bits == 5 ? j : j % 4 * 2);
+        for (int word = 0; word < bits; word++, to += 4 * PANEL) memcpy(to, words + word, 4);
+    }
+}
+
+void pack_gguf_blocks(const Matrix *matrix, char *panel, SourceRows rows, int first, int count) {
+    Block block;
+    for (int row = 0; row < count; row++) {
+        const uint8_t *from = (const uint8_t *)rows.values + (first + row) * rows.row_bytes;
+        for (int i = 0; i < matrix_depth(matrix); i++) {
+            from = read_block(&block, from, matrix->format);
+            write_block(panel + i * group_bytes(matrix), row, &block, matrix);
+        }
+    }
+}

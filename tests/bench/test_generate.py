@@ -1,0 +1,55 @@
+import json
+import sys
+
+from harness.bench.contracts import Subject, Workload
+from harness.bench.peers import parse_peer
+from harness.formats import read_checkpoint
+from harness.sources.models import demo_folder
+from support.commands import harness
+
+SERVER = f"""#!{sys.executable} -S
+import http.server, json, sys
+if "--help" in sys.argv:
+    sys.exit("--spec-type --run-time-repack")
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self, reply={{}}):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        json.dump([sys.argv, body], open(__file__ + ".json", "w"))
+        timings = dict(predicted_n=9, predicted_ms=500, draft_n=7, draft_n_accepted=5)
+        self.do_GET(dict(timings=timings, completion_probabilities=[dict(id=4), dict(id=6)]))
+http.server.HTTPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever()
+"""
+
+
+def test_each_prompt_gives_a_sample_and_random_weights_give_none():
+    arguments = ["--workload", "generate", "--backend", "c_ref", "--task", "questions", "-t", "0.8"]
+    output = harness(
+        "bench", "demo", "baby", *arguments, "--length", "8", "--format", "json"
+    ).stdout
+    cells = {(it["model"], it["backend"]): it for it in json.loads(output)["cells"]}
+    for name in ("c_ref", "c_ref --no-speculate"):
+        cell = cells["demo", name]
+        assert (len(cell["samples"]), cell["temperature"], cell["checked"]) == (10, 0.8, "logits")
+        assert "random weights" in cells["baby", name]["reason"]
+
+
+def test_llama_server_is_given_a_draft_and_the_prompts_ids(tmp_path):
+    program = tmp_path / "llama-server"
+    program.write_text(SERVER)
+    program.chmod(0o755)
+    peer, _ = parse_peer(f"ik={program}")
+    subject = Subject(read_checkpoint(demo_folder()), tmp_path, demo_folder())
+    workload = Workload("generate", 20, task="questions", prompt=0, temperature=0.8)
+    peer.prepare(subject)
+    session = peer.start(subject, 2, peer.settings()[-1], [workload])
+    assert session.greedy(5) == [4, 6]
+    assert (session.run(workload), session.guesses()) == ((8, 0.5, True), (7, 5))
+    flags, body = json.loads((tmp_path / "llama-server.json").read_text())
+    assert "-rtr" in flags
+    assert flags[flags.index("-md") + 1].endswith("int8-text.gguf")
+    assert body["prompt"] == subject.tokenizer().encode("Why is the sky blue?")
+    assert (body["n_predict"], body["temperature"]) == (20, 0.8)
