@@ -56,6 +56,12 @@ class Benchmark:
         self._announce = announce
         for peer in self._peers:
             self._admit(peer)
+            for twin, name in self._peers_in(self._plan):
+                if name == peer.name != twin.name:
+                    about = self.results.contenders[twin.name] = self.results.contenders[
+                        name
+                    ].copy()
+                    about.pop("compile_and_check_s", None)
         for model, plan in itertools.product(self._models, self._plan.parts()):
             with _scratch() as scratch, ExitStack() as stack:
                 runs = list(self._runs(model, plan, Path(scratch)))
@@ -110,7 +116,6 @@ class Benchmark:
         for threads in self._plan.threads:
             for peer, name in self._peers_in(plan):
                 barred, pace = self._barred.get(name), self._paces.get(name)
-                self.results.contenders.setdefault(peer.name, self.results.contenders[name])
                 if "train" in plan.kinds and peer.name in self._wrong_trainers:
                     barred = "failed", self._wrong_trainers[peer.name]
                 for setting in [""] if barred else peer.settings():

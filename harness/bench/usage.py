@@ -36,4 +36,7 @@ def peak_memory() -> int:
     )
     with suppress(OSError, IndexError):  # Linux's ru_maxrss starts from the parent's
         own = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    for child in psutil.Process().children(recursive=True):  # a server is still running
+        with suppress(psutil.Error):
+            programs = max(programs, child.memory_info().rss)
     return max(own, programs)

@@ -20,7 +20,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         json.dump([sys.argv, body], open(__file__ + ".json", "w"))
         timings = dict(predicted_n=9, predicted_ms=500, draft_n=7, draft_n_accepted=5)
-        self.do_GET(dict(timings=timings, completion_probabilities=[dict(id=4), dict(id=6)]))
+        choice = dict(logprobs=dict(content=[dict(id=4), dict(id=6)]))
+        self.do_GET(dict(timings=timings, choices=[choice]))
 http.server.HTTPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever()
 """
 

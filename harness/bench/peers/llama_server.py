@@ -89,23 +89,26 @@ class _Server(Session):
             require_success(process.returncode or 1, log.read())
 
     def greedy(self, count: int) -> list[int]:
-        result = self._complete([1], count, temperature=0, n_probs=1)
-        return [each["id"] for each in result.get("completion_probabilities", ())][:count]
+        """By the one route on which both programs give ids."""
+        [choice] = self._complete("/v1/completions", [1], count, temperature=0, logprobs=1)[
+            "choices"
+        ]
+        return [each["id"] for each in (choice["logprobs"] or {}).get("content", ())][:count]
 
     def run(self, workload: Workload) -> Timing:
         subject = self._subject
         prompt = prompt_for(workload, subject.tokenizer(), subject.checkpoint.config)
         sampling = {"temperature": workload.temperature, "seed": workload.seed, "top_p": TOP_P}
-        timings = self._complete(prompt, workload.length, **sampling)["timings"]
+        timings = self._complete("/completion", prompt, workload.length, **sampling)["timings"]
         self._guesses = Guesses(timings.get("draft_n", 0), timings.get("draft_n_accepted", 0))
         return Timing(timings["predicted_n"] - 1, timings["predicted_ms"] / 1e3)
 
     def guesses(self) -> Guesses:
         return self._guesses
 
-    def _complete(self, prompt: list[int], length: int, **settings: float) -> Any:
+    def _complete(self, route: str, prompt: list[int], length: int, **settings: float) -> Any:
         body = {"prompt": prompt, "n_predict": length, "cache_prompt": False, **settings}
-        status, text = self._request("POST", "/completion", json.dumps(body))
+        status, text = self._request("POST", route, json.dumps(body))
         if status != 200:
             raise failure(f"answered with status {status}", text)
         return json.loads(text)
