@@ -95,6 +95,23 @@ def training(*files: str) -> str:
     return tables.table(body, headers, markdown=True)
 
 
+def replies(*files: str) -> str:
+    body = []
+    for results in map(load, files):
+        for cells in tables.sections(results).values():
+            for model in dict.fromkeys(cell.model for cell in cells):
+                row = [cell for cell in cells if cell.model == model and cell.samples]
+                ours, plain = (cell for cell in row if cell.backend in results.backends)
+                peers = [cell for cell in row if cell.backend not in results.backends]
+                gain = (ours.tokens_per_s or 0) / (plain.tokens_per_s or 1)
+                what = [model, ours.backend, ours.task, f"{ours.temperature:g}"]
+                speeds = [speed(plain), speed(ours), f"{gain:.2f}x"]
+                kept = f"{ours.guesses_kept / ours.guesses:.0%}"
+                body.append([*what, *speeds, kept, *duel([ours], peers, ours.precision, False)[1:]])
+    headers = ["Model", "Backend", "Prompts", "Temperature", "Plain", "Speculating", "Gain", "Kept"]
+    return tables.table(body, [*headers, "Best peer", "Ratio"], markdown=True)
+
+
 TABLES: dict[str, Callable[[], str]] = {
     "machine": lambda: tables.machine_line(load("standard")) + ".",
     "headline": lambda: inference("decode", "standard", "16-bit", share=False),
@@ -102,6 +119,10 @@ TABLES: dict[str, Callable[[], str]] = {
     "long-context": lambda: inference("decode", "long-context"),
     "prefill": lambda: inference("prefill", "standard", "long-prompt", "16-bit"),
     "batch": lambda: inference("batch", "standard", "16-bit"),
+    "replies": lambda: replies(
+        *(f"replies-{it}" for it in ("135m", "135m-sampled", "larger", "copying"))
+    ),
+    "replies-machine": lambda: tables.machine_line(load("replies-135m")) + ".",
     "avx2": lambda: every_workload("avx2"),
     "training": lambda: training("train-1", "train-8", "train-4", "train-16"),
 }

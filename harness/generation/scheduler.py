@@ -216,5 +216,10 @@ class Scheduler:
 def _can_speculate(request: Request) -> bool:
     """Only after its first token, and while its cache has room for the latest."""
     cached, continuation = request.cached, request.continuation
-    decoding = request.speculation and continuation and continuation.tokens
-    return bool(decoding) and len(request.pending) == 1 and len(cached.tokens) < cached.capacity
+    if not (request.speculation and request.speculation.is_due()):
+        return False
+    return (
+        bool(continuation and continuation.tokens)
+        and len(request.pending) == 1
+        and len(cached.tokens) < cached.capacity
+    )

@@ -26,7 +26,9 @@ from harness.generation.speculation.estimates import (
 from harness.generation.speculation.ngrams import WINDOW, as_characters, copied
 from harness.sampling.probabilities import Logits
 
-RETRY_AFTER = 32  # passes, when no draft pays; the wait doubles while that lasts
+RESTING_SECONDS = 3e-3  # about a hundred times what looking takes
+CAUTION = 1.5  # a guess that would barely repay its row of a pass is not worth the risk
+FIRST_WAIT, LONGEST_WAIT = 8, 256  # passes
 
 
 class Speculator:
@@ -61,7 +63,14 @@ class Speculation:
         self._seen = 0  # of the continuation's tokens
         self._unjudged: deque[Guess] = deque()  # checked by a pass or not, they teach their odds
         self._computed: deque[tuple[int, Logits]] = deque()  # guesses, and the logits after each
-        self._idle, self._retry_after = 0, RETRY_AFTER
+        self._idle, self._wait = 0, FIRST_WAIT  # passes without a draft
+        self._misses = self._rest = 0  # passes since a guess was kept; steps to decode plainly
+
+    def is_due(self) -> bool:
+        """Asked before each step. Where passes are very quick, even looking for guesses shows."""
+        if self._rest:
+            self._rest -= 1
+        return not self._rest
 
     def logits_after(self, token: int) -> Logits:
         """Append the text's latest token to its cache. That costs nothing if it was guessed."""
@@ -75,6 +84,7 @@ class Speculation:
             cache.truncate(cache.length)  # raises if it was closed meanwhile
             cached.tokens.append(token)
             self._continuation.guesses_kept += 1
+            self._misses = 0
             return self._computed.popleft()[1]
 
         self.drop_guesses()
@@ -83,7 +93,10 @@ class Speculation:
         began = time.perf_counter()
         logits = cached.engine.forward([(cache, [token, *guesses], "all")])
         self._cost.record(len(logits), time.perf_counter() - began)
-        if guesses:
+        self._misses += 1
+        if not guesses:
+            self._rest = min(self._misses // 4, int(RESTING_SECONDS / self._cost.first))
+        else:
             self._computed.extend(zip(guesses, logits[1:], strict=True))
             self._continuation.guesses += len(guesses)
         row: Logits = logits[0]
@@ -108,7 +121,9 @@ class Speculation:
         preview = continuation.preview() if continuation.constrained else None
         draft, token_seconds = self._best_draft()
         guesses = self._free_guesses(self._text, preview, most)
-        checked = worth_checking(guesses, cost.further, token_seconds)
+        if not (guesses or draft):
+            return []
+        checked = worth_checking(guesses, CAUTION * cost.further, token_seconds)
         seconds = cost.first + cost.further * len(checked)
         if draft and seconds >= token_seconds * (1 + expected_kept(checked)):
             try:
@@ -120,13 +135,18 @@ class Speculation:
         return checked[:-1] if checked and continuation.ends_at(checked[-1].token) else checked
 
     def _free_guesses(self, text: str, preview: Preview | None, most: int) -> list[Guess]:
-        forced = preview.forced()[:most] if preview else []
-        copies = copied(text + as_characters(forced), most - len(forced), self._matches)
+        least = self._cost.further / self._cost.first
+        if not (preview and (forced := preview.forced()[:most])):
+            return copied(text, most, self._matches, least)
+        copies = copied(text + as_characters(forced), most - len(forced), self._matches, least)
         return [Guess(token, self._forced) for token in forced] + copies
 
     def _best_draft(self) -> tuple[Draft | None, float]:
         """The draft to use, if any, and the seconds that a token then takes."""
         made, cost = len(self._continuation.tokens), self._cost
+        if self._idle:
+            self._idle -= 1
+            return None, cost.first
         remaining = self._continuation.remaining
         able = [it for it in self._drafts if it.can_follow(self._cached, made, remaining)]
         if not able:
@@ -140,12 +160,10 @@ class Speculation:
             for draft in able
         ]
         if (best := min(paces)) < cost.first:
-            self._idle = 0
+            self._wait = FIRST_WAIT
             return able[paces.index(best)], best
-        self._idle += 1
-        if self._idle < self._retry_after:
-            return None, cost.first
-        self._idle, self._retry_after = 0, min(2 * self._retry_after, 8 * RETRY_AFTER)
+        # None pays. One gets a single guess now and then, to show whether that has changed.
+        self._idle, self._wait = self._wait, min(2 * self._wait, LONGEST_WAIT)
         return able[made % len(able)], cost.first
 
     def _drafted(self, draft: Draft, token: int, most: int, token_seconds: float) -> list[Guess]:
