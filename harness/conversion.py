@@ -5,44 +5,57 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from harness.checkpoint import Checkpoint, Tensor
+from harness.checkpoint import Checkpoint, DType, Tensor
 from harness.errors import UsageError
-from harness.files.atomic import atomic_folder, atomic_write
+from harness.files.atomic import atomic_folder, atomic_write, make_durable
 from harness.formats import huggingface, huggingface_writer, llama2c_writer
 from harness.formats.huggingface_config import config_settings
+from harness.formats.narrowing import with_dtype
+from harness.sources import runs
 from harness.sources.models import FILE_SUFFIXES
 from harness.sources.tokenizers import own_tokenizer_path
 from harness.text import exporting
-from harness.text.tokenizer import END_OF_TURN, Tokenizer
+from harness.text.description import END_OF_TURN, OTHER_TEMPLATES
+from harness.text.tokenizer import Tokenizer
 
 LLAMA2C_VERSIONS = {"llama2c": 0, "llama2c-v1": 1, "llama2c-int8": 2}
-FORMATS = (*LLAMA2C_VERSIONS, "hf", "gguf", "gguf-q8_0")
+FLOAT_TYPES: dict[str, DType] = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+FORMATS = (
+    *LLAMA2C_VERSIONS,
+    *(f"{kind}{ending}" for kind in ("hf", "gguf") for ending in ("", "-f32", "-f16", "-bf16")),
+    "gguf-q8_0",
+)
 
 _QUANTISATION = re.compile(r"(?<![a-z0-9])i?q[1-8]_(?:[01]|k(?:_[sml])?|x*s|m|nl)(?![a-z0-9])")
+_FLOAT_TYPE = re.compile(r"(?<![a-z0-9])(b?f)p?(16|32)(?![a-z0-9])")
 
 # What a Hugging Face folder may hold and still be replaced.
 _MODEL_FILE = re.compile(
     r"(generation_|tokenizer_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|tokenizer\.(json|model|bin)|(special_tokens_map|added_tokens)\.json|chat_template\.j\w+"
+    f"|{OTHER_TEMPLATES}"
 )
 
 
 def format_for(destination: Path) -> str:
     """The format that a name suggests."""
     name = destination.name.lower()
+    named = "".join(f"-{kind}{bits}" for kind, bits in _FLOAT_TYPE.findall(name)[-1:])
+    named = named if named[1:] in FLOAT_TYPES else ""
     if name.endswith(".gguf"):
         if "q8_0" not in name and (other := _QUANTISATION.search(name)):
             raise UsageError(
                 f"The name says {other[0].upper()}, but the only quantised GGUF written here is "
                 "Q8_0. Name it so, or write a plain .gguf and give that to llama-quantize."
             )
-        return "gguf-q8_0" if "q8_0" in name else "gguf"
+        return "gguf-q8_0" if "q8_0" in name else "gguf" + named
     if name.endswith(".bin"):
         return "llama2c"
     if name.endswith(FILE_SUFFIXES):
@@ -50,15 +63,24 @@ def format_for(destination: Path) -> str:
             f"No format is written as {destination.name}. Name a .gguf or .bin file, or a folder "
             "for Hugging Face's format."
         )
-    return "hf"
+    return "hf" + named
 
 
 class Conversion:
     """Everything is checked on construction, so that a refusal leaves no file behind."""
 
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, destination: Path, format: str
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer | None,
+        destination: Path,
+        format: str,
+        title: str | None = None,
     ) -> None:
+        kind, _, ending = format.partition("-")
+        if ending in FLOAT_TYPES:
+            checkpoint, format = with_dtype(checkpoint, FLOAT_TYPES[ending], kind == "hf"), kind
+        self._title = title
         self._checkpoint, self._tokenizer = checkpoint, tokenizer
         self._destination, self._format = destination, format
         self._gguf_settings: dict[str, Any] | None = None
@@ -75,8 +97,10 @@ class Conversion:
                 contents = exporting.llama2c_file(tokenizer, config.vocab_size)
                 self._beside[own_tokenizer_path(destination)] = contents
                 self.warnings += _lost_in_llama2c(tokenizer)
+                self.warnings += exporting.llama2c_differences(tokenizer)
         elif tokenizer is not None:
             self._gguf_settings = exporting.gguf_settings(tokenizer, config.vocab_size)
+            self.warnings += exporting.gguf_differences(tokenizer, self._gguf_settings)
 
     @property
     def paths(self) -> list[Path]:
@@ -85,6 +109,8 @@ class Conversion:
     def require_room(self, sources: list[Path], force: bool) -> None:
         """Refuse to replace the files being read, and anything else unless ``force`` is set."""
         read = [file for source in sources for file in _model_files(source)]
+        if run := runs.run_that_saves_to(self._destination):
+            raise UsageError(f"{self._destination} is where the run {run} saves. Write elsewhere.")
         for path in filter(Path.exists, self.paths):
             if path.is_file() and path in self._beside and path.read_bytes() == self._beside[path]:
                 continue
@@ -104,7 +130,14 @@ class Conversion:
 
     def write(self, progress: Callable[[int, int], None]) -> None:
         """``progress`` is told how many of how many weights have been read."""
-        checkpoint, path = _watched(self._checkpoint, progress), self._destination
+        with ExitStack() as stack:  # these take their places only after the weights have
+            for path, contents in self._beside.items():
+                file = stack.enter_context(atomic_write(path))
+                file.write(contents)
+                make_durable(file)
+            self._write_weights(_watched(self._checkpoint, progress), self._destination)
+
+    def _write_weights(self, checkpoint: Checkpoint, path: Path) -> None:
         if self._format == "hf":
             with atomic_folder(path) as folder:
                 huggingface_writer.write_model(folder, checkpoint, self._tokenizer)
@@ -114,15 +147,14 @@ class Conversion:
             from harness.formats.gguf_writer import write_gguf
 
             precision: Any = "stored" if self._format == "gguf" else "q8_0"
-            write_gguf(path, checkpoint, precision, self._gguf_settings)
-        for path, contents in self._beside.items():
-            with atomic_write(path) as file:
-                file.write(contents)
+            write_gguf(path, checkpoint, precision, self._gguf_settings, self._title)
 
 
 def _lost_in_llama2c(tokenizer: Tokenizer) -> Iterator[str]:
     if tokenizer.chat_template is not None:
         yield "llama2.c's format has no place for the chat template. To chat, pass --template."
+    if lost_settings := exporting.generation_settings(tokenizer):
+        yield f"llama2.c's format has no place for {', '.join(lost_settings)}."
     if lost := tokenizer.stop_ids - {1, 2, tokenizer.markers.get(END_OF_TURN)}:
         pieces = ", ".join(tokenizer.piece(token) for token in sorted(lost))
         yield f"llama2.c's format has no list of stop tokens, so text will not end at {pieces}."
@@ -133,7 +165,7 @@ def _model_files(path: Path) -> list[Path]:
     inside = (
         [] if folder is None else [f for f in folder.iterdir() if _MODEL_FILE.fullmatch(f.name)]
     )
-    return [file for file in (path, *inside) if file.is_file()]
+    return [file for file in (path, *inside) if file.is_file() or file.name == OTHER_TEMPLATES]
 
 
 def _watched(checkpoint: Checkpoint, progress: Callable[[int, int], None]) -> Checkpoint:

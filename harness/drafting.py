@@ -6,10 +6,10 @@ from functools import partial
 
 from harness import plugins
 from harness.contracts import Backend, Engine, Options
-from harness.errors import UsageError
+from harness.errors import TokenizerError, UsageError
 from harness.generation.speculation import Speculator
 from harness.generation.speculation.drafts import Draft, RoughCopy, SmallerModel
-from harness.sources.model_files import ModelFiles
+from harness.sources.model_files import ModelFiles, PathLike
 from harness.system.control_groups import available_bytes
 
 FEWEST_PARAMETERS = 4_000_000  # below this, deciding what to guess costs more than it saves
@@ -26,15 +26,19 @@ def speculator_for(
     return Speculator([smaller, copy] if smaller else [copy])
 
 
-def require_fit_draft(draft: ModelFiles, model: ModelFiles) -> None:
-    size = model.config.vocab_size
+def open_draft(name: PathLike, model: ModelFiles) -> ModelFiles:
+    draft, size = ModelFiles(name), model.config.vocab_size
     remedy = "A draft must be a smaller model with the same vocabulary."
     if draft.config.vocab_size != size:
         raise UsageError(
             f"The draft has {draft.config.vocab_size:,} tokens, and the model {size:,}. {remedy}"
         )
+    try:
+        tokenizer = draft.tokenizer
+    except TokenizerError:  # bare weights, which the model's tokenizer must serve
+        tokenizer = model.tokenizer
     for token in range(size):
-        its, ours = draft.tokenizer.token_bytes(token), model.tokenizer.token_bytes(token)
+        its, ours = tokenizer.token_bytes(token), model.tokenizer.token_bytes(token)
         if its != ours:
             raise UsageError(
                 f"Token {token} is {its!r} in the draft, and {ours!r} in the model. {remedy}"
@@ -44,6 +48,7 @@ def require_fit_draft(draft: ModelFiles, model: ModelFiles) -> None:
             f"The draft has {draft.config.n_parameters:,} parameters, and the model only "
             f"{model.config.n_parameters:,}. {remedy}"
         )
+    return draft
 
 
 def load_draft(draft: ModelFiles, model: ModelFiles, threads: int) -> Draft:

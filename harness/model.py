@@ -65,10 +65,8 @@ class Model(Closable):
         self.backend: str = chosen.name
         self.threads: int = options.threads
         self.config: Config = files.config
-        self._files = files
-        draft_files = None if draft is None else ModelFiles(draft, files.given_tokenizer)
-        if draft_files:
-            drafting.require_fit_draft(draft_files, files)
+        self._tokenizer = files.own_tokenizer  # and not the files, which can then be closed
+        draft_files = None if draft is None else drafting.open_draft(draft, files)
         self._engine = plugins.open_engine(chosen, files.checkpoint, options)
         smaller = None
         if draft_files and chosen.chunk_invariant:
@@ -77,8 +75,8 @@ class Model(Closable):
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """Looked for on first use, since ``logits`` needs none."""
-        return self._files.tokenizer
+        """A model without one still gives ``logits``, and raises only here."""
+        return self._tokenizer.get()[1]
 
     def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
         """The next-token logits after each of ``tokens``: (len(tokens), vocab_size)."""
@@ -102,7 +100,7 @@ class Model(Closable):
         from harness.text.chat import chat_ids
 
         settings = checked(settings, reply=True)
-        ids = chat_ids(self.tokenizer, _listed(messages), template)
+        ids = chat_ids(self.tokenizer, _listed(messages), template, self.config.seq_len)
         return self._stream(self._continue(ids, settings, reply=True))
 
     def generate_batch(

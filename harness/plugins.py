@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
@@ -97,8 +98,12 @@ class Registry:
 
     def draft_of(self, engine: Engine, room: int) -> Engine | None:
         """A rough copy of the engine, from the first backend that offers one."""
-        available = (each for each in self.backends.values() if each.unavailable() is None)
-        return next(filter(None, (each.draft_of(engine, room) for each in available)), None)
+        for backend in self.backends.values():
+            if type(backend).draft_of is not Backend.draft_of:
+                with suppress(Exception):  # a text is under way, and can do without
+                    if not backend.unavailable() and (draft := backend.draft_of(engine, room)):
+                        return draft
+        return None
 
     def training_backend(
         self, name: str | None = None, needs: frozenset[str] = frozenset()

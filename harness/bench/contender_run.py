@@ -160,6 +160,7 @@ class ContenderRun:
             if full.task:  # one reply to each prompt, however long it takes
                 self._sample(replace(full, length=min(full.length, WARM_UP_TOKENS)))
                 self.repeats[kind] = prompt_count(full.task)
+                cell.warmup_s = (cell.warmup_s or 0) + time.perf_counter() - began
                 return
             # Peers are compiled programs, and some have clocks too coarse for a few tokens.
             usual = min(full.length, default_length(kind, self._model.config))

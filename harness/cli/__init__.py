@@ -6,6 +6,9 @@ import importlib
 import io
 import signal
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -27,6 +30,24 @@ COMMANDS = [
 ]
 
 
+@contextmanager
+def _unwinding_on_kill() -> Iterator[None]:
+    """So that `kill` and a closed terminal leave no process or half-written file."""
+
+    def leave(number: int, frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    numbers *= threading.current_thread() is threading.main_thread()
+    for number in numbers:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS
@@ -38,14 +59,21 @@ class Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        if sys.stdout is None:
+            raise click.ClickException("Standard output is closed. Redirect it to /dev/null.")
         try:
-            return super().invoke(ctx)
+            with _unwinding_on_kill():
+                return super().invoke(ctx)
         except HarnessError as error:
             raise click.ClickException(for_terminal(str(error))) from error  # it may quote a file
         except BrokenPipeError:
             raise  # click ends quietly
         except OSError as error:  # a full disk, say
             raise click.ClickException(for_terminal(str(error))) from error
+        except MemoryError as error:
+            raise click.ClickException(
+                "Memory ran out. Free some, or use a smaller model, context or batch."
+            ) from error
         except KeyboardInterrupt:
             click.echo(err=True)
             ctx.exit(128 + signal.SIGINT)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -282,7 +280,7 @@ def _contenders(
 
 def _run(benchmark: Benchmark, json_file: Path | None) -> None:
     results, said = benchmark.results, [""]
-    with _ending_like_ctrl_c(), progress_bar("Timing", "cells") as update:
+    with progress_bar("Timing", "cells") as update:
 
         def announce(activity: str) -> None:
             update(len(results.cells), benchmark.total, activity)
@@ -291,19 +289,6 @@ def _run(benchmark: Benchmark, json_file: Path | None) -> None:
             said[0] = activity
 
         benchmark.run(announce, lambda: _save(results, json_file))
-
-
-@contextmanager
-def _ending_like_ctrl_c() -> Iterator[None]:
-    """So that `kill` and a closed terminal leave no process or scratch file either."""
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def _report(results: Results, style: str, json_file: Path | None, chart: Path | None) -> None:

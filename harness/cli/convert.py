@@ -10,6 +10,8 @@ from harness.cli import options
 from harness.cli.progress import progress_bar
 from harness.conversion import FORMATS, Conversion, format_for
 from harness.errors import TokenizerError
+from harness.files.paths import from_home
+from harness.sources import locate_tokenizer
 from harness.sources.model_files import ModelFiles
 from harness.text.escapes import for_terminal
 
@@ -20,8 +22,8 @@ from harness.text.escapes import for_terminal
 @click.option(
     "--format",
     type=click.Choice(FORMATS),
-    help="[default: gguf for a .gguf name, or gguf-q8_0 if it holds q8_0; llama2c for .bin; "
-    "otherwise hf]",
+    help="[default: gguf for a .gguf name, llama2c for .bin and otherwise hf, in the type that "
+    "the name holds, such as f16 or q8_0]",
 )
 @options.tokenizer
 @click.option("--force", is_flag=True, help="Replace DESTINATION if it exists.")
@@ -40,13 +42,16 @@ def command(
     format = format or format_for(destination)
     files, warnings = ModelFiles(source, tokenizer), []
     try:
-        sources = [files.source.weights, files.tokenizer_path]
+        found = tokenizer or locate_tokenizer(files.source, files.config.vocab_size)
+        sources = [files.source.weights, from_home(found)]
     except TokenizerError as error:  # none was found; one that is found must load
         sources, encoder = [files.source.weights], None
         warnings.append(f"Only the weights were written. {error}")
     else:
         encoder = files.tokenizer
-    conversion = Conversion(files.checkpoint, encoder, destination, format)
+    conversion = Conversion(
+        files.checkpoint, encoder, destination, format, Path(files.source.name).name
+    )
     conversion.require_room(sources, force)
     with progress_bar(f"Writing {destination.name} as {format}", "million weights") as update:
         conversion.write(lambda done, total: update(done // 10**6, max(1, total // 10**6)))

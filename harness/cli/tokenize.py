@@ -10,6 +10,7 @@ import click
 from harness.cli import options
 from harness.cli.output import print_table
 from harness.sources.model_files import ModelFiles
+from harness.text.long_texts import encode_in_blocks
 
 
 @click.command("tokenize")
@@ -35,8 +36,13 @@ def command(
         raise click.UsageError("Give the text with -i or -f.")
     text = options.prompt_text(prompt, prompt_file, no_escape)
     encoder = ModelFiles(name, tokenizer).tokenizer
-    ids = encoder.encode(text)
+    blocks = filter(None, encode_in_blocks(encoder, text))
     if pieces:
-        print_table([(token, repr(encoder.piece(token))) for token in ids], ["id", "piece"])
-    else:
-        click.echo(json.dumps(ids))
+        rows = [(token, repr(encoder.piece(token))) for ids in blocks for token in ids]
+        print_table(rows, ["id", "piece"])
+        return
+    opening = "["
+    for ids in blocks:
+        click.echo(opening + json.dumps(ids)[1:-1], nl=False)
+        opening = ", "
+    click.echo("[]" if opening == "[" else "]")

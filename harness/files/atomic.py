@@ -3,55 +3,54 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from harness.errors import UsageError
+from harness.files.partial import partial_path, remove
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of ``path`` once the block ends without an error."""
     target = Path(os.path.realpath(path))  # write through a link, and keep it
-    partial = target.parent / f".{os.urandom(8).hex()}.partial"
     try:
         if target.exists() and not target.is_file():
             raise UsageError(f"{path} is not a regular file. Give the name of a file to write.")
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
+        with partial_path(target.parent) as partial:
+            with partial.open("wb") as file:
+                yield file
+                make_durable(file)
+            partial.replace(target)
     except OSError as error:
         raise _cannot_write(path, error) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+
+
+def make_durable(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """A folder that takes the place of ``path`` once the block ends without an error."""
     target = Path(os.path.realpath(path))
-    partial, old = (target.parent / f".{os.urandom(8).hex()}.{use}" for use in ("partial", "old"))
+    old = target.parent / f".{os.urandom(8).hex()}.old"
     try:
-        partial.mkdir()
-        yield partial
-        if target.exists():
-            target.rename(old)
-        try:
-            partial.rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
-        shutil.rmtree(old, ignore_errors=True)
+        with partial_path(target.parent, folder=True) as partial:
+            yield partial
+            try:
+                if target.exists():
+                    target.rename(old)
+                partial.rename(target)
+            finally:
+                if old.exists() and not target.exists():
+                    old.rename(target)
+                remove(old)
     except OSError as error:
         raise _cannot_write(path, error) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _cannot_write(path: Path, error: OSError) -> UsageError:

@@ -38,6 +38,7 @@ def write_gguf(
     checkpoint: Checkpoint,
     precision: Precision = "stored",
     vocabulary: Vocabulary | Mapping[str, Any] | None = None,
+    title: str | None = None,
 ) -> None:
     """Write a model. Without a vocabulary, llama.cpp runs it on token ids alone.
 
@@ -54,6 +55,8 @@ def write_gguf(
         )
         for name, tensor in checkpoint.tensors.items()
     }
+    if title:
+        writer.add_name(title.encode(errors="replace").decode())
     writer.add_file_type(_FILE_TYPES[_matrix_type(checkpoint.classifier, precision)])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_settings(writer, config)

@@ -91,6 +91,10 @@ def read(folder: Path, chosen: Path | None = None) -> Checkpoint:
     for path in _weight_files(folder, names, chosen):
         stored |= read_tensors(path)
 
+    if not any(
+        name.startswith("model.") for name in stored
+    ):  # saved without its classifier's class
+        stored = {("model." * (not n.startswith("lm_head")) + n): it for n, it in stored.items()}
     embedding, classifier = stored_name("embedding"), stored_name("classifier")
     if config.tied and classifier in stored:
         if embedding in stored:  # as in transformers, a stored classifier outranks the flag

@@ -32,6 +32,7 @@ DEFAULTS: dict[str, Any] = {
     "rope_theta": 10000.0,
     "hidden_act": "silu",
 }
+_ORIGINAL = "original_max_position_embeddings"
 VERSION_KEY, VERSION = "llama_harness_format", 1  # in the folders that we write
 OTHER_RUNNER = "Choose a plain Llama model, or run this one with transformers or llama.cpp."
 
@@ -125,8 +126,9 @@ def _rope(settings: dict[str, Any]) -> tuple[float, RopeScaling | None]:
     given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     if not isinstance(given, dict):
         raise CheckpointError(f"the RoPE parameters are {given!r}, but must be a JSON object.")
-    rope = {"original_max_position_embeddings": settings["max_position_embeddings"]}
+    rope = {_ORIGINAL: settings["max_position_embeddings"]}
     rope |= settings | _without_nulls(given)
+    rope |= {key: settings[key] for key in [_ORIGINAL] if key in settings}  # as in transformers
     if rope.get("partial_rotary_factor", 1) != 1:
         raise CheckpointError(f"a partial_rotary_factor cannot be run. {OTHER_RUNNER}")
     base = _positive(rope, "rope_theta")
@@ -139,7 +141,7 @@ def _rope(settings: dict[str, Any]) -> tuple[float, RopeScaling | None]:
             low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
             if low > high:
                 raise CheckpointError("low_freq_factor must not exceed high_freq_factor.")
-            context = int(_positive(rope, "original_max_position_embeddings"))
+            context = int(_positive(rope, _ORIGINAL))
             return base, Llama3Scaling(_positive(rope, "factor"), low, high, context)
         case other:
             raise CheckpointError(

@@ -11,7 +11,8 @@ from harness.formats.architectures import architecture_for
 from harness.formats.huggingface import CONFIG, WEIGHTS, interleave_rows, stored_name
 from harness.formats.huggingface_config import config_settings
 from harness.formats.safetensors_file import write_tensors
-from harness.text.saving import as_json, save_tokenizer, special_ids
+from harness.text.description import as_json
+from harness.text.saving import save_tokenizer, special_ids
 from harness.text.settings import GENERATION
 from harness.text.tokenizer import Tokenizer
 

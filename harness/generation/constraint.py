@@ -104,7 +104,7 @@ class _Vocabulary:
     def __call__(self, data: bytes) -> list[int]:
         """Tokens that spell exactly these forced bytes, with no space put before them."""
         try:
-            ids: list[int] = self._tokenizer.encode_parts([0, data.decode()])[1:]
+            ids: list[int] = self._tokenizer.encode_parts([data.decode()], continues=True)
         except (UsageError, UnicodeDecodeError):
             ids = []
         if b"".join(self.tokens[token] for token in ids) == data:

@@ -19,6 +19,7 @@ from harness.generation.settings import DRAWN, GenerationSettings, is_constraine
 from harness.sampling.drawing import sample
 from harness.sampling.probabilities import Logits, log_softmax
 from harness.sampling.xorshift import Xorshift
+from harness.text.long_texts import refuse_if_far_over
 from harness.text.stream import StreamDecoder
 from harness.text.tokenizer import Tokenizer
 
@@ -55,6 +56,7 @@ class Completion:
 def prompt_ids(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> list[int]:
     """A checked prompt. Empty text starts from BOS, even for models that otherwise add none."""
     if isinstance(prompt, str):
+        refuse_if_far_over(tokenizer, prompt, config.seq_len)
         prompt = tokenizer.encode(prompt) or tokenizer.encode("", bos=True)
     elif isinstance(prompt, bytes | bytearray):
         raise UsageError("The prompt is bytes. Decode it to text, or pass a list of token ids.")

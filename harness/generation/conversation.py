@@ -63,4 +63,5 @@ class Conversation:
         for question, reply in self._turns[dropped:]:
             messages.append({"role": "user", "content": question})
             messages.append({"role": "assistant", "content": reply.text})
-        return self._template.ids([*messages, {"role": "user", "content": message}])
+        limit = self._context if dropped == len(self._turns) else None  # else turns can be dropped
+        return self._template.ids([*messages, {"role": "user", "content": message}], limit)

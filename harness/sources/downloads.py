@@ -10,7 +10,6 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,10 +20,12 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from harness.errors import CheckpointError, DownloadError, HarnessError
+from harness.files.partial import partial_path
 from harness.formats import huggingface
 from harness.formats.huggingface_config import read_config
 from harness.sources import places
 from harness.sources.catalogue import RemoteFile, RemoteFolder
+from harness.text.description import OTHER_TEMPLATES
 from harness.text.loading import FOLDER_FILES
 from harness.text.settings import COMPANIONS, GENERATION
 
@@ -38,7 +39,7 @@ def download_file(file: RemoteFile) -> Path:
         if file.url:
             _fetch_url(file, staged)
         else:
-            staged.symlink_to(_fetch_from_hub(file))
+            _link(staged, _fetch_from_hub(file), places.stored_path(file))
     return places.stored_path(file)
 
 
@@ -69,16 +70,27 @@ def download_folder(folder: RemoteFolder) -> Path:
 
         def fetch(name: str) -> Path:
             path = _fetch_from_hub(snapshot.file(name))
-            (staged / name).symlink_to(path)
+            (staged / name).parent.mkdir(exist_ok=True)
+            _link(staged / name, path, places.stored_path(folder) / name)
             return path
 
         read_config(fetch(huggingface.CONFIG))
         entry = fetch(huggingface.weights_entry(names, url))
         shards = huggingface.shard_names(entry) if entry.name == huggingface.INDEX else []
         tokenizer = [name for name in FOLDER_FILES if name in names][:1]
-        for name in [*shards, *tokenizer, *(n for n in (GENERATION, *COMPANIONS) if n in names)]:
+        templates = [n for n in names if re.fullmatch(rf"{OTHER_TEMPLATES}/[\w-]+\.jinja", n)]
+        settings = [name for name in (GENERATION, *COMPANIONS) if name in names]
+        for name in [*shards, *tokenizer, *settings, *templates]:
             fetch(name)
     return places.stored_path(folder)
+
+
+def _link(link: Path, target: Path, final: Path) -> None:
+    """Relative to where it will lie, so that Hugging Face's home can be moved as a whole."""
+    home = places.store().parents[2].resolve()
+    target, folder = target.parent.resolve() / target.name, final.parent.resolve()
+    together = target.is_relative_to(home) and folder.is_relative_to(home)
+    link.symlink_to(os.path.relpath(target, folder) if together else target)
 
 
 def _url(file: RemoteFile) -> str:
@@ -140,7 +152,7 @@ def _staged(remote: RemoteFile | RemoteFolder) -> Iterator[Path]:
     """A path to fill, which moves into the store if the block ends well."""
     destination = places.stored_path(remote)
     places.store().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=places.store()) as scratch:
+    with partial_path(places.store(), folder=True) as scratch:
         staged = Path(scratch, "new")
         yield staged
         if places.downloaded(remote):  # another process finished first

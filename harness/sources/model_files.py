@@ -3,34 +3,82 @@
 from __future__ import annotations
 
 import os
-from functools import cached_property
+from contextlib import suppress
 from pathlib import Path
 
+from harness.errors import HarnessError, TokenizerError
 from harness.files.paths import from_home
 from harness.formats import read_checkpoint
+from harness.formats.huggingface import folder_of
 from harness.sources import locate_model, locate_tokenizer
+from harness.sources.models import ModelSource
+from harness.sources.tokenizers import NeedsDownload
 from harness.text.loading import load_tokenizer
 from harness.text.tokenizer import Tokenizer
 
 PathLike = str | os.PathLike[str]
+
+ATTEMPTS = 20  # at reading a model that is being replaced, as a run's is while it trains
+
+
+class ModelTokenizer:
+    """Read at once, since the files may change. Only a fault or a download waits for first use."""
+
+    def __init__(self, source: ModelSource, vocab_size: int, given: PathLike | None) -> None:
+        self._source, self._vocab_size = source, vocab_size
+        self._found: tuple[Path, Tokenizer] | None = None
+        self._fault: str | None = None
+        if given is not None:
+            self._load(from_home(given))
+            return
+        try:
+            self._load(locate_tokenizer(source, vocab_size, download=False))
+        except NeedsDownload:
+            pass
+        except TokenizerError as error:
+            self._fault = str(error)
+
+    def get(self) -> tuple[Path, Tokenizer]:
+        if self._fault:
+            raise TokenizerError(self._fault)
+        return self._found or self._load(locate_tokenizer(self._source, self._vocab_size))
+
+    def _load(self, path: Path) -> tuple[Path, Tokenizer]:
+        model = folder_of(self._source.weights) or self._source.weights
+        self._found = path, load_tokenizer(path, self._vocab_size, model=model)
+        return self._found
 
 
 class ModelFiles:
     """Cheap to open, so that a wrong tokenizer or prompt is refused before gigabytes are read."""
 
     def __init__(self, name: PathLike, tokenizer: PathLike | None = None) -> None:
-        self.source = locate_model(name)
-        self.checkpoint = read_checkpoint(self.source.weights)
-        self.config = self.checkpoint.config
-        self.given_tokenizer = tokenizer
-        if tokenizer is not None:
-            self.tokenizer_path = from_home(tokenizer)
-            self.tokenizer = load_tokenizer(self.tokenizer_path, self.config.vocab_size)
+        for attempts_left in reversed(range(ATTEMPTS)):
+            self.source = locate_model(name)
+            before = _identity(self.source)
+            try:
+                self.checkpoint = read_checkpoint(self.source.weights)
+                self.config = self.checkpoint.config
+                self.own_tokenizer = ModelTokenizer(self.source, self.config.vocab_size, tokenizer)
+            except HarnessError:
+                if not attempts_left or _identity(locate_model(name)) == before:
+                    raise
+            else:
+                if _identity(locate_model(name)) == before:
+                    return
 
-    @cached_property
+    @property
     def tokenizer_path(self) -> Path:
-        return locate_tokenizer(self.source, self.config.vocab_size)
+        return self.own_tokenizer.get()[0]
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.tokenizer_path, self.config.vocab_size)
+        return self.own_tokenizer.get()[1]
+
+
+def _identity(source: ModelSource) -> tuple[str, int]:
+    """It changes when a run saves another checkpoint, or a folder takes this one's place."""
+    path = os.path.realpath(folder_of(source.weights) or source.weights)
+    with suppress(OSError):
+        return path, Path(path).stat().st_ino
+    return path, 0

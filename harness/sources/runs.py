@@ -35,6 +35,15 @@ def checkpoint_folder(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:06}"
 
 
+def run_that_saves_to(path: Path) -> Path | None:
+    """The run whose checkpoints, or links to them, this path is among."""
+    for spelling in (path.parent.resolve() / path.name, path.resolve()):
+        for part in (spelling, *spelling.parents):
+            if part.name in ("checkpoints", "best", "latest") and (part.parent / RECORD).is_file():
+                return part.parent
+    return None
+
+
 def model_of(folder: Path) -> Path:
     """For a run, its best checkpoint, or its latest before any is measured. Otherwise itself."""
     if not (folder / RECORD).is_file() or not (folder / "checkpoints").is_dir():

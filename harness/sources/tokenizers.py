@@ -15,7 +15,11 @@ from harness.text.loading import FOLDER_FILES, count_tokens, load_tokenizer
 from harness.text.tokenizer import PASS_ONE
 
 
-def locate_tokenizer(source: ModelSource, vocab_size: int) -> Path:
+class NeedsDownload(Exception):
+    """The model's tokenizer is known, but is not on disk."""
+
+
+def locate_tokenizer(source: ModelSource, vocab_size: int, download: bool = True) -> Path:
     """Look beside the model, then in the search folders, then in the catalogue."""
     if _embeds_tokenizer(source.weights):
         return source.weights
@@ -51,6 +55,8 @@ def locate_tokenizer(source: ModelSource, vocab_size: int) -> Path:
         raise TokenizerError(f"{missing} {PASS_ONE}")
     if path := places.downloaded(remote):
         return path
+    if not download:
+        raise NeedsDownload
     from harness.sources.downloads import download_file
 
     try:

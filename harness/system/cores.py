@@ -18,8 +18,8 @@ def thread_count(requested: int | None) -> int:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, or its CPU quota if that is less."""
-    return max(1, round(min([len(allowed_cores()), *cpu_quotas()])))
+    """The cores that this process may run on, or the whole ones in its CPU quota, if fewer."""
+    return max(1, int(min([len(allowed_cores()), *cpu_quotas()])))
 
 
 def allowed_cores() -> set[int]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.errors import TokenizerError, UsageError
+from harness.text.description import LLAMA2C_RULES, Description, TokenizerSettings, Usual
 from harness.text.saving import byte_files
 from harness.text.tokenizer import Tokenizer
 
@@ -15,16 +16,15 @@ from harness.text.tokenizer import Tokenizer
 class ByteTokenizer(Tokenizer):
     """One token for each byte in ``alphabet``, and no special tokens."""
 
-    def __init__(self, alphabet: bytes) -> None:
-        self.alphabet = alphabet
-        self.vocab_size = len(alphabet)
-        self.bos_id, self.adds_bos = None, False
-        self.stop_ids, self.markers = frozenset(), {}
+    def __init__(self, alphabet: bytes, settings: TokenizerSettings = LLAMA2C_RULES) -> None:
+        self.alphabet, size = alphabet, len(alphabet)
+        usual = Usual({}, bos_id=None, eos_id=None, adds_bos=False)
+        self._describe(Description.resolve(settings, usual, lambda piece: None, size), size)
         self._to_ids = bytes.maketrans(alphabet, bytes(range(len(alphabet))))
 
     @cached_property
     def files(self) -> Mapping[str, bytes]:
-        return byte_files(self.alphabet)
+        return byte_files(self.alphabet, self.description.settings)
 
     def has_prefix_space(self, token: int) -> bool:
         return False

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from harness.errors import UsageError
-from harness.text.tokenizer import Tokenizer, any_of
+from harness.text.long_texts import refuse_if_far_over
+from harness.text.tokenizer import Tokenizer, any_of, split_at
 
 Message = Mapping[str, str]  # a role and its content
 
@@ -21,12 +23,14 @@ CHATML = """\
 <|im_start|>{{ message.role }}
 {{ message.content }}<|im_end|>
 {% endfor %}
-<|im_start|>assistant{{ '\\n' }}"""
+{% if add_generation_prompt %}
+<|im_start|>assistant
+{% endif %}"""
 
 LLAMA2 = """\
 {% set system = messages[0].content if messages[0].role == 'system' else none %}
 {% for message in (messages if system is none else messages[1:]) %}
-  {% if message.role != loop.cycle('user', 'assistant') %}
+  {% if message.role != ('assistant' if loop.index0 % 2 else 'user') %}
     {{- raise_exception('After any system message, user and assistant must take turns') }}
   {% elif message.role == 'assistant' %}
     {{- ' ' + message.content.strip() + ' ' + eos_token -}}
@@ -47,13 +51,16 @@ def is_chat_model(tokenizer: Tokenizer) -> bool:
 
 
 def chat_ids(
-    tokenizer: Tokenizer, messages: Sequence[Message], template: str | None = None
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    template: str | None = None,
+    context: int | None = None,
 ) -> list[int]:
     """The prompt that asks for the assistant's next message.
 
     ``template`` is "chatml", "llama2" or a file's path, in place of the model's own.
     """
-    return ChatTemplate(tokenizer, template).ids(messages)
+    return ChatTemplate(tokenizer, template).ids(messages, context)
 
 
 class ChatTemplate:
@@ -78,15 +85,32 @@ class ChatTemplate:
                 f"The special token {longest[:40]!r}... is over {MAX_SPECIAL_LENGTH} characters "
                 "long, too long for a chat. Check that the tokenizer is the model's own."
             )
-        # As in transformers, a template writes its own BOS. ChatML leaves that to the model's rule.
-        self._bos = tokenizer.bos_id if choice == "chatml" and tokenizer.adds_bos else None
+        # As in transformers, a template writes its own BOS. GGUF leaves that to the model's rule.
+        self._bos = tokenizer.bos_id if tokenizer.description.settings.chat_adds_bos else None
+        if choice == "chatml" and tokenizer.adds_bos:
+            self._source = "{{ bos_token }}" + self._source
 
-    def ids(self, messages: Sequence[Message]) -> list[int]:
-        """Special tokens come from the template's own text alone, never from a message."""
+    def saved_with_tokenizer(self) -> Tokenizer:
+        """The tokenizer with this template as its own, so that its files hold it."""
+        if self._source == self._tokenizer.chat_template:
+            return self._tokenizer
+        settings = self._tokenizer.description.settings
+        if settings.stops_at_bos and settings.spacing == "first":  # a saved tokenizer of version 1
+            settings = replace(settings, spacing="llama2.c")  # as llama.cpp will prompt it
+        return self._tokenizer.with_settings(settings.with_template(self._source))
+
+    def ids(self, messages: Sequence[Message], context: int | None = None) -> list[int]:
+        """Special tokens come from the template's own text alone, never from a message.
+
+        A chat that is far too long for the ``context`` is refused before it is all encoded.
+        """
         from harness.text.chat_sandbox import render
 
         _check(messages)
         tokenizer = self._tokenizer
+        if context:
+            asked = (it["content"] for it in messages if it["role"] != "assistant")
+            refuse_if_far_over(tokenizer, " ".join(asked), context)
         disguise = _Disguise(self._specials, [self._source, *(m["content"] for m in messages)])
         ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         variables = {
@@ -97,13 +121,15 @@ class ChatTemplate:
             "add_generation_prompt": True,
             "tools": None,
             "documents": None,
+            **tokenizer.description.settings.named,
             **{name: "" if end is None else tokenizer.piece(end) for name, end in ends.items()},
         }
         text = render(self._name, self._source, variables)
-        # Splitting on a group puts the special tokens at the odd places.
+        if context:
+            refuse_if_far_over(tokenizer, text, context)
+        parts = split_at(text, re.compile(f"({any_of(self._specials)})"), self._specials)
         ids = tokenizer.encode_parts(
-            self._specials[piece] if place % 2 else disguise.take_off(piece)
-            for place, piece in enumerate(re.split(f"({any_of(self._specials)})", text))
+            it if isinstance(it, int) else disguise.take_off(it) for it in parts
         )
         if not ids:
             raise UsageError(f"{self._name} gave no text for these messages. Choose another.")

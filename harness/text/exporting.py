@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.errors import TokenizerError
-from harness.text import pipelines
-from harness.text.gguf_tokenizer import END_KEYS, PREFIX, TEMPLATE, UNUSED, from_settings
+from harness.errors import TokenizerError, UsageError
+from harness.text.chat import chat_ids, is_chat_model
+from harness.text.description import TEXT_IN_A_PROMPT
+from harness.text.gguf_tokenizer import (
+    END_KEYS,
+    NAMED_KEYS,
+    PREFIX,
+    SAMPLING_KEYS,
+    TEMPLATE,
+    UNUSED,
+    from_settings,
+)
 from harness.text.llama2c import vocabulary_bytes
 from harness.text.merging import MergingTokenizer
 from harness.text.saving import PIPELINE
+from harness.text.splitters import splitter_name
 from harness.text.tokenizer import Tokenizer
-from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary
+from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary, kind_of_added
 
 _PROBE = "It's two  spaces,\ta ﬁne naïve\n\nline: 東京 🦙 1234567 "
 
@@ -57,11 +67,25 @@ def gguf_settings(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
     fields["token_type"] += [UNUSED] * len(spare)
     if vocabulary:
         fields["scores"] += [0.0] * len(spare)
-    others = sorted(tokenizer.stop_ids - {tokenizer.eos_id, tokenizer.bos_id})
+    # BOS comes last: where there is no room for it, other programs go on past it.
+    others = sorted(
+        tokenizer.stop_ids - {tokenizer.eos_id}, key=lambda it: (it == tokenizer.bos_id, it)
+    )
     fields |= dict(zip(END_KEYS, [tokenizer.eos_id, *others], strict=False))
     fields |= {"bos_token_id": tokenizer.bos_id, "add_bos_token": tokenizer.adds_bos}
+    stated = tokenizer.description.settings
+    for name, key in NAMED_KEYS.items():
+        if (piece := stated.named.get(name)) in fields["tokens"]:
+            fields[key] = fields["tokens"].index(piece)
+    if stated.generation.get("pad_token_id") in range(vocab_size):
+        fields["padding_token_id"] = int(stated.generation["pad_token_id"])
     settings = {PREFIX + key: value for key, value in fields.items()}
     settings[TEMPLATE] = tokenizer.chat_template
+    settings |= {f"{TEMPLATE}.{name}": text for name, text in stated.other_templates.items()}
+    settings[f"{TEMPLATE}s"] = list(stated.other_templates) or None
+    for name, key in SAMPLING_KEYS.items():
+        if isinstance(value := stated.generation.get(name), int | float) and 0 <= value < 2**31:
+            settings[key] = int(value) if name == "top_k" else float(value)
     settings = {key: value for key, value in settings.items() if value is not None}
 
     copy = from_settings(Path("The GGUF file"), settings)
@@ -72,20 +96,63 @@ def gguf_settings(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
     return settings
 
 
+def generation_settings(tokenizer: Tokenizer) -> list[str]:
+    """The keys of generation_config.json that say more than the tokenizer does."""
+    stated = tokenizer.description.settings.generation
+    bookkeeping = ("_", "bos_token_id", "eos_token_id", "transformers_version", "use_cache")
+    return [key for key in stated if not key.startswith(bookkeeping)]
+
+
+def gguf_differences(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> Iterator[str]:
+    kept = {*SAMPLING_KEYS, "pad_token_id", "do_sample"}
+    if lost := [key for key in generation_settings(tokenizer) if key not in kept]:
+        yield f"GGUF has no place for {', '.join(lost)}."
+    yield from _differences(tokenizer, from_settings(Path("The GGUF file"), settings))
+
+
+def llama2c_differences(tokenizer: Tokenizer) -> Iterator[str]:
+    if vocabulary := _scored(tokenizer):
+        yield from _differences(tokenizer, MergingTokenizer(vocabulary))
+
+
+def _differences(tokenizer: Tokenizer, copy: Tokenizer) -> Iterator[str]:
+    """Where a converted tokenizer, which encodes plain text alike, gives other ids."""
+    added = [token for token in tokenizer.description.added if token < tokenizer.vocab_size]
+    matched = [it for it in added if tokenizer.piece(it) not in TEXT_IN_A_PROMPT]
+    pieces = map(tokenizer.piece, matched[:1] + matched[-1:])
+    for text in [" Hi", *(f"a{piece}{after}" for piece in pieces for after in ("b", " b"))]:
+        if (before := _tried(tokenizer.encode, text)) != (after := _tried(copy.encode, text)):
+            yield f"{text!r} is {before} in the source, and {after} in this format."
+            break
+    if is_chat_model(tokenizer) and copy.chat_template == tokenizer.chat_template:
+        chat = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
+        before, after = (_tried(chat_ids, each, chat) for each in (tokenizer, copy))
+        if before != after:
+            yield f"A short chat's prompt is {before} in the source, and {after} in this format."
+
+
+def _tried(encode: Callable[..., list[int]], *arguments: object) -> list[int] | None:
+    try:
+        return encode(*arguments)
+    except UsageError:  # a template that refuses the chat, or a character with no token
+        return None
+
+
 def _refusal(fault: str) -> TokenizerError:
     return TokenizerError(f"GGUF cannot hold this tokenizer: {fault}. Convert to hf instead.")
 
 
 def _scored_fields(tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[str, Any]:
     kinds = list(vocabulary.kinds)
+    for token in tokenizer.markers.values():
+        kinds[token] = Kind.CONTROL
     return {
         "model": "llama",
         "tokens": list(vocabulary.pieces),
         "scores": list(map(float, vocabulary.scores)),
         "token_type": list(map(int, kinds)),
         "unknown_token_id": kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in kinds else None,
-        "add_space_prefix": tokenizer.encode_parts(["a"]) != tokenizer.encode_parts([0, "a"])[1:]
-        or tokenizer.has_prefix_space(tokenizer.encode_parts(["a"])[0]),
+        "add_space_prefix": tokenizer.encode_parts(["a"]) != tokenizer.encode_parts(["a"], True),
     }
 
 
@@ -93,13 +160,13 @@ def _byte_level_fields(tokenizer: Tokenizer) -> dict[str, Any]:
     pipeline = _pipeline(tokenizer)
     if pipeline is None or not (merges := _merges(pipeline)):
         raise _refusal("it is neither SentencePiece's scored merges nor byte-level BPE with merges")
-    if (name := pipelines.splitter_name(pipeline)) is None:
-        raise _refusal("it splits text in another way than GPT-2, SmolLM and Llama 3")
+    if (name := splitter_name(pipeline)) is None:
+        raise _refusal("it splits text in a way that has no name there")
     return {
         "model": "gpt2",
         "pre": name,
         "tokens": _pieces(tokenizer),
-        "token_type": list(map(int, _kinds(tokenizer, pipeline))),
+        "token_type": list(map(int, _kinds(tokenizer))),
         "merges": list(map(" ".join, merges)),
     }
 
@@ -111,7 +178,7 @@ def _scored(tokenizer: Tokenizer) -> Vocabulary | None:
     pipeline, bos, eos = _pipeline(tokenizer), tokenizer.bos_id, tokenizer.eos_id
     if not pipeline or not pipeline["model"].get("byte_fallback") or bos is None or eos is None:
         return None
-    pieces, kinds = _pieces(tokenizer), _kinds(tokenizer, pipeline)
+    pieces, kinds = _pieces(tokenizer), _kinds(tokenizer)
     if not set(pieces) >= set(BYTE_PIECES):
         return None
     merges = _merges(pipeline)
@@ -119,10 +186,10 @@ def _scored(tokenizer: Tokenizer) -> Vocabulary | None:
     for token, piece in enumerate(pieces):
         if piece.startswith("<0x") and piece in BYTE_PIECES:
             kinds[token] = Kind.BYTE
-        elif piece in tokenizer.markers:
-            kinds[token] = Kind.USER_DEFINED
         elif piece in ("<unk>", pipeline["model"].get("unk_token")):
             kinds[token] = Kind.UNKNOWN
+        elif piece in tokenizer.markers:
+            kinds[token] = kind_of_added(tokenizer.description.added[token])
     scores = [-float(ranks.get(piece, len(merges))) for piece in pieces]
     # EOS as llama2.c's layout has it, where a chat model names a marker instead.
     return Vocabulary(pieces, scores, kinds, bos, 2 if pieces[2] == "</s>" else eos)
@@ -142,8 +209,8 @@ def _pieces(tokenizer: Tokenizer) -> list[str]:
     return [tokenizer.piece(token) or f"[PAD{token}]" for token in range(tokenizer.vocab_size)]
 
 
-def _kinds(tokenizer: Tokenizer, pipeline: Mapping[str, Any]) -> list[Kind]:
-    added = {entry["id"]: Kind.USER_DEFINED for entry in pipeline.get("added_tokens", ())}
+def _kinds(tokenizer: Tokenizer) -> list[Kind]:
+    added = dict.fromkeys(tokenizer.description.added, Kind.USER_DEFINED)
     added |= dict.fromkeys(tokenizer.special_tokens.values(), Kind.CONTROL)
     return [added.get(token, Kind.NORMAL) for token in range(tokenizer.vocab_size)]
 
@@ -151,5 +218,9 @@ def _kinds(tokenizer: Tokenizer, pipeline: Mapping[str, Any]) -> list[Kind]:
 def _encodes_alike(tokenizer: Tokenizer, copy: Tokenizer) -> bool:
     """On text that every normaliser changes, and on a sample of the vocabulary run together."""
     sample = range(0, tokenizer.vocab_size, max(1, tokenizer.vocab_size // 500))
-    probe = _PROBE + tokenizer.decode(sample)
-    return tokenizer.encode_parts([probe]) == copy.encode_parts([probe])
+    added = {*tokenizer.description.added, *copy.description.added}
+    probe = _PROBE + tokenizer.decode(token for token in sample if token not in added)
+    parts = [part for part in copy._split_added(probe) if isinstance(part, str)]
+    return all(
+        tokenizer.encode_parts([it]) == copy.encode_parts([it]) for it in map(str.strip, parts)
+    )

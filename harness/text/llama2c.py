@@ -12,7 +12,8 @@ from pathlib import Path
 
 from harness.errors import TokenizerError
 from harness.files.atomic import atomic_write
-from harness.text.tokenizer import MARKER, MAX_TOKENS, SPACE_MARK
+from harness.text.description import MARKER
+from harness.text.tokenizer import MAX_TOKENS, SPACE_MARK
 from harness.text.vocabulary import BYTE_PIECES, LONGEST_PIECE, Kind, Vocabulary
 
 _RECORD = struct.Struct("<fI")

@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+import json
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 from harness.errors import TokenizerError
 from harness.files.gguf_header import is_gguf, read_header
-from harness.files.reading import read_json, require_small
+from harness.files.reading import require_small
 from harness.text.byte_vocabulary import ByteTokenizer, read_alphabet
+from harness.text.description import CONFIG, LLAMA2C_RULES, Spacing, TokenizerSettings
 from harness.text.llama2c import read_vocabulary
 from harness.text.merging import MergingTokenizer
 from harness.text.saving import OWN, PIPELINE, SCORED, VERSION, checksums
-from harness.text.settings import CONFIG, TokenizerSettings
+from harness.text.settings import read_settings
 from harness.text.tokenizer import MAX_FILE_BYTES, MAX_TOKENS, Tokenizer
 
 FOLDER_FILES = (PIPELINE, "tokenizer.model")  # the first one present wins
 
 
-def load_tokenizer(path: Path, model_vocab_size: int | None = None) -> Tokenizer:
+def load_tokenizer(
+    path: Path,
+    model_vocab_size: int | None = None,
+    *,
+    model: Path | None = None,
+    first_rules: bool = False,
+) -> Tokenizer:
     """Open a llama2.c ``.bin``, a ``.model``, a ``tokenizer.json``, a folder or a GGUF file.
 
     Any other text file stands for its distinct bytes, which are llama2-notorch's vocabulary.
+    A file with no settings beside it takes those of the ``model``, a GGUF file or a folder.
     """
     try:
         path = _file_in(path) if path.is_dir() else path
-        tokenizer, rows = _open(path, model_vocab_size)
+        tokenizer, rows = _open(path, model_vocab_size, model, first_rules)
     except OSError as error:
         raise TokenizerError(
             f"Cannot read the tokenizer {error.filename or path}: {error.strerror}. Check the path."
@@ -51,7 +62,9 @@ def count_tokens(path: Path) -> int | None:
         return None
 
 
-def _open(path: Path, model_vocab_size: int | None) -> tuple[Tokenizer, int]:
+def _open(
+    path: Path, model_vocab_size: int | None, model: Path | None, first_rules: bool
+) -> tuple[Tokenizer, int]:
     """The tokenizer, and the most rows that its model's embedding may have."""
     tokenizer: Tokenizer
     if is_gguf(path):
@@ -66,7 +79,10 @@ def _open(path: Path, model_vocab_size: int | None) -> tuple[Tokenizer, int]:
     if not path.stat().st_size:
         raise TokenizerError(f"{path} is empty. Download or export it again.")
     if path.suffix.lower() in (".json", ".model"):
-        tokenizer = _load_with_settings(path)
+        stated = read_settings(path.parent) or _settings_of(model) or LLAMA2C_RULES
+        tokenizer = _load(
+            path, replace(stated, model_rows=model_vocab_size, first_rules=first_rules)
+        )
         # Hugging Face models round their embedding up, or keep a few rows spare.
         return tokenizer, tokenizer.vocab_size + max(128, tokenizer.vocab_size // 16)
     tokenizer = MergingTokenizer(read_vocabulary(path))
@@ -90,10 +106,17 @@ def _is_training_text(path: Path) -> bool:
     return bool(head) and 0 not in head  # a llama2.c tokenizer starts with a small int32
 
 
-def _load_with_settings(path: Path) -> Tokenizer:
-    if path.name == PIPELINE and (own := _load_own(path.parent)):
+def _settings_of(model: Path | None) -> TokenizerSettings | None:
+    if model and is_gguf(model):
+        from harness.text.gguf_tokenizer import stated_settings
+
+        return stated_settings(read_header(model).settings)
+    return read_settings(model) if model and model.is_dir() else None
+
+
+def _load(path: Path, settings: TokenizerSettings) -> Tokenizer:
+    if path.name == PIPELINE and (own := _load_own(path.parent, settings)):
         return own
-    settings = TokenizerSettings.read(path.parent)
     # Imported here, so that each kind of file pays for its own library alone.
     if path.suffix.lower() == ".json":
         from harness.text.tokenizer_json import JsonTokenizer
@@ -104,12 +127,10 @@ def _load_with_settings(path: Path) -> Tokenizer:
     return SentencePieceTokenizer(path, settings)
 
 
-def _load_own(folder: Path) -> Tokenizer | None:
+def _load_own(folder: Path, settings: TokenizerSettings) -> Tokenizer | None:
     """The tokenizer that was saved here in its own form, unless the folder has changed since."""
-    own = (
-        read_json(folder / CONFIG, TokenizerError).get(OWN) if (folder / CONFIG).exists() else None
-    )
-    if not isinstance(own, dict) or own.get("version") != VERSION:
+    own = json.loads(settings.companions.get(CONFIG, b"{}")).get(OWN)
+    if not isinstance(own, dict) or own.get("version") not in range(1, VERSION + 1):
         return None
     names = [PIPELINE] if "bytes" in own else [PIPELINE, SCORED]
     files = {}
@@ -119,7 +140,11 @@ def _load_own(folder: Path) -> Tokenizer | None:
     if own.get("crc32") != checksums(files):
         return None
     if "bytes" not in own:
-        return MergingTokenizer(read_vocabulary(folder / SCORED))
+        spacing = own.get("spacing", "first")  # version 1 states none
+        if spacing not in get_args(Spacing):
+            return None
+        settings = replace(settings, spacing=spacing, stops_at_bos=True)
+        return MergingTokenizer(read_vocabulary(folder / SCORED), settings)
     if not (isinstance(own["bytes"], str) and re.fullmatch("([0-9a-f]{2}){1,256}", own["bytes"])):
         return None
-    return ByteTokenizer(bytes.fromhex(own["bytes"]))
+    return ByteTokenizer(bytes.fromhex(own["bytes"]), settings)

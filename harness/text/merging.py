@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from heapq import heappop, heappush
 
+from harness.text.description import LLAMA2C_RULES, Description, TokenizerSettings, Usual
 from harness.text.saving import scored_files
-from harness.text.tokenizer import END_OF_TURN, SPACE_MARK, Tokenizer
+from harness.text.tokenizer import SPACE_MARK, Tokenizer
 from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary, piece_bytes
 
 _WORD = re.compile(f"{SPACE_MARK}*[^{SPACE_MARK}]+|{SPACE_MARK}+")
@@ -16,16 +17,14 @@ _INNER_SPACE = re.compile(f"{SPACE_MARK}(?<=[^ {SPACE_MARK}]{SPACE_MARK})")
 
 
 class MergingTokenizer(Tokenizer):
-    """Encodes with a scored vocabulary that has all 256 bytes, under llama2.c's BOS rules."""
+    """Encodes with a scored vocabulary that has all 256 bytes."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, settings: TokenizerSettings = LLAMA2C_RULES) -> None:
         self._vocabulary = vocabulary
-        self.vocab_size = len(vocabulary)
-        self.bos_id, self.eos_id = vocabulary.bos_id, vocabulary.eos_id
-        self.adds_bos = True
-        self.markers = vocabulary.ids_of(Kind.USER_DEFINED)
-        end_of_turn = self.markers.get(END_OF_TURN, vocabulary.eos_id)
-        self.stop_ids = frozenset({vocabulary.bos_id, vocabulary.eos_id, end_of_turn})
+        added = vocabulary.added()
+        usual = Usual(added, vocabulary.bos_id, vocabulary.eos_id, adds_bos=True)
+        size = len(vocabulary)
+        self._describe(Description.resolve(settings, usual, vocabulary.id_of, size), size)
 
         self._ids = vocabulary.ids_of(Kind.NORMAL)
         byte_ids = vocabulary.ids_of(Kind.BYTE)
@@ -38,19 +37,14 @@ class MergingTokenizer(Tokenizer):
         return self._vocabulary
 
     @cached_property
-    def special_tokens(self) -> Mapping[str, int]:
-        return {**self._vocabulary.ids_of(Kind.CONTROL), **self.markers}
-
-    @cached_property
     def files(self) -> Mapping[str, bytes]:
-        return scored_files(self._vocabulary)
+        return scored_files(self._vocabulary, self.description)
 
     def has_prefix_space(self, token: int) -> bool:
-        return self.piece(token).startswith(SPACE_MARK)
+        return self.description.takes_space("", None) and self.piece(token).startswith(SPACE_MARK)
 
     def _encode_plain(self, text: str, after: int | None) -> list[int]:
-        # As in transformers, text that follows a special token gets no space before it.
-        text = (" " + text if after is None else text).replace(" ", SPACE_MARK)
+        text = (" " * self.description.takes_space(text, after) + text).replace(" ", SPACE_MARK)
         words = _WORD.findall(text) if self.splits_words else [text]
         ids_of = {word: self._encode_word(word) for word in set(words)}
         return [token for word in words for token in ids_of[word]]

@@ -2,92 +2,74 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from harness.errors import TokenizerError
 from harness.files.reading import parse_json, read_text
-from harness.text.tokenizer import END_OF_TURN, MAX_TOKENS
+from harness.text.description import (
+    CONFIG,
+    LLAMA2C_RULES,
+    OTHER_TEMPLATES,
+    TEMPLATE_FILE,
+    Added,
+    Spacing,
+    TokenizerSettings,
+)
+from harness.text.tokenizer import MAX_TOKENS
 
-# Finds a piece's id, if the vocabulary has that piece.
-Lookup = Callable[[str], int | None]
-
-CONFIG, GENERATION, _MODEL = "tokenizer_config.json", "generation_config.json", "config.json"
-_MAP, _ADDED, _TEMPLATE = "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"
-# What belongs to a tokenizer besides its main file.
-COMPANIONS = (CONFIG, _MAP, _ADDED, _TEMPLATE, "chat_template.json")
-_ROLES = ("bos", "eos")
+GENERATION, _MODEL = "generation_config.json", "config.json"
+_MAP, _ADDED = "special_tokens_map.json", "added_tokens.json"
+# What belongs to a tokenizer besides its main file and OTHER_TEMPLATES.
+COMPANIONS = (CONFIG, _MAP, _ADDED, TEMPLATE_FILE, "chat_template.json")
+_NAMED = ("unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
 
-@dataclass(frozen=True, kw_only=True)
-class TokenizerSettings:
-    """Checked values, with None or nothing wherever the files are silent."""
+def read_settings(folder: Path) -> TokenizerSettings | None:
+    """None if the folder has no such file."""
+    others = [
+        f"{OTHER_TEMPLATES}/{it.name}" for it in sorted(folder.glob(f"{OTHER_TEMPLATES}/*.jinja"))
+    ]
+    names = (*COMPANIONS, *others, GENERATION, _MODEL)
+    texts = {n: read_text(folder / n, TokenizerError) for n in names if (folder / n).exists()}
+    if not texts:
+        return None
+    config, added, generation, model = (
+        _File(folder / name, texts.get(name)) for name in (CONFIG, _ADDED, GENERATION, _MODEL)
+    )
+    # As in transformers, the map counts only in folders from before added_tokens_decoder.
+    namers = [config]
+    if "added_tokens_decoder" not in config.fields:
+        namers.insert(0, _File(folder / _MAP, texts.get(_MAP)))
 
-    names: Mapping[str, list[str | int]]  # pieces and ids for "bos" and "eos", the best first
-    add_bos: bool | None = None
-    prefix_space: str = "first"  # where transformers' Llama tokenizer puts a space
-    tokenizer_class: str | None = None
-    chat_template: str | None = None
-    added: Mapping[str, int] = field(default_factory=dict)  # appended to a SentencePiece model
-    companions: Mapping[str, bytes]  # read now, since the folder may be gone when they are saved
-    in_model_folder: bool = True  # whether there is a tokenizer_config.json or a config.json
-    any_stated: bool = True
+    def piece(key: str) -> str | None:
+        return next(filter(None, (file.piece(key) for file in namers)), None)
 
-    @classmethod
-    def read(cls, folder: Path) -> TokenizerSettings:
-        present = (name for name in (*COMPANIONS, GENERATION, _MODEL) if (folder / name).exists())
-        texts = {name: read_text(folder / name, TokenizerError) for name in present}
-        config, added, generation, model = (
-            _File(folder / name, texts.get(name)) for name in (CONFIG, _ADDED, GENERATION, _MODEL)
-        )
-        # As in transformers, the map counts only in folders from before added_tokens_decoder.
-        namers = [config]
-        if "added_tokens_decoder" not in config.fields:
-            namers.insert(0, _File(folder / _MAP, texts.get(_MAP)))
-        names: dict[str, list[str | int]] = {}
-        for role in _ROLES:
-            pieces = [piece for file in namers if (piece := file.piece(f"{role}_token"))]
-            ids = (file.ids(f"{role}_token_id") for file in (generation, model))
-            names[role] = [*pieces[:1], *(token for listed in ids for token in listed)]
-        spaced = "always" if config.get("legacy", bool) else "first"
-        companions = {name: texts[name].encode() for name in COMPANIONS if name in texts}
-        return cls(
-            names=names,
-            add_bos=config.get("add_bos_token", bool),
-            prefix_space="never" if config.get("add_prefix_space", bool) is False else spaced,
-            tokenizer_class=config.get("tokenizer_class", str),
-            chat_template=texts.get(_TEMPLATE) or _template(config),
-            added=_added_tokens(added, config),
-            companions=companions,
-            in_model_folder=bool(config.fields or model.fields),
-            any_stated=bool(companions or model.fields or generation.fields),
-        )
+    def candidates(role: str) -> list[str | int]:
+        ids = (token for file in (generation, model) for token in file.ids(f"{role}_token_id"))
+        return [*filter(None, [piece(f"{role}_token")]), *ids]
 
-    def files(self, tokenizer_class: str) -> dict[str, bytes]:
-        """The companions, with a tokenizer_config.json that names this class if there is none."""
-        config = json.dumps({"tokenizer_class": tokenizer_class}).encode()
-        return {CONFIG: config, **self.companions}
-
-    def adds_bos(self, default: bool) -> bool:
-        return default if self.add_bos is None else self.add_bos
-
-    def token(self, role: str, lookup: Lookup, size: int, default: int | None) -> int | None:
-        """The id of "bos" or "eos", in a vocabulary of ``size`` tokens."""
-        ids = (*self._ids(role, lookup), default)
-        return next((token for token in ids if token is not None and token < size), None)
-
-    def stop_ids(self, lookup: Lookup, default: int | None) -> frozenset[int]:
-        """Every end token that any of the files names, and ChatML's. Some may be spare rows."""
-        named = self._ids("eos", lookup)
-        ids = [*named, None if named else default, lookup(END_OF_TURN)]
-        return frozenset(token for token in ids if token is not None)
-
-    def _ids(self, role: str, lookup: Lookup) -> list[int]:
-        ids = (lookup(name) if isinstance(name, str) else name for name in self.names[role])
-        return [token for token in ids if token is not None]
+    named: dict[str, Any] = {key: piece(key) for key in _NAMED if piece(key)}
+    listed = [each for file in namers for key in _LISTS for each in file.pieces(key)]
+    special = {*named.values(), *listed, piece("bos_token"), piece("eos_token")}
+    in_model_folder = bool(config.fields or model.fields)  # or else llama2.c's rules hold
+    spacing: Spacing = "first" if in_model_folder else LLAMA2C_RULES.spacing
+    if config.get("legacy", bool):
+        spacing = "always"
+    return TokenizerSettings(
+        bos=candidates("bos"),
+        ends=candidates("eos"),
+        named=named | ({_LISTS[0]: listed} if listed else {}),
+        added=_added_tokens(added, config, special),
+        add_bos=config.get("add_bos_token", bool),
+        stops_at_bos=not in_model_folder,
+        spacing="never" if config.get("add_prefix_space", bool) is False else spacing,
+        tokenizer_class=config.get("tokenizer_class", str),
+        chat_template=texts.get(TEMPLATE_FILE) or _template(config),
+        generation=generation.fields,
+        companions={name: texts[name].encode() for name in (*COMPANIONS, *others) if name in texts},
+    )
 
 
 class _File:
@@ -107,6 +89,10 @@ class _File:
     def piece(self, key: str) -> str | None:
         value = self.fields.get(key)
         return None if value in (None, "") else self.spelling(key, value)
+
+    def pieces(self, key: str) -> list[str]:
+        value = self.fields.get(key)
+        return [self.spelling(key, each) for each in value] if isinstance(value, list) else []
 
     def ids(self, key: str) -> list[int]:
         """A negative id is some exporters' way of giving none."""
@@ -142,12 +128,21 @@ def _template(config: _File) -> str | None:
     return template or None
 
 
-def _added_tokens(file: _File, config: _File) -> dict[str, int]:
-    added = {file.spelling("a key", key): file.id(key, token) for key, token in file.fields.items()}
+def _added_tokens(file: _File, config: _File, special: set[str | None]) -> dict[int, Added]:
+    added = {
+        file.id(key, token): Added(file.spelling("a key", key), key in special)
+        for key, token in file.fields.items()
+    }
     name = "added_tokens_decoder"
     for key, entry in (config.get(name, dict) or {}).items():
-        token = int(key) if key.isdecimal() and len(key) < 20 else key
-        added[config.spelling(name, entry)] = config.id(name, token)
+        token = config.id(name, int(key) if key.isdecimal() and len(key) < 20 else key)
+        piece, flags = config.spelling(name, entry), entry if isinstance(entry, dict) else {}
+        added[token] = Added(
+            piece,
+            bool(flags.get("special")) or piece in special,
+            bool(flags.get("lstrip")),
+            bool(flags.get("rstrip")),
+        )
     return added
 
 

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Self
 
 from harness.checkpoint import LIMITS
 from harness.errors import UsageError
+from harness.text.description import TEXT_IN_A_PROMPT, Description, TokenizerSettings
 from harness.text.stream import StreamDecoder
 
 if TYPE_CHECKING:
     from harness.text.vocabulary import Vocabulary
 
 SPACE_MARK = "▁"  # how SentencePiece spells a space
-MARKER = re.compile(r"<\|[^\s|]+\|>")  # a special token that a raw prompt may hold
-END_OF_TURN = "<|im_end|>"
 MAX_TOKENS = LIMITS["vocab_size"]
 MAX_FILE_BYTES = 256 << 20  # the largest published tokenizers are about an eighth of this
 PASS_ONE = "Pass the model's own tokenizer with -z (tokenizer= in Python)."
@@ -34,11 +36,28 @@ class Tokenizer(ABC):
     eos_id: int | None = None  # what a chat template means by eos_token
     chat_template: str | None = None  # the model's own, in Jinja
 
+    description: Description  # the attributes above repeat it
+
+    def _describe(self, description: Description, vocab_size: int) -> None:
+        self.description, self.vocab_size = description, vocab_size
+        self.bos_id, self.eos_id = description.bos_id, description.eos_id
+        self.adds_bos, self.stop_ids = description.adds_bos, description.stop_ids
+        self.chat_template = description.settings.chat_template
+        special = description.matched(special=True)
+        self.markers = {piece: special[piece] for piece in special if piece not in TEXT_IN_A_PROMPT}
+
+    def with_settings(self, settings: TokenizerSettings) -> Self:
+        """A copy with another chat template or spacing."""
+        other = copy.copy(self)
+        other._describe(replace(self.description, settings=settings), self.vocab_size)
+        vars(other).pop("files", None)
+        return other
+
     @property
     def special_tokens(self) -> Mapping[str, int]:
         """What is matched whole in a chat template's text: the markers, and BOS and its like."""
         ends = (token for token in (self.bos_id, self.eos_id) if token is not None)
-        return {self.piece(token): token for token in ends} | dict(self.markers)
+        return {self.piece(token): token for token in ends} | self.description.matched(special=True)
 
     @property
     def vocabulary(self) -> Vocabulary | None:
@@ -52,27 +71,40 @@ class Tokenizer(ABC):
 
     def encode(self, text: str, bos: bool | None = None) -> list[int]:
         """The ids of a raw prompt. ``bos`` defaults to the model's own rule."""
-        parts: list[str | int] = [text]
-        if self.markers:
-            # Splitting on a group puts the markers at the odd places.
-            pieces = enumerate(self._marker_pattern.split(text))
-            parts = [self.markers[piece] if place % 2 else piece for place, piece in pieces]
-        ids = self.encode_parts(parts)
+        ids = self.encode_parts(self.split(text))
         wants_bos = self.adds_bos if bos is None else bos
         if wants_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
         return ids
 
-    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
-        """The ids of runs of plain text, which hold no special token, and the ids between them."""
-        ids: list[int] = []
-        for part in parts:
-            if isinstance(part, int):
-                ids.append(part)
-            elif part:
-                _require_unicode(part)
-                ids += self._encode_plain(part, after=ids[-1] if ids else None)
-        return ids
+    def split(self, text: str) -> list[str | int]:
+        """A raw prompt as plain text and the markers in it."""
+        return split_at(text, self._marker_pattern, self.markers)
+
+    def encode_parts(self, parts: Iterable[str | int], continues: bool = False) -> list[int]:
+        """The ids of runs of plain text, which hold no special token, and the ids between them.
+
+        If it ``continues`` a text, nothing is put before the first part.
+        """
+        ids, added = [-1] * continues, self.description.added
+        runs = [run for part in parts for run in self._split_added(part)]
+        for run, following in zip_longest(runs, runs[1:]):
+            if isinstance(run, int):
+                ids.append(run)
+                continue
+            after = ids[-1] if ids else None
+            if after is not None and after in added and added[after].rstrip:
+                run = run.lstrip()
+            if isinstance(following, int) and following in added and added[following].lstrip:
+                run = run.rstrip()
+            if run:
+                _require_unicode(run)
+                ids += self._encode_plain(run, after)
+        return ids[continues:]
+
+    def _split_added(self, part: str | int) -> list[str | int]:
+        """Added tokens that are not special are found in any text."""
+        return [part] if isinstance(part, int) else split_at(part, *self._ordinary_added)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of ``ids``. Bytes that are not UTF-8 become U+FFFD."""
@@ -104,6 +136,17 @@ class Tokenizer(ABC):
     @cached_property
     def _marker_pattern(self) -> re.Pattern[str]:
         return re.compile(f"({any_of(self.markers)})")
+
+    @cached_property
+    def _ordinary_added(self) -> tuple[re.Pattern[str], Mapping[str, int]]:
+        ids = self.description.matched(special=False)
+        return re.compile(f"({any_of(ids)})"), ids
+
+
+def split_at(text: str, pattern: re.Pattern[str], ids: Mapping[str, int]) -> list[str | int]:
+    """Splitting on a group puts what it matched at the odd places. No part is empty."""
+    pieces = enumerate(pattern.split(text) if ids else [text])
+    return [ids[piece] if place % 2 else piece for place, piece in pieces if piece]
 
 
 def any_of(spellings: Iterable[str]) -> str:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import base64
+import copy
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,12 +17,11 @@ import tokenizers
 from harness.errors import TokenizerError
 from harness.files.reading import parse_json, read_text
 from harness.text.byte_level import TO_LATIN_1
+from harness.text.description import Added, Description, TokenizerSettings, Usual, is_always_special
+from harness.text.pipelines import added_token
 from harness.text.saving import PIPELINE, PLAIN_CLASS
-from harness.text.settings import TokenizerSettings
-from harness.text.tokenizer import MARKER, MAX_FILE_BYTES, SPACE_MARK, Tokenizer
+from harness.text.tokenizer import MAX_FILE_BYTES, SPACE_MARK, Tokenizer
 from harness.text.vocabulary import BYTE_PIECES, Kind, piece_bytes
-
-_TEXT_IN_A_PROMPT = {"<s>", "</s>", "<unk>"}
 
 
 class JsonTokenizer(Tokenizer):
@@ -32,7 +33,7 @@ class JsonTokenizer(Tokenizer):
         """``spec`` is the pipeline, where ``path`` holds it in another form than JSON."""
         text = read_text(path, TokenizerError, MAX_FILE_BYTES) if spec is None else json.dumps(spec)
         self._path, self._spec = path, spec or parse_json(text, path, TokenizerError)
-        self._files = settings.files(PLAIN_CLASS) | {PIPELINE: text.encode()}
+        self._contents = text.encode()
         _adapt(self._spec, settings)
         with self._refusals():
             self._library = library = _build(self._spec)
@@ -49,42 +50,46 @@ class JsonTokenizer(Tokenizer):
         self._adds_space = "Strip" in decoders or (
             "Metaspace" in decoders and decoders["Metaspace"].get("prepend_scheme") != "never"
         )
-        self._added = library.get_added_tokens_decoder()
         self._decoded: dict[int, bytes] = {}
 
-        self.vocab_size = max(library.get_vocab().values(), default=-1) + 1
-        if not self.vocab_size:
-            raise TokenizerError(f"{path} holds no tokens. Download or export it again.")
-        self.markers = {
-            added.content: token
-            for token, added in self._added.items()
-            if added.special and added.content not in _TEXT_IN_A_PROMPT
+        self._variants: dict[bool, Any] = {}
+        own_size = max(library.get_vocab(with_added_tokens=False).values(), default=-1) + 1
+        added = {
+            token: Added(each.content, each.special, each.lstrip, each.rstrip)
+            for token, each in library.get_added_tokens_decoder().items()
         }
-        lookup, size = library.token_to_id, self.vocab_size
-        usual_bos = lookup("<s>") if own_bos is None else own_bos
-        self.bos_id = settings.token("bos", lookup, size, usual_bos)
-        self.adds_bos = self.bos_id is not None and settings.adds_bos(default=own_bos is not None)
-        self.stop_ids = settings.stop_ids(lookup, lookup("</s>"))
-        self.eos_id = settings.token("eos", lookup, size, lookup("</s>"))
-        self.chat_template = settings.chat_template
+        size = max([own_size, *(it + 1 for it in added if it < (settings.model_rows or it + 1))])
+        if not size:
+            raise TokenizerError(f"{path} holds no tokens. Download or export it again.")
+        lookup = library.token_to_id
+        bos = lookup("<s>") if own_bos is None else own_bos
+        usual = Usual(added, bos, lookup("</s>"), adds_bos=own_bos is not None)
+        stated = replace(settings, stops_at_bos=False)
+        self._describe(Description.resolve(stated, usual, lookup, size), size)
+        if beyond := {each.piece for token, each in added.items() if token >= size}:
+            listed = self._spec["added_tokens"]
+            listed[:] = (entry for entry in listed if entry["content"] not in beyond)
+            self._library = _build(self._spec)
 
-    @property
-    def special_tokens(self) -> Mapping[str, int]:
-        added = {added.content: token for token, added in self._added.items() if added.special}
-        return {**super().special_tokens, **added}
-
-    @property
+    @cached_property
     def files(self) -> Mapping[str, bytes]:
-        return self._files
+        companions = self.description.settings.files({"tokenizer_class": PLAIN_CLASS})
+        return companions | {PIPELINE: self._contents}
 
     def has_prefix_space(self, token: int) -> bool:
         return self._adds_space and self.piece(token).startswith(SPACE_MARK)
 
+    def _split_added(self, part: str | int) -> list[str | int]:
+        return [part]  # the library finds them, by each one's own flags
+
     def _encode_plain(self, text: str, after: int | None) -> list[int]:
-        if after in self._added and self._added[after].rstrip:
-            text = text.lstrip()
+        description = self.description
         with self._refusals():
-            library = self._library if after is None else self._continuing
+            library = self._library
+            if after is not None:
+                library = self._variant(
+                    after in description.added or description.settings.first_rules
+                )
             return list(library.encode(text, add_special_tokens=False).ids)
 
     @contextmanager
@@ -103,15 +108,24 @@ class JsonTokenizer(Tokenizer):
                 "Download or export it again."
             ) from None
 
-    @cached_property
-    def _continuing(self) -> Any:
-        """The library's tokenizer for text that does not start the prompt."""
-        steps = _steps(self._spec.get("pre_tokenizer"))
-        spacers = [step for step in steps if step.get("prepend_scheme") == "first"]
-        for step in spacers:
-            step["prepend_scheme"] = "never"
-            step.pop("add_prefix_space", None)
-        return _build(self._spec) if spacers else self._library
+    def _variant(self, after_added: bool) -> Any:
+        """The library's tokenizer for text that follows an added token, or else other text."""
+        if after_added not in self._variants:
+            stages = {
+                key: copy.deepcopy(self._spec.get(key)) for key in ("normalizer", "pre_tokenizer")
+            }
+            for step in _steps(list(stages.values())):
+                if step["type"] == "Metaspace":
+                    if not after_added or step.get("prepend_scheme") == "first":
+                        step["prepend_scheme"] = "never"
+                        step.pop("add_prefix_space", None)
+                elif not after_added and step["type"] == "Prepend":
+                    step |= {"type": "Sequence", "normalizers": []}
+                elif not after_added and step.get("add_prefix_space"):
+                    step["add_prefix_space"] = False
+            same = all(stage == self._spec.get(key) for key, stage in stages.items())
+            self._variants[after_added] = self._library if same else _build(self._spec | stages)
+        return self._variants[after_added]
 
     def _piece(self, token: int) -> str:
         return self._library.id_to_token(token) or ""
@@ -129,7 +143,7 @@ class JsonTokenizer(Tokenizer):
             return piece_bytes(piece, Kind.BYTE)
         if not self._byte_level:
             return piece_bytes(piece, Kind.NORMAL)
-        if token in self._added:
+        if token in self.description.added:
             return piece.encode()
         return piece.translate(TO_LATIN_1).encode("latin-1", errors="replace")
 
@@ -137,11 +151,19 @@ class JsonTokenizer(Tokenizer):
 def _adapt(spec: dict[str, Any], settings: TokenizerSettings) -> None:
     """Make the file's pipeline fit for prompts."""
     spec["truncation"] = spec["padding"] = None
-    listed = spec.get("added_tokens")
-    for added in listed if isinstance(listed, list) else ():  # the library refuses other shapes
-        match added:
-            case {"content": str(text)} if text in _TEXT_IN_A_PROMPT or MARKER.fullmatch(text):
-                added["special"] = True
+    listed = spec.setdefault("added_tokens", [])
+    if isinstance(listed, list) and all(isinstance(it, dict) for it in listed):  # or it is refused
+        known = {it["content"]: it for it in listed if isinstance(it.get("content"), str)}
+        # As in transformers, the folder's other files add tokens and flags.
+        for token, added in [] if settings.first_rules else sorted(settings.added.items()):
+            if added.piece not in known:
+                listed.append(known.setdefault(added.piece, added_token(token, added.piece, False)))
+            known[added.piece] |= {
+                flag: True for flag in ("special", "lstrip", "rstrip") if getattr(added, flag)
+            }
+        for piece, entry in known.items():
+            if is_always_special(piece):
+                entry["special"] = True
     # Older Llama files put a space after every special token. transformers overrules them so.
     is_llama = settings.tokenizer_class in ("LlamaTokenizer", "LlamaTokenizerFast")
     if is_llama and any(step["type"] == "Prepend" for step in _steps(spec.get("normalizer"))):
@@ -149,7 +171,9 @@ def _adapt(spec: dict[str, Any], settings: TokenizerSettings) -> None:
         spec["pre_tokenizer"] = {
             "type": "Metaspace",
             "replacement": SPACE_MARK,
-            "prepend_scheme": settings.prefix_space,
+            "prepend_scheme": settings.spacing
+            if settings.spacing in ("never", "always")
+            else "first",
             "split": False,
         }
 

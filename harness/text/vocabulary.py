@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+from harness.text.description import MARKER, Added
 from harness.text.tokenizer import SPACE_MARK
 
 BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
@@ -17,8 +18,8 @@ class Kind(IntEnum):
 
     NORMAL = 1  # text, and the only kind that merging can produce
     UNKNOWN = 2
-    CONTROL = 3  # BOS and EOS: never in a prompt's text, and decoded to nothing
-    USER_DEFINED = 4  # matched whole in a raw prompt
+    CONTROL = 3  # special, and decoded to nothing
+    USER_DEFINED = 4  # matched whole, and decoded to its spelling
     BYTE = 6  # spells a character that has no piece
 
 
@@ -38,6 +39,24 @@ class Vocabulary:
     def ids_of(self, kind: Kind) -> dict[str, int]:
         """The id of each piece of one kind."""
         return {self.pieces[token]: token for token, own in enumerate(self.kinds) if own is kind}
+
+    def id_of(self, piece: str) -> int | None:
+        return self.pieces.index(piece) if piece in self.pieces else None
+
+    def added(self) -> dict[int, Added]:
+        return {
+            token: Added(self.pieces[token], special=kind is not Kind.USER_DEFINED)
+            for token, kind in enumerate(self.kinds)
+            if kind is not Kind.NORMAL and kind is not Kind.BYTE
+            if kind is not Kind.UNKNOWN or self.pieces[token] == "<unk>"
+        }
+
+
+def kind_of_added(added: Added) -> Kind:
+    """A piece shaped <|name|> is special in any case, and as user-defined it can be decoded."""
+    return (
+        Kind.CONTROL if added.special and not MARKER.fullmatch(added.piece) else Kind.USER_DEFINED
+    )
 
 
 def piece_bytes(piece: str, kind: Kind) -> bytes:

@@ -35,3 +35,5 @@ def test_threads_are_capped_by_the_cores_and_by_a_quota(monkeypatch):
     assert thread_count(10_000) == thread_count(None) == usable_cores()
     monkeypatch.setattr("harness.system.cores.cpu_quotas", lambda: [0.3])
     assert thread_count(16) == 1
+    monkeypatch.setattr("harness.system.cores.cpu_quotas", lambda: [1.5])
+    assert thread_count(None) == 1

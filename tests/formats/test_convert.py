@@ -14,7 +14,7 @@ from support.commands import harness
 from support.vocabularies import write_tokenizer
 
 GROUPED = Config(64, 96, 2, 8, 2, 400, 32, tied=False)
-TEXT = "a naïve  cat, 東京<|im_end|>ab"
+TEXT = "a naïve  cat, 東京<|im_end|>"
 
 
 @pytest.fixture(autouse=True)

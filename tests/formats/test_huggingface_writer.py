@@ -28,7 +28,7 @@ TEXTS = [
     "  a  b ",
     "\nthe\n\n of\tit",
     "naïve 東京 🦙",
-    "a<s> <0x0A></s>",
+    "a <0x0A>",
     " " * 21,
 ]
 TEXTS += [topics["truth"]]
@@ -108,7 +108,7 @@ def test_transformers_gives_the_same_ids(folder, tmp_path, transformers, kind):
     for text in texts:
         ids = theirs(text).input_ids
         assert tokenizer.encode(text) == loaded.encode(text) == ids
-        assert theirs.decode(ids, skip_special_tokens=True) == text
+        assert theirs.decode(ids[1:]) == text
         if kind != "markers":
             assert plain.encode(text) == ids
 

@@ -14,7 +14,7 @@ from fuzz.mutations import INTEGERS, damage_json, damage_text
 
 from harness.checkpoint import Config
 from harness.formats.seeded import seeded_checkpoint
-from harness.text import chat, pipelines
+from harness.text import chat, pipelines, splitters
 from harness.text.byte_level import BYTE_SPELLINGS
 from harness.text.loading import load_tokenizer
 from harness.text.saving import byte_files
@@ -165,7 +165,7 @@ def sentencepiece(folder):
 def tokenizer_json(folder):
     scored = load_tokenizer(tokenizer_bin(folder)[0].path)
     merges = [merge.split() for merge in BYTE_MERGES]
-    llama3 = pipelines.SPLITTERS["llama-bpe"]
+    llama3 = splitters.SPLITTERS["llama-bpe"]
     files = [
         scored.files["tokenizer.json"],
         as_json(pipelines.scored(scored.vocabulary, True, True)),

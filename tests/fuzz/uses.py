@@ -10,6 +10,7 @@ from harness.bench import compare, tables
 from harness.bench.results import Results
 from harness.errors import HarnessError
 from harness.sources import locate_model
+from harness.sources.model_files import ModelFiles
 from harness.text import exporting, saving
 from harness.text.chat import chat_ids
 from harness.text.loading import load_tokenizer
@@ -23,7 +24,7 @@ MESSAGES = [{"role": "system", "content": "ab"}, {"role": "user", "content": " a
 def model(path):
     with harness.load(path, "c_ref", threads=1) as loaded:
         assert loaded.logits([0]).shape == (1, loaded.config.vocab_size)
-        assert np.isfinite(loaded._files.checkpoint.rope_tables()).all()
+        assert np.isfinite(ModelFiles(path).checkpoint.rope_tables()).all()
 
 
 def tokenizer(path, rng):

@@ -73,6 +73,13 @@ def test_a_process_killed_half_way_leaves_nothing_that_passes_for_whole(hub, mon
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    assert hub.sent == [key] and list(places.store().glob(".partial-*"))
+    assert hub.sent == [key] and list(places.store().glob(".*.partial"))
     assert places.downloaded(remote(key)) is None
     assert pull(key).read_bytes() == hub.files[key]
+    assert not list(places.store().glob(".*"))
+
+
+def test_hugging_faces_home_can_be_moved(hub, monkeypatch, tmp_path):
+    pull(WEIGHTS)
+    monkeypatch.setenv("HF_HOME", str((tmp_path / "home").rename(tmp_path / "moved")))
+    assert places.downloaded(remote(WEIGHTS)).read_bytes() == hub.files[WEIGHTS]

@@ -2,6 +2,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sentencepiece
 
 from harness.errors import TokenizerError, UsageError
 from harness.text import chat_sandbox
@@ -35,7 +36,10 @@ def test_prompts_on_llama2s_vocabulary_equal_transformers(data, tmp_path, name):
 def test_a_model_with_no_template_gets_llama2s(data):
     tokenizer = load_tokenizer(data / "llama2_tokenizer" / "tokenizer.bin")
     assert not is_chat_model(tokenizer)
-    assert [chat_ids(tokenizer, messages) for messages in CHATS] == recorded()["llama2"]
+    assert chat_ids(tokenizer, chat("Hi")) == [1, 518, 25580, 29962, 6324, 518, 29914, 25580, 29962]
+    oracle = sentencepiece.SentencePieceProcessor(str(data / "llama2_tokenizer/tokenizer.model"))
+    first, second = oracle.encode(["[INST] a [/INST] b ", "[INST] c [/INST]"])  # as llama2.c does
+    assert chat_ids(tokenizer, chat("a", "b", "c")) == [1, *first, 2, 1, *second]
 
 
 def test_chatmls_tokens_choose_chatml(small):

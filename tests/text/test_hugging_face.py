@@ -37,7 +37,8 @@ def test_tinyllama_special_tokens_follow_transformers_in_every_format(tinyllama,
     assert tokenizer.encode("<s>a</s><unk>") == as_text
     as_text = oracle.encode("a<|im_end|>", split_special_tokens=True)
     assert [1, *tokenizer.encode_parts(["a<|im_end|>"])] == as_text
-    template = oracle.encode("<s>a</s>\nb", add_special_tokens=False)
+    space = " " * name.endswith(".bin")  # llama2.c starts a new text after BOS
+    template = oracle.encode(f"<s>{space}a</s>{space}\nb", add_special_tokens=False)
     assert tokenizer.encode_parts([1, "a", 2, "\nb"]) == template
 
 

@@ -75,6 +75,7 @@ class _Server(Session):
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             process = subprocess.Popen(
                 [*words, "--host", "127.0.0.1", "--port", str(self._port)],
+                cwd=subject.scratch,  # for any log that it writes
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -70,7 +70,11 @@ class RoughCopy(Draft):
     @contextmanager
     def following(self, cached: CachedTokens) -> Iterator[Cache | None]:
         for build in _take(self._builders):
-            self.engine = build(int(available_bytes() * MEMORY_SHARE))
+            try:
+                self.engine = build(int(available_bytes() * MEMORY_SHARE))
+            except KeyboardInterrupt:
+                self._builders.append(build)
+                raise
         yield cached.cache.lend(self.engine) if self.engine else None
 
 

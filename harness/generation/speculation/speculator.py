@@ -80,6 +80,7 @@ class Speculation:
             guess.record(guess.token == token)
             if guess.token != token:
                 self._unjudged.clear()
+        cached.engine._require_open()
         if self._computed and self._computed[0][0] == token and cache.length > len(cached.tokens):
             cache.truncate(cache.length)  # raises if it was closed meanwhile
             cached.tokens.append(token)
@@ -127,7 +128,8 @@ class Speculation:
         seconds = cost.first + cost.further * len(checked)
         if draft and seconds >= token_seconds * (1 + expected_kept(checked)):
             try:
-                guesses = self._drafted(draft, token, most, token_seconds)
+                with cached.engine._lock:  # or threads that share the model would exceed its own
+                    guesses = self._drafted(draft, token, most, token_seconds)
             except HarnessError:  # the model may have no such trouble, and says so if it has
                 self._drafts = [other for other in self._drafts if other is not draft]
             checked = worth_checking(guesses, cost.further, token_seconds)

@@ -67,7 +67,7 @@ def _character_encoder(vocabulary: Vocabulary) -> Callable[[str], Ids]:
 def _merging_encoder(tokenizer: MergingTokenizer) -> Callable[[str], Ids]:
     import tokenizers
 
-    from harness.text.saving import merging_model
+    from harness.text.pipelines import merging_model
 
     library = tokenizers.Tokenizer(tokenizers.models.BPE(**merging_model(tokenizer.vocabulary)))
     if tokenizer.splits_words:  # and the library then remembers each word's ids

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from harness.errors import UsageError
 from harness.files.paths import from_home
+from harness.text.description import CONFIG
 from harness.text.loading import load_tokenizer
 from harness.text.merging import MergingTokenizer
 from harness.text.saving import save_tokenizer
-from harness.text.settings import CONFIG
 from harness.text.tokenizer import Tokenizer
 from harness.training.data import vocabularies
 

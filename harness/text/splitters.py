@@ -1,0 +1,94 @@
+"""How byte-level tokenizers cut text into words. GGUF stores only a name for each way."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+Step = dict[str, Any]
+
+
+class Splitter(NamedTuple):
+    steps: list[Step]  # of a tokenizer.json's pre-tokenizer
+    whole_words: bool = False  # a word that is a token is taken without merging
+    adds_bos: bool = False  # where the file does not say
+
+
+def byte_step(use_regex: bool) -> Step:
+    """Spells each byte as a character. Its own pattern is GPT-2's."""
+    options = {"add_prefix_space": False, "trim_offsets": False, "use_regex": use_regex}
+    return {"type": "ByteLevel", **options}
+
+
+def _isolate(pattern: str) -> Step:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _by(*patterns: str) -> list[Step]:
+    """Each pattern cuts the pieces that the one before it left."""
+    return [*map(_isolate, patterns), byte_step(use_regex=False)]
+
+
+def _words(letters: str, digits: str, after_signs: str = "") -> list[Step]:
+    signs = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*"
+    return _by(rf"{letters}|{digits}|{signs}|\s*[\r\n]+|\s+(?!\S)|\s+")
+
+
+_ENDINGS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_LETTERS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
+# llama.cpp tells the case of ASCII letters alone.
+_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+_CASED = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_SIGNS, _THREE_DIGITS = r"\p{P}$+<=>^~|", "[0-9][0-9][0-9]"
+_EASTERN = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_ASCII_AND_WIDE_SIGNS = "[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
+
+_FAMILIES = {
+    "gpt-2 mpt olmo phi-2 jais trillion gigachat exaone4": Splitter([byte_step(True)]),
+    "smollm starcoder refact command-r exaone codeshell minerva-7b": Splitter(
+        [{"type": "Digits", "individual_digits": True}, byte_step(True)]
+    ),
+    "llama-bpe llama3 llama-v3 falcon3": Splitter(_words(_LETTERS, r"\p{N}{1,3}"), True, True),
+    "smaug-bpe dbrx": Splitter(_words(_LETTERS, r"\p{N}{1,3}")),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez": Splitter(_words(_LETTERS, r"\p{N}")),
+    "tekken pixtral": Splitter(_words(_CASED, r"\p{N}", "/"), True, True),
+    "falcon": Splitter([_isolate(f"[{_SIGNS}`]+"), byte_step(True), _isolate(_THREE_DIGITS)]),
+    "default": Splitter(
+        _by(
+            f"[{_SIGNS}]+",
+            r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
+            r"\p{N}+",
+            _THREE_DIGITS,
+        )
+    ),
+    "deepseek-coder": Splitter(_by(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, r"\p{N}")),
+    "deepseek-llm": Splitter(
+        _by(
+            r"[\r\n]",
+            r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\u0560-\u0588\u10d0-\u10ff\u2d00-\u2d2d\x{1d400}-\x{1d7ff}]]+",
+            rf"\s?{_ASCII_AND_WIDE_SIGNS}+",
+            r"\s+\z",
+            _EASTERN,
+            r"\p{N}+",
+        )
+    ),
+}
+SPLITTERS = {name: splitter for names, splitter in _FAMILIES.items() for name in names.split()}
+
+
+def splitter_name(pipeline: dict[str, Any]) -> str | None:
+    """GGUF's name for the way that a byte-level pipeline splits text, if it has one."""
+    stage = pipeline.get("pre_tokenizer") or {}
+    steps = [_plain(step) for step in stage.get("pretokenizers", [stage])]
+    found = (steps, bool(pipeline["model"].get("ignore_merges")))
+    names = (name for name, known in SPLITTERS.items() if (known.steps, known.whole_words) == found)
+    return next(names, None)
+
+
+def _plain(step: Step) -> Step:
+    """One spelling for steps that do the same."""
+    if step.get("type") == "ByteLevel":
+        spaced = {"add_prefix_space": step.get("add_prefix_space")}
+        return byte_step(step.get("use_regex", True)) | spaced
+    if (step.get("behavior"), step.get("invert")) == ("Removed", True):  # all text matches
+        return step | {"behavior": "Isolated", "invert": False}
+    return step
