@@ -16,9 +16,10 @@ from harness.checkpoint import Config
 from harness.formats.seeded import seeded_checkpoint
 from harness.text import chat, pipelines, splitters
 from harness.text.byte_level import BYTE_SPELLINGS
+from harness.text.description import TokenizerSettings
 from harness.text.loading import load_tokenizer
 from harness.text.saving import byte_files
-from harness.text.vocabulary import BYTE_PIECES, Kind
+from harness.text.vocabulary import BYTE_PIECES, Kind, Vocabulary
 from support.checkpoints import write_hf
 
 TESTS = Path(__file__).parents[1]
@@ -165,11 +166,12 @@ def sentencepiece(folder):
 def tokenizer_json(folder):
     scored = load_tokenizer(tokenizer_bin(folder)[0].path)
     merges = [merge.split() for merge in BYTE_MERGES]
+    added = Vocabulary(BYTE_LEVEL, [], BYTE_KINDS).added()
     llama3 = splitters.SPLITTERS["llama-bpe"]
     files = [
         scored.files["tokenizer.json"],
-        as_json(pipelines.scored(scored.vocabulary, True, True)),
-        as_json(pipelines.byte_level(BYTE_LEVEL, BYTE_KINDS, merges, llama3, 259)),
+        scored.with_settings(TokenizerSettings()).files["tokenizer.json"],
+        as_json(pipelines.byte_level(BYTE_LEVEL, added, merges, llama3, 259)),
     ]
     extras = {
         "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0},
