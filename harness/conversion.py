@@ -14,23 +14,27 @@ from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, DType, Tensor
 from harness.errors import UsageError
-from harness.files.atomic import atomic_folder, atomic_write, make_durable
+from harness.files.atomic import atomic_folder, atomic_write, make_durable, require_writable
 from harness.formats import huggingface, huggingface_writer, llama2c_writer
 from harness.formats.huggingface_config import config_settings
 from harness.formats.narrowing import with_dtype
+from harness.generation.scoring import Score
+from harness.quantising.mixes import Mix
 from harness.sources import runs
 from harness.sources.models import FILE_SUFFIXES
 from harness.sources.tokenizers import own_tokenizer_path
 from harness.text import exporting
 from harness.text.description import END_OF_TURN, OTHER_TEMPLATES
-from harness.text.tokenizer import Tokenizer
+from harness.text.tokenizer import PASS_ONE, Tokenizer
 
 LLAMA2C_VERSIONS = {"llama2c": 0, "llama2c-v1": 1, "llama2c-int8": 2}
 FLOAT_TYPES: dict[str, DType] = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+QUANTISED: dict[str, Mix] = {"gguf-q4_0": "q4_0", "gguf-q4_k_m": "q4_k_m"}
 FORMATS = (
     *LLAMA2C_VERSIONS,
     *(f"{kind}{ending}" for kind in ("hf", "gguf") for ending in ("", "-f32", "-f16", "-bf16")),
     "gguf-q8_0",
+    *QUANTISED,
 )
 
 _QUANTISATION = re.compile(r"(?<![a-z0-9])i?q[1-8]_(?:[01]|k(?:_[sml])?|x*s|m|nl)(?![a-z0-9])")
@@ -50,12 +54,13 @@ def format_for(destination: Path) -> str:
     named = "".join(f"-{kind}{bits}" for kind, bits in _FLOAT_TYPE.findall(name)[-1:])
     named = named if named[1:] in FLOAT_TYPES else ""
     if name.endswith(".gguf"):
-        if "q8_0" not in name and (other := _QUANTISATION.search(name)):
+        found = "q8_0" if "q8_0" in name else next(iter(_QUANTISATION.findall(name)), None)
+        if found and f"gguf-{found}" not in FORMATS:
             raise UsageError(
-                f"The name says {other[0].upper()}, but the only quantised GGUF written here is "
-                "Q8_0. Name it so, or write a plain .gguf and give that to llama-quantize."
+                f"The name says {found.upper()}, but the quantised GGUF written here is Q8_0, Q4_0 "
+                "or Q4_K_M. Name it so, or write a plain .gguf and give that to llama-quantize."
             )
-        return "gguf-q8_0" if "q8_0" in name else "gguf" + named
+        return f"gguf-{found}" if found else "gguf" + named
     if name.endswith(".bin"):
         return "llama2c"
     if name.endswith(FILE_SUFFIXES):
@@ -128,6 +133,21 @@ class Conversion:
             if replaced and not force:
                 raise UsageError(f"{path} exists. Choose another name, or replace it with --force.")
 
+    def quantise(
+        self, calibration: Path | None, seed: int, progress: Callable[[int, int, str], None]
+    ) -> Score:
+        """Before ``write``, for the QUANTISED formats. Returns how far the result strays."""
+        from harness.quantising.calibration import texts_for
+        from harness.quantising.quantiser import divergence, quantise
+
+        if self._tokenizer is None:
+            raise UsageError(f"Calibrating needs the model's tokenizer. {PASS_ONE}")
+        original = self._checkpoint
+        require_writable(self._destination)  # now, and not after minutes of work
+        texts = texts_for(original, self._tokenizer, calibration, seed, progress)
+        self._checkpoint = quantise(original, QUANTISED[self._format], texts.calibration, progress)
+        return divergence(original, self._checkpoint, texts.held_out)
+
     def write(self, progress: Callable[[int, int], None]) -> None:
         """``progress`` is told how many of how many weights have been read."""
         with ExitStack() as stack:  # these take their places only after the weights have
@@ -146,7 +166,7 @@ class Conversion:
         else:
             from harness.formats.gguf_writer import write_gguf
 
-            precision: Any = "stored" if self._format == "gguf" else "q8_0"
+            precision: Any = self._format.partition("-")[2] or "stored"
             write_gguf(path, checkpoint, precision, self._gguf_settings, self._title)
 
 

@@ -41,7 +41,8 @@ def load(
 ) -> Model:
     """Load a file, a folder, a catalogue name or a hub id.
 
-    By default the backend is the most preferred one that can run here, the tokenizer is found
+    By default the backend is the most preferred one that can run here (for a 4-bit file, one that
+    keeps it so), the tokenizer is found
     beside the model, and every usable core gets a thread. ``cache="float16"`` halves the memory
     of keys and values, at a small cost in accuracy. A ``draft`` is a smaller model with the same
     vocabulary, whose guesses make the same text come sooner.
@@ -60,7 +61,7 @@ class Model(Closable):
         cache: CacheType,
         draft: PathLike | None = None,
     ) -> None:
-        chosen = plugins.installed().backend(backend, files.config.features)
+        chosen = plugins.installed().backend_for(files.checkpoint, backend)
         options = plugins.options_for(chosen, threads, cache)
         self.backend: str = chosen.name
         self.threads: int = options.threads

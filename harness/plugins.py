@@ -88,6 +88,18 @@ class Registry:
             raise BackendError(f"The backend {name} cannot run here: {reason}")
         return self.backends[name]
 
+    def backend_for(self, checkpoint: Checkpoint, name: str | None = None) -> Backend:
+        """As ``backend``, but a file of narrow blocks goes by default to one that keeps them."""
+        needs, matrices = checkpoint.config.features, checkpoint.tensors.values()
+        # A float32 matrix is one of another block type, or a part that would be rounded.
+        types = {it.packed.type if it.packed else it.dtype for it in matrices if len(it.shape) == 2}
+        narrow = types - {"int8", "float16", "bfloat16"}
+        for backend in self.backends.values() if name is None and narrow else ():
+            fits = narrow <= declared(backend.packed_types) and needs <= declared(backend.features)
+            if fits and backend.unavailable() is None:
+                return backend
+        return self.backend(name, needs)
+
     def quickest_backend(self, needs: frozenset[str]) -> Backend:
         """The most preferred int8 backend that fits, or else the default."""
         for backend in self.backends.values():

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from harness.bench.contracts import Workload, prompt_tokens
 from harness.bench.steps import training_batch
 from harness.checkpoint import Checkpoint
-from harness.conformance.reference import Array, reference_logits, reference_loss
+from harness.conformance.reference import reference_logits, reference_loss
 from harness.contracts import Precision, TrainingPrecision
+from harness.numpy_pass import Array
 
 Evidence = NDArray[np.float32] | list[int]  # logits for the checked tokens, or greedy tokens
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from harness import Completion, Model, TextStream
+from harness import Completion, Model, TextStream, plugins
 from harness.text.escapes import for_terminal
 
 FLUSH_SECONDS = 0.02  # quicker than the eye; a write for each token would slow the fastest models
@@ -54,3 +54,12 @@ def remark_on_full_context(model: Model) -> None:
         f"Stopped: the model's context of {model.config.seq_len:,} tokens is full. "
         "--slide goes on past it."
     )
+
+
+def remark_on_default(chosen: str, asked: str | None) -> None:
+    registry = plugins.installed()
+    if asked is None and registry.backends[chosen].precision != registry.backend().precision:
+        remark(
+            f"Running on {chosen}, which keeps this file's weights narrow. "
+            f"--backend {registry.backend().name} widens them."
+        )

@@ -9,7 +9,7 @@ import click
 
 from harness import plugins
 from harness.cli.options import read_text, together
-from harness.cli.output import remark
+from harness.cli.output import remark, remark_on_default
 from harness.contracts import CacheType
 from harness.generation.settings import SETTINGS, Setting, checked
 from harness.model import Model
@@ -77,6 +77,7 @@ def open_model(
     if draft is not None and settings.get("speculate") is False:
         raise click.UsageError("--draft is for speculation. Leave out it or --no-speculate.")
     model = Model(files, backend, threads, cache, draft)
+    remark_on_default(model.backend, backend)
     if draft is not None and not plugins.installed().backend(model.backend).chunk_invariant:
         remark(f"The backend {model.backend} cannot speculate exactly, so --draft is not used.")
     return model

@@ -28,6 +28,14 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         raise _cannot_write(path, error) from error
 
 
+def require_writable(path: Path) -> None:
+    try:
+        with partial_path(Path(os.path.realpath(path)).parent):
+            pass
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+
+
 def make_durable(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())

@@ -28,10 +28,13 @@ BLOCK_TYPES = {  # by ggml's numbers
     20: BlockType("IQ4_NL", 32, 18, slice(1)),
     23: BlockType("IQ4_XS", 256, 136, slice(1)),
 }
+Q8_0 = BlockType("Q8_0", 32, 34, slice(1))  # number 8, which is read as int8
 
 
 def block_tensor(name: str, shape: tuple[int, ...], number: int, read_bytes: RowReader) -> Tensor:
     """A matrix of any type that the gguf library decodes. It is slow to import, so that waits."""
+    if number == 8:
+        return _int8_tensor(name, shape, read_bytes)
 
     def dequantise(start: int, stop: int) -> NDArray[Any]:
         import gguf
@@ -47,3 +50,16 @@ def block_tensor(name: str, shape: tuple[int, ...], number: int, read_bytes: Row
 
     packed = Packed(BLOCK_TYPES[number].name, read_blocks) if number in BLOCK_TYPES else None
     return Tensor(name, shape, "float32", dequantise, packed=packed)
+
+
+def _int8_tensor(name: str, shape: tuple[int, ...], read_bytes: RowReader) -> Tensor:
+    def blocks(start: int, stop: int) -> NDArray[Any]:
+        return read_bytes(start, stop).view("i1").reshape(-1, shape[1] // Q8_0.weights, Q8_0.size)
+
+    def read_values(start: int, stop: int) -> NDArray[Any]:
+        return blocks(start, stop)[..., 2:].reshape(-1, shape[1])
+
+    def read_scales(start: int, stop: int) -> NDArray[Any]:
+        return blocks(start, stop).view("<f2")[..., 0]
+
+    return Tensor(name, shape, "int8", read_values, Q8_0.weights, read_scales)

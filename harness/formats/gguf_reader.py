@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from harness import rope
 from harness.checkpoint import Checkpoint, Config, DType, Tensor
@@ -15,7 +14,7 @@ from harness.errors import CheckpointError
 from harness.files.gguf_header import Entry, Header, read_header
 from harness.formats import gguf_names
 from harness.formats.architectures import ARCHITECTURES, Architecture, by_gguf_name
-from harness.formats.gguf_blocks import BLOCK_TYPES, block_tensor
+from harness.formats.gguf_blocks import BLOCK_TYPES, Q8_0, block_tensor
 from harness.formats.huggingface_config import OTHER_RUNNER, positive
 from harness.formats.weights_file import FETCH_AGAIN, WeightsFile
 
@@ -25,7 +24,6 @@ _FLOATS: dict[int, tuple[DType, str]] = {
     1: ("float16", "<f2"),
     30: ("bfloat16", "<u2"),
 }
-_Q8_0, _Q8_0_GROUP = 8, 32  # each group is a float16 scale and then its int8 values
 
 
 def read(file: WeightsFile) -> Checkpoint:
@@ -144,7 +142,7 @@ def _entries(header: Header, config: Config) -> dict[str, Entry]:
 def _row_bytes(name: str, entry: Entry) -> int:
     if entry.kind in _FLOATS:
         return entry.shape[-1] * np.dtype(_FLOATS[entry.kind][1]).itemsize
-    group, size = (_Q8_0_GROUP, 2 + _Q8_0_GROUP) if entry.kind == _Q8_0 else _group(entry.kind)
+    group, size = _group(entry.kind)
     if len(entry.shape) != 2 or entry.shape[1] % group:
         raise CheckpointError(
             f"{name} is {entry.shape}, which is not rows of whole groups of {group}; {FETCH_AGAIN}."
@@ -154,7 +152,7 @@ def _row_bytes(name: str, entry: Entry) -> int:
 
 def _group(number: int) -> tuple[int, int]:
     """The weights and the bytes in a group of a type, once the library proves able to read it."""
-    if known := BLOCK_TYPES.get(number):
+    if known := {**BLOCK_TYPES, 8: Q8_0}.get(number):
         return known.weights, known.size
     import gguf
 
@@ -176,17 +174,6 @@ def _tensor(file: WeightsFile, name: str, entry: Entry, row_bytes: int) -> Tenso
     if entry.kind in _FLOATS:
         dtype, bits = _FLOATS[entry.kind]
         return Tensor(name, shape, dtype, file.rows(entry.offset, shape, bits))
-    if entry.kind == _Q8_0:
-        groups = file.rows(entry.offset, (shape[0], shape[1] // _Q8_0_GROUP, 2 + _Q8_0_GROUP), "i1")
-
-        def read_values(start: int, stop: int) -> NDArray[Any]:
-            return groups(start, stop)[..., 2:].reshape(-1, shape[1])
-
-        def read_scales(start: int, stop: int) -> NDArray[Any]:
-            return groups(start, stop).view("<f2")[..., 0]
-
-        return Tensor(name, shape, "int8", read_values, _Q8_0_GROUP, read_scales)
-
     return block_tensor(
         name, shape, entry.kind, file.rows(entry.offset, (shape[0], row_bytes), "u1")
     )

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from harness import rope
 from harness.checkpoint import Checkpoint, Config, Tensor
-from harness.errors import CheckpointError, UsageError
+from harness.errors import CheckpointError
 from harness.files.atomic import atomic_write
 from harness.formats import gguf_names
 from harness.formats.architectures import architecture_for
@@ -22,7 +22,7 @@ from harness.text.exporting import gguf_settings
 from harness.text.merging import MergingTokenizer
 from harness.text.vocabulary import Vocabulary
 
-Precision = Literal["stored", "float32", "q8_0"]
+Precision = Literal["stored", "float32", "q8_0", "q4_0", "q4_k_m"]
 
 _SIXTEEN_BITS = {"float16": Type.F16, "bfloat16": Type.BF16}
 _FILE_TYPES = {
@@ -31,6 +31,7 @@ _FILE_TYPES = {
     Type.BF16: gguf.LlamaFileType.MOSTLY_BF16,
     Type.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
 }
+_MIXES = {"q4_0": gguf.LlamaFileType.MOSTLY_Q4_0, "q4_k_m": gguf.LlamaFileType.MOSTLY_Q4_K_M}
 
 
 def write_gguf(
@@ -45,6 +46,7 @@ def write_gguf(
     ``vocabulary`` may also be what ``gguf_settings`` makes of any tokenizer.
     ``stored`` changes no value: 16-bit matrices stay so, and the rest are float32. ``q8_0`` keeps
     a matrix as float16 if its rows are no multiple of 32. Norm weights are always float32.
+    The 4-bit precisions take matrices that the quantiser has rounded already.
     """
     config, specs = checkpoint.config, checkpoint.config.tensor_specs()
     writer = gguf.GGUFWriter(None, architecture_for(config).gguf_name)
@@ -57,7 +59,9 @@ def write_gguf(
     }
     if title:
         writer.add_name(title.encode(errors="replace").decode())
-    writer.add_file_type(_FILE_TYPES[_matrix_type(checkpoint.classifier, precision)])
+    writer.add_file_type(
+        _MIXES.get(precision) or _FILE_TYPES[_matrix_type(checkpoint.classifier, precision)]
+    )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_settings(writer, config)
     _add_tokenizer(writer, config, vocabulary)
@@ -84,8 +88,8 @@ def write_gguf(
 
 
 def _matrix_type(tensor: Tensor, precision: Precision) -> Type:
-    if precision not in ("stored", "float32", "q8_0"):
-        raise UsageError(f"GGUF files are written as stored, float32 or q8_0, not {precision!r}.")
+    if precision in _MIXES and tensor.packed:
+        return Type[tensor.packed.type]
     if precision == "float32":
         return Type.F32
     if precision == "stored":
@@ -97,6 +101,11 @@ def _matrix_type(tensor: Tensor, precision: Precision) -> Type:
 def _encode(tensor: Tensor, kind: Type, start: int, stop: int) -> NDArray[Any]:
     if kind == _SIXTEEN_BITS.get(tensor.dtype):
         return tensor.stored(start, stop)
+    if tensor.packed and tensor.packed.type == kind.name:
+        return tensor.packed.read_rows(start, stop)
+    if kind == Type.Q8_0 and tensor.group_size == 32 and tensor.scales(0, 1).dtype == np.float16:
+        scales = tensor.scales(start, stop)[..., None].view(np.int8)
+        return np.concatenate([scales, tensor.stored(start, stop).reshape(len(scales), -1, 32)], 2)
     try:
         with np.errstate(over="raise"):
             return gguf.quantize(_flush_tiny(tensor.float32(start, stop), kind), kind)

@@ -206,7 +206,7 @@ def tokenizer_config(folder):
     contents["added_tokens_decoder"] = {str(len(PIECES)): {"content": "<|pad|>"}}
     extras = {"add_prefix_space": False}
     extras["chat_template"] = [{"name": "default", "template": chat.CHATML}]
-    own = _write(folder / "own", byte_files(bytes(range(256))))
+    own = _write(folder / "own", byte_files(bytes(range(256)), TokenizerSettings()))
     added = {"[PAD]": len(PIECES)}
     return [
         *_beside_tokenizers(folder, "tokenizer_config.json", contents, extras),

@@ -133,7 +133,7 @@ def test_a_sentencepiece_score_that_is_not_a_number_cannot_be_exported(tmp_path)
 
 
 def test_a_very_long_special_token_is_refused_in_a_chat(folder):
-    edit(folder / "added_tokens.json", **{"x" * 100_000: SIZE})
+    edit(folder / "added_tokens.json", **{"<|" + "x" * 100_000 + "|>": SIZE})
     with pytest.raises(UsageError, match="over 256 characters"):
         chat_ids(load_tokenizer(folder / "tokenizer.model"), [{"role": "user", "content": "a"}])
 
