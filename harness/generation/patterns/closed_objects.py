@@ -1,0 +1,140 @@
+"""An object that lists ``properties`` gets no others, unless its schema asks for them.
+
+JSON Schema allows any others, and a small model would go on making them up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from harness.generation.patterns.limits import PatternError
+from harness.generation.patterns.schemas import (
+    CHOICES,
+    DEFINITIONS,
+    WITHIN,
+    Document,
+    Schema,
+    listed,
+    named,
+    schema_text,
+)
+
+MOST_STEPS = 500_000
+_TOO_TANGLED = "it combines too many schemas through allOf, anyOf and $ref. Simplify it."
+_OWN_KEYS = ("const", "enum", "patternProperties")  # these bring keys that no list names
+_ABOUT_KEYS = {"properties", "required", "minProperties", *_OWN_KEYS, *WITHIN}
+_ADDRESSES = ("$id", "id", "$anchor", *DEFINITIONS)  # every $ref is pointed to a copy instead
+
+
+def with_objects_closed(document: Document) -> Schema:
+    try:
+        return _Closer(document).whole()
+    except RecursionError:
+        raise PatternError(_TOO_TANGLED) from None
+
+
+class _Closer:
+    """Several schemas may describe one value. Each must then allow the keys of those beside it.
+
+    So what a ``$ref`` points to is copied, once for each company that it keeps.
+    """
+
+    def __init__(self, document: Document) -> None:
+        self._document, self._steps = document, 0
+        self._numbers: dict[tuple[int, ...], int] = {}
+        self._copies: list[tuple[Schema, list[Schema]]] = []
+
+    def whole(self) -> Schema:
+        root: Schema = self._closed(self._document.root, [])
+        # Closing one copy may list more.
+        root["$defs"] = {str(at): self._closed(*copy) for at, copy in enumerate(self._copies)}
+        if any(beside for _, beside in self._copies):
+            Document(schema_text(root))  # copies may chain deeper than their originals
+        return root
+
+    def _closed(self, schema: Any, beside: list[Schema]) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        own = self._spread([schema])
+        own_ids = set(map(id, own))
+        beside = [it for it in beside if id(it) not in own_ids and it.keys() & _ABOUT_KEYS]
+        result = {key: value for key, value in schema.items() if key not in _ADDRESSES}
+        result |= self._contents(schema, own[1:] + beside)
+        result |= self._companions(schema, beside)
+        return result
+
+    def _contents(self, schema: Schema, others: list[Schema]) -> Schema:
+        """The keywords for what the value holds."""
+        result: Schema = {}
+        if isinstance(schema.get("properties"), dict):
+            result["properties"] = properties = {
+                key: self._closed(it, self._spread(named(o, "properties").get(key) for o in others))
+                for key, it in schema["properties"].items()
+            }
+            keys = dict.fromkeys(
+                key
+                for each in (schema, *others)
+                for key in (*named(each, "properties"), *listed(each, "required"))
+                if isinstance(key, str)
+            )
+            if not _asks_for_more(schema, others, len(keys)):
+                properties |= {key: True for key in keys if key not in properties}
+                result["additionalProperties"] = False
+        if patterns := named(schema, "patternProperties"):
+            result["patternProperties"] = {key: self._closed(patterns[key], []) for key in patterns}
+        for keyword in filter(schema.__contains__, WITHIN):
+            if isinstance(value := schema[keyword], list):
+                result[keyword] = [self._closed(part, []) for part in value]
+            else:
+                result[keyword] = self._closed(value, self._spread(o.get(keyword) for o in others))
+        return result
+
+    def _companions(self, schema: Schema, beside: list[Schema]) -> Schema:
+        """The keywords for other schemas of the same value."""
+        result: Schema = {}
+        target = self._document.target(schema)
+        groups = {key: listed(schema, key) for key in ("allOf", *CHOICES)} | {"$ref": [target]}
+        for keyword, parts in groups.items():
+            if parts in ([], [None]):
+                continue
+            # The branches of one choice describe different values.
+            applying = [key for key in groups if key != keyword or key == "allOf"]
+            others = [*beside, schema, *self._spread(it for key in applying for it in groups[key])]
+            others = list({id(it): it for it in others if it.keys() & _ABOUT_KEYS}.values())
+            self._count(len(parts) * len(others))
+            if keyword != "$ref":
+                result[keyword] = [self._closed(part, others) for part in parts]
+            elif target is not None:
+                key = tuple(map(id, [target, *others]))
+                if self._numbers.setdefault(key, len(self._copies)) == len(self._copies):
+                    self._copies.append((target, others))
+                result["$ref"] = f"#/$defs/{self._numbers[key]}"
+        return result
+
+    def _spread(self, schemas: Iterable[Any]) -> list[Schema]:
+        """These, and all that they may apply to the same value."""
+        found: dict[int, Schema] = {}
+        unvisited = list(schemas)
+        for schema in unvisited:  # which grows
+            if isinstance(schema, dict) and id(schema) not in found:
+                found[id(schema)] = schema
+                unvisited += (part for key in ("allOf", *CHOICES) for part in listed(schema, key))
+                if "$ref" in schema:
+                    unvisited.append(self._document.target(schema))
+        self._count(len(unvisited))
+        return list(found.values())
+
+    def _count(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MOST_STEPS:
+            raise PatternError(_TOO_TANGLED)
+
+
+def _asks_for_more(schema: Schema, others: list[Schema], n_keys: int) -> bool:
+    if schema.keys() & {"additionalProperties", "const", "enum"}:
+        return True  # it has had its say
+    least = [it.get("minProperties") for it in (schema, *others)]
+    return any(isinstance(count, int) and count > n_keys for count in least) or any(
+        it.get("additionalProperties", False) is not False or it.keys() & _OWN_KEYS for it in others
+    )
