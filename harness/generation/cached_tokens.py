@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 
 from harness.contracts import Cache, Engine
@@ -14,6 +15,7 @@ class CachedTokens:
         # The cache may also be the longer, by guesses that have not yet become tokens.
         self.tokens = list(tokens)
         self.edits = 0  # lets a paused stream notice that someone else has been here
+        self.lock = threading.RLock()  # for a Sequence and its streams, which threads may share
 
     @property
     def length(self) -> int:

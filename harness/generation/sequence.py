@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from numbers import Integral
 from typing import TYPE_CHECKING, Unpack
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Sequence(Closable):
-    """Tokens that the model has read. Made by ``Model.sequence``, for one thread at a time."""
+    """Tokens that the model has read. Made by ``Model.sequence``. Threads take turns in it."""
 
     def __init__(
         self,
@@ -39,19 +40,21 @@ class Sequence(Closable):
 
     @property
     def tokens(self) -> list[int]:
-        return self._cached.held()
+        with self._cached.lock:
+            return self._cached.held()
 
     @property
     def logits(self) -> Logits:
         """The logits of the next token: (vocab_size). After a rewind they cost one token's pass."""
-        if self._known is None or self._known[0] != self._moment():
-            if not (tokens := self.tokens):
-                raise UsageError("An empty sequence has no logits. Feed it a token first.")
-            cached, edits = self._cached, self._cached.edits
-            [logits] = _read(cached.engine, [(cached, cached.seek(tokens))])
-            cached.edits = edits  # the tokens are as they were, so a paused stream may go on
-            self._known = self._moment(), logits
-        return self._known[1].copy()
+        with self._cached.lock:
+            if self._known is None or self._known[0] != self._moment():
+                if not (tokens := self.tokens):
+                    raise UsageError("An empty sequence has no logits. Feed it a token first.")
+                cached, edits = self._cached, self._cached.edits
+                [logits] = _read(cached.engine, [(cached, cached.seek(tokens))])
+                cached.edits = edits  # the tokens are as they were, so a paused stream may go on
+                self._known = self._moment(), logits
+            return self._known[1].copy()
 
     def feed(self, tokens: Iterable[int]) -> Logits:
         """Append tokens, and return the logits of the next."""
@@ -59,14 +62,16 @@ class Sequence(Closable):
 
     def rewind(self, n: int) -> None:
         """Forget the last ``n`` tokens."""
-        length = self._cached.length
-        if not (isinstance(n, Integral) and 0 <= n <= length):
-            raise UsageError(f"A sequence of {length:,} tokens cannot be rewound by {n!r}.")
-        self._cached.truncate(length - n)
+        with self._cached.lock:
+            length = self._cached.length
+            if not (isinstance(n, Integral) and 0 <= n <= length):
+                raise UsageError(f"A sequence of {length:,} tokens cannot be rewound by {n!r}.")
+            self._cached.truncate(length - n)
 
     def fork(self) -> Sequence:
         """An independent copy."""
-        return Sequence(self._cached.copy(), self._tokenizer, self._speculator)
+        with self._cached.lock:
+            return Sequence(self._cached.copy(), self._tokenizer, self._speculator)
 
     def generate(
         self, prompt: Prompt, *, reply: bool = False, **settings: Unpack[GenerationSettings]
@@ -86,8 +91,9 @@ class Sequence(Closable):
 
     def close(self) -> None:
         """Free the memory. This also happens when the sequence is collected."""
-        self._known = None
-        self._cached.cache.close()
+        with self._cached.lock:
+            self._known = None
+            self._cached.cache.close()
 
     def _moment(self) -> tuple[int, int]:
         return self._cached.edits, self._cached.length
@@ -101,7 +107,15 @@ def step(engine: Engine, feeds: Iterable[tuple[Sequence, Iterable[int]]]) -> NDA
             raise UsageError("Each feed must pair a sequence of this model with its tokens.")
         if sequence in given:
             raise UsageError("A sequence can be fed only once in one step.")
-        ids = given[sequence] = engine.config.token_ids(tokens)
+        given[sequence] = engine.config.token_ids(tokens)
+    with ExitStack() as turns:
+        for sequence in sorted(given, key=id):  # in one order, or two steps could wait for ever
+            turns.enter_context(sequence._cached.lock)
+        return _feed(engine, given)
+
+
+def _feed(engine: Engine, given: dict[Sequence, list[int]]) -> NDArray[np.float32]:
+    for sequence, ids in given.items():
         cache = sequence._cached.cache
         cache.truncate(sequence._cached.length)  # raises if it is closed
         if not 0 < len(ids) <= cache.capacity - cache.length:

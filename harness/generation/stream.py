@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from inspect import GEN_RUNNING, getgeneratorstate
 
 from harness.errors import UsageError
 from harness.generation.cached_tokens import CachedTokens
@@ -13,12 +15,13 @@ from harness.generation.scheduler import Scheduler
 
 
 @dataclass
-class _Clock:
-    """Times of the first token and the latest."""
+class _Progress:
+    """What a stream shares with its generator."""
 
     tokens: int = 0
-    first: float = 0.0
+    first: float = 0.0  # the time of the first token
     latest: float = 0.0
+    closed: bool = False
 
 
 class TextStream(Iterator[str]):
@@ -28,16 +31,22 @@ class TextStream(Iterator[str]):
         self, scheduler: Scheduler, continuation: Continuation, cached: CachedTokens | None = None
     ) -> None:
         self._continuation = continuation
-        self._clock = _Clock()
+        self._progress = _Progress()
+        self._lock = cached.lock if cached else threading.RLock()
         # The generator does not refer to self, so dropping a stream frees its cache at once.
-        self._pieces = _pieces(scheduler, continuation, cached, self._clock)
+        self._pieces = _pieces(scheduler, continuation, cached, self._progress)
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        with self._lock:
+            return next(self._pieces)
 
     def close(self) -> None:
-        """Stop early. The properties keep what was made."""
-        self._pieces.close()
+        """Stop early, from any thread. The properties keep what was made."""
+        self._progress.closed = True  # so that whoever holds the lock stops after this pass
+        with self._lock:
+            # It still runs if a sampler or a signal handler has called us, and then ends itself.
+            if getgeneratorstate(self._pieces) != GEN_RUNNING:
+                self._pieces.close()
 
     @property
     def prompt_tokens(self) -> list[int]:
@@ -71,26 +80,31 @@ class TextStream(Iterator[str]):
     @property
     def tokens_per_s(self) -> float | None:
         """Speed since the prompt was read, the consumer's time included; None before two tokens."""
-        clock = self._clock
-        return (clock.tokens - 1) / (clock.latest - clock.first) if clock.tokens > 1 else None
+        made = self._progress
+        return (made.tokens - 1) / (made.latest - made.first) if made.tokens > 1 else None
 
 
 def _pieces(
-    scheduler: Scheduler, continuation: Continuation, cached: CachedTokens | None, clock: _Clock
+    scheduler: Scheduler,
+    continuation: Continuation,
+    cached: CachedTokens | None,
+    progress: _Progress,
 ) -> Generator[str, None, None]:
     request = scheduler.submit(continuation, cached)
     try:
-        while not request.finished:
+        while not (request.finished or progress.closed):
             for _, piece in scheduler.step():
                 if request.error:
                     raise request.take_error()
-                clock.latest = time.perf_counter()
-                if not clock.tokens:
-                    clock.first = clock.latest
-                clock.tokens += 1
+                progress.latest = time.perf_counter()
+                if not progress.tokens:
+                    progress.first = progress.latest
+                progress.tokens += 1
                 if piece:
                     edits = request.cached.edits
                     yield piece
+                    if progress.closed:
+                        return
                     if request.cached.edits != edits and not request.finished:
                         raise UsageError(
                             "The sequence has changed since this stream began. Start another."
