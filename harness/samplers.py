@@ -81,6 +81,12 @@ def copied_chain(steps: Sequence[Transform]) -> Chain:
     return copy.deepcopy(Chain(*steps))
 
 
+def is_built_in(step: Transform) -> bool:
+    if type(step) is Chain:
+        return all(map(is_built_in, step._steps))
+    return type(step).__module__ == __name__
+
+
 @dataclass
 class Temperature(Sampler):
     """Below 1 favours the likely tokens, above 1 evens them out, and 0 is greedy."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,26 @@ from harness.generation.settings import DRAWN, GenerationSettings, sampler_steps
 from harness.sampling.drawing import COLDEST, likeliest, sample
 from harness.sampling.probabilities import Logits
 from harness.sampling.xorshift import Xorshift
+
+
+class History:
+    """The tokens so far. Our own samplers need only the distinct ones, whose number is bounded."""
+
+    def __init__(self, prompt: list[int], settings: GenerationSettings) -> None:
+        self._all = None if all(map(samplers.is_built_in, settings["samplers"])) else list(prompt)
+        self._seen = set(prompt)
+        self.distinct = array("q", self._seen)  # which NumPy reads in place
+
+    def append(self, token: int) -> None:
+        if self._all is not None:
+            self._all.append(token)
+        if token not in self._seen:
+            self._seen.add(token)
+            self.distinct.append(token)
+
+    def for_samplers(self) -> Sequence[int]:
+        """A user's sampler gets a list of its own, which it may keep or change."""
+        return self.distinct if self._all is None else list(self._all)
 
 
 class Chooser:

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import numpy as np
 
@@ -50,6 +50,8 @@ class Completion:
     seed: int
     logprobs: list[Logprob] | None = None
     error: str | None = None
+    id: Any = None  # the row's own
+    reference: str | None = None  # the assistant's answer that ended the row, and was held back
 
 
 def prompt_ids(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> list[int]:
@@ -123,6 +125,7 @@ class Continuation:
             from harness.generation import choosing
 
             self._chooser = choosing.Chooser(settings, self._constraint)
+            self._history = choosing.History(self.prompt, settings)
             config.token_ids(settings["logit_bias"] or ())
         if settings["stop"]:
             from harness.generation import stops
@@ -150,20 +153,22 @@ class Continuation:
         chain, constraint = None, self._constraint and self._constraint.copy()
         if self._chooser:
             chain, draw = self._chooser.built_in_steps(constraint), self._chooser.draw
-        history = self.prompt + self.tokens if chain else []
+        history = copy.copy(self._history.distinct) if chain else []
         return Preview(draw, copy.copy(self._random), chain, constraint, history)
 
     def recent(self) -> list[int]:
         """What to go on from when the context is full: any BOS, and the latest half."""
         start = [token for token in self.prompt[:1] if token == self._bos_id and self._context > 1]
-        return start + (self.prompt + self.tokens)[-max(1, self._context // 2) :]
+        half = max(1, self._context // 2)
+        return start + (self.prompt + self.tokens[-half:])[-half:]
 
     def advance(self, logits: Logits) -> str:
         """Choose the next token, and return the text that it completes."""
         if self._chooser is None:
             token = sample(logits, self._temperature, self._top_p, self._random)
         else:
-            token = self._chooser.choose(logits, self.prompt + self.tokens, self._random)
+            token = self._chooser.choose(logits, self._history.for_samplers(), self._random)
+            self._history.append(token)
         piece = ""
         if token in self._stop_ids:
             self.finish_reason = "stop"

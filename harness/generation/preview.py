@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableSequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,7 @@ class Preview:
     random: Xorshift
     chain: Chain | None
     constraint: Constraint | None  # the first step of the chain
-    history: list[int]
+    history: MutableSequence[int]
 
     def forced(self) -> list[int]:
         return self.constraint.forced() if self.constraint else []

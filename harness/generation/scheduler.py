@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from harness.contracts import Engine, Feed
-from harness.generation.cached_tokens import CachedTokens, shared_length
+from harness.generation.cached_tokens import CachedTokens
 from harness.generation.continuation import Continuation
 from harness.generation.feeding import chunk_size
-from harness.generation.prefixes import WORTH_SHARING, PrefixPool
+from harness.generation.prefixes import PrefixPool
 from harness.sampling.probabilities import Logits
 
 if TYPE_CHECKING:
@@ -59,7 +60,14 @@ class Scheduler:
         self._chunk_size = chunk_size(engine.config)
         self._prefixes = PrefixPool(engine, max_cached_tokens)
         self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []
+        # A step visits only the running requests, so that many queued prompts do not slow it.
+        self._running: dict[Request, None] = {}
+        self._queued: OrderedDict[Request, None] = OrderedDict()  # started, but in no pass yet
+        self._unread: set[CachedTokens] = set()  # of texts that have no token yet
+
+    @property
+    def _free_places(self) -> int:
+        return self._max_running - len(self._running) - len(self._queued)
 
     def submit(self, continuation: Continuation, cached: CachedTokens | None = None) -> Request:
         """Generate a text: in ``cached``, which stays the caller's, or in a cache of its own."""
@@ -86,44 +94,44 @@ class Scheduler:
         if request.finished:
             return
         request.finished = True
-        if request not in self._running:
+        if request in self._running:
+            del self._running[request]
+        elif request in self._queued:
+            del self._queued[request]
+        else:
             self._waiting.remove(request)
             return
-        self._running.remove(request)
+        self._unread.discard(request.cached)
+        self._prefixes.remove(request.cached)
         if request.owns_cache:
-            self._prefixes.keep(request.cached, self._max_running - len(self._running))
+            self._prefixes.keep(request.cached, self._free_places)
 
     def step(self) -> list[Event]:
         """At most one pass. An exception ends only the requests that it concerns, as ``error``."""
         events: list[Event] = []
         if self._waiting:
             self._admit(events)
-        if self._speculator and len(self._running) == 1 and _can_speculate(self._running[0]):
-            self._speculate(self._running[0], events)
-        elif planned := self._plan():
+        if self._speculator and len(self._running) == 1 and not self._queued:
+            [request] = self._running
+            if _can_speculate(request):
+                self._speculate(request, events)
+                return events
+        if planned := self._plan():
             self._run(planned, events)
         return events
 
     def _admit(self, events: list[Event]) -> None:
-        while self._waiting and len(self._running) < self._max_running:
+        while self._waiting and self._free_places:
             request = self._waiting[0]
-            if request.owns_cache and self._prefix_is_coming(request.pending):
+            if request.owns_cache and self._prefixes.is_coming(request.pending, self._unread):
                 return
             try:
                 self._start(request)
             except Exception as error:
                 self._fail(request, error, events, engine_failed=True)
             else:
-                self._running.append(self._waiting.popleft())
-
-    def _prefix_is_coming(self, prompt: list[int]) -> bool:
-        """Whether a prompt that is being read will soon hold more of this one than it does yet."""
-        return any(
-            shared_length(other.cached.tokens + other.pending, prompt[:-1])
-            >= max(WORTH_SHARING, len(other.cached.tokens) + 1)
-            for other in self._running
-            if other.continuation and not other.continuation.pieces
-        )
+                place = self._running if len(request.pending) == 1 else self._queued
+                place[self._waiting.popleft()] = None
 
     def _start(self, request: Request) -> None:
         if request.continuation is None:
@@ -131,11 +139,12 @@ class Scheduler:
             return
         prompt, positions = request.pending, request.continuation.positions
         if request.owns_cache:
-            in_use = [other.cached for other in self._running]
-            request.cached = self._prefixes.cache_for(prompt, positions, in_use)
+            request.cached = self._prefixes.cache_for(prompt, positions)
         request.pending = request.cached.seek(prompt)
         if self._speculator and request.continuation.settings["speculate"]:
             request.speculation = self._speculator.begin(request.continuation, request.cached)
+        self._prefixes.add(request.cached, prompt)
+        self._unread.add(request.cached)
 
     def _speculate(self, request: Request, events: list[Event]) -> None:
         assert request.speculation
@@ -159,13 +168,13 @@ class Scheduler:
                 planned[request] = cached.cache, tokens, "last"
             else:
                 reading.append(request)
-        if reading:
+        if reading or self._queued:
             self._plan_prompts(reading, planned)
         return planned
 
     def _plan_prompts(self, reading: list[Request], planned: dict[Request, Feed]) -> None:
         room = max(self._chunk_size - len(planned), (self._chunk_size + 1) // 2)
-        for request in reading:
+        for request in self._readers(reading):
             cached = request.cached
             if request.continuation and len(cached.tokens) == cached.capacity:  # it slides
                 request.pending = cached.seek(request.continuation.recent())
@@ -174,6 +183,13 @@ class Scheduler:
             planned[request] = cached.cache, tokens, "none" if request.pending else "last"
             if not (room := room - len(tokens)):
                 return
+
+    def _readers(self, reading: list[Request]) -> Iterator[Request]:
+        yield from reading
+        while self._queued:
+            request, _ = self._queued.popitem(last=False)
+            self._running[request] = None
+            yield request
 
     def _run(self, planned: dict[Request, Feed], events: list[Event]) -> None:
         try:
@@ -195,6 +211,8 @@ class Scheduler:
             self.cancel(request)
             events.append((request, ""))
             return
+        if self._unread:
+            self._unread.discard(request.cached)
         try:
             events.append((request, continuation.advance(logits)))
         except Exception as error:

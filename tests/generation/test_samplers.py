@@ -74,3 +74,41 @@ def test_a_plain_function_sees_the_tokens_so_far(model):
 def test_a_faulty_sampler_is_blamed(model, step, message):
     with pytest.raises(harness.HarnessError, match=message):
         list(model.generate(samplers=[step], min_p=0.1))
+
+
+PENALTY = samplers.RepetitionPenalty(1.3)
+ENDLESS = {"slide": True, "max_tokens": 700, "seed": 0, "logit_bias": {1: -99, 2: -99, 319: -99}}
+
+
+@pytest.mark.parametrize(
+    "penalty", [{"repetition_penalty": 1.3}, {"samplers": [samplers.Chain(PENALTY)]}]
+)
+def test_a_penalty_reads_no_more_than_the_vocabulary_however_long_the_text(
+    model, monkeypatch, penalty
+):
+    def by_the_rule(logits, tokens):
+        seen = logits[tokens]
+        logits[tokens] = np.where(seen < 0, seen * 1.3, seen / 1.3)
+        return logits
+
+    [expected] = model.generate_batch(["aa"], samplers=[by_the_rule], top_p=1, **ENDLESS)
+    lengths, call = [], samplers.RepetitionPenalty.__call__
+
+    def counting(self, logits, tokens):
+        lengths.append(len(tokens))
+        return call(self, logits, tokens)
+
+    monkeypatch.setattr(samplers.RepetitionPenalty, "__call__", counting)
+    assert model.generate_batch(["aa"], top_p=1, **penalty, **ENDLESS) == [expected]
+    assert max(lengths) <= model.config.vocab_size < len(expected.tokens)
+
+
+def test_a_function_may_keep_the_tokens_that_it_is_given(model):
+    kept = []
+
+    def keeping(logits, tokens):
+        kept.append(tokens)
+        return logits
+
+    model.generate_batch([[5, 5]], samplers=[keeping], logit_bias={7: 99}, max_tokens=3)
+    assert kept == [[5, 5], [5, 5, 7], [5, 5, 7, 7]]
