@@ -124,7 +124,7 @@ class Model(Closable):
         batch_size: int = BATCH_SIZE,
         **settings: Unpack[GenerationSettings],
     ) -> list[Completion]:
-        """Reply to many conversations at once, as ``generate_batch`` continues prompts."""
+        """Reply to many conversations at once. A final answer is held back, as ``reference``."""
         rows = ({"messages": messages} for messages in _many(conversations))
         return list(self.stream_batch(rows, template=template, batch_size=batch_size, **settings))
 
@@ -138,6 +138,7 @@ class Model(Closable):
     ) -> Iterator[Completion]:
         """Results in order, for any number of rows that each hold ``prompt`` or ``messages``."""
         from harness.generation.batch import run_batch
+        from harness.generation.rows import Row
         from harness.text.chat import ChatTemplate
 
         if not (isinstance(batch_size, Integral) and batch_size > 0):
@@ -149,16 +150,14 @@ class Model(Closable):
         if template is not None:
             chat_template()
 
-        def start(row: Any, seed: int) -> Continuation:
-            # A table that is exported as rows has null in the column that a row does not use.
-            prompt, messages = (
-                row.get(key) if isinstance(row, Mapping) else None for key in ("prompt", "messages")
-            )
-            if (prompt is None) == (messages is None):
+        def start(row: Row, seed: int) -> Continuation:
+            if (row.prompt is None) == (row.messages is None):
                 raise UsageError('A row must be an object with either "prompt" or "messages".')
-            if prompt is not None:
-                return self._continue(prompt, plain | {"seed": seed})
-            ids = chat_template().ids(_listed(messages))
+            if row.prompt is not None:
+                return self._continue(row.prompt, plain | {"seed": seed})
+            if row.messages == [] and row.reference is not None:
+                raise UsageError("The row holds only an answer. Put the user's message before it.")
+            ids = chat_template().ids(row.messages)
             return self._continue(ids, chatting | {"seed": seed}, reply=True)
 
         return run_batch(self._engine, self._speculator, _many(rows), start, first_seed, batch_size)

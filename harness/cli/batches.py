@@ -5,19 +5,18 @@ from __future__ import annotations
 import json
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import click
 
-from harness.cli.options import MAX_PROMPT_BYTES
+from harness.cli.options import file_name
 from harness.cli.output import as_record, print_pieces, remark, remark_on_full_context
+from harness.cli.prompt_rows import HOW_TO_WRITE, FileRow, read_rows
 from harness.errors import UsageError
+from harness.generation.batch import NOT_YET
 from harness.generation.continuation import Completion
 from harness.model import Model
-
-HOW_TO_WRITE = 'Write one object on each line, such as {"prompt": "..."}.'
 
 
 def run_samples(
@@ -37,50 +36,27 @@ def run_samples(
 def run_prompts(model: Model, file: BinaryIO, **keywords: Any) -> None:
     """Print a line of JSON for each row of ``file``, in order."""
     tally = _Tally(model)
-    unanswered: deque[tuple[int, Any, str | None]] = deque()
+    unanswered: deque[FileRow] = deque()
 
     def rows() -> Iterator[Any]:
-        for number, row, problem in _read_rows(file):
-            unanswered.append((number, row, problem))
-            yield row  # even an unreadable one, so that the later rows keep their seeds
+        for row in read_rows(file, may_wait=lambda: not unanswered):
+            if row:
+                unanswered.append(row)
+            # Even an unreadable one, so that the later rows keep their seeds.
+            yield row.value if row else NOT_YET
 
     for done in model.stream_batch(rows(), **keywords):
-        number, row, problem = unanswered.popleft()
-        error = problem or done.error
-        tally.add(done, f"Line {number}", error)
-        prompt = row.get("prompt") if isinstance(row, dict) else None
-        record = {"prompt": prompt if isinstance(prompt, str) else ""} | as_record(done)
-        click.echo(json.dumps({"line": number} | record | {"error": error}))
+        row = unanswered.popleft()
+        error = row.problem or done.error
+        tally.add(done, f"{row.unit} {row.number}", error)
+        prompt = row.value.get("prompt") if isinstance(row.value, dict) else None
+        record = {"line": row.number} | ({} if done.id is None else {"id": done.id})
+        record |= {"prompt": prompt if isinstance(prompt, str) else ""} | as_record(done)
+        record |= {} if done.reference is None else {"reference": done.reference}
+        click.echo(json.dumps(record | {"error": error}))
     if not tally.texts:
-        raise UsageError(f"The --prompts file has no rows. {HOW_TO_WRITE}")
+        raise UsageError(f"{file_name(file)} has no rows. {HOW_TO_WRITE}")
     tally.finish()
-
-
-def _read_rows(file: BinaryIO) -> Iterable[tuple[int, Any, str | None]]:
-    """Each line that is not blank: its number, its value, and why it has none."""
-    lines = iter(partial(file.readline, MAX_PROMPT_BYTES), b"")
-    for number, line in enumerate(lines, 1):
-        if len(line) == MAX_PROMPT_BYTES:
-            while line and not line.endswith(b"\n"):
-                line = next(lines, b"")
-            yield number, None, f"The line is over {MAX_PROMPT_BYTES >> 20} MiB. Shorten it."
-            continue
-        try:
-            if text := line.decode("utf-8-sig").strip():
-                row = json.loads(text)
-                problem = f"The line is not a JSON object. {HOW_TO_WRITE}"
-                yield number, row, None if isinstance(row, dict) else problem
-        except UnicodeDecodeError:
-            yield number, None, "The line is not UTF-8 text. Save the file as UTF-8."
-        except (ValueError, RecursionError) as error:
-            yield number, None, f"The line is not JSON ({_cause(error)}). {HOW_TO_WRITE}"
-
-
-def _cause(error: Exception) -> str:
-    """json's own message would call every line the first."""
-    if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg}: column {error.pos + 1}"
-    return str(error)
 
 
 class _Tally:

@@ -88,10 +88,18 @@ def system_text(system: str | None, no_escape: bool) -> str | None:
 def read_text(file: BinaryIO) -> str:
     data = file.read(MAX_PROMPT_BYTES + 1)
     if len(data) > MAX_PROMPT_BYTES:
-        raise UsageError(f"{file.name} is over {MAX_PROMPT_BYTES >> 20} MiB. Shorten it.")
+        raise UsageError(f"{file_name(file)} is over {MAX_PROMPT_BYTES >> 20} MiB. Shorten it.")
+    return decoded(data, file_name(file))
+
+
+def file_name(file: BinaryIO) -> str:
+    return str(getattr(file, "name", "<stdin>"))
+
+
+def decoded(data: bytes, name: str) -> str:
     try:
         return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise UsageError(
-            f"{file.name} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8."
+            f"{name} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8."
         ) from None

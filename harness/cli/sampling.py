@@ -8,9 +8,10 @@ from typing import Any
 import click
 
 from harness import plugins
-from harness.cli.options import read_text, together
+from harness.cli.options import file_name, read_text, together
 from harness.cli.output import remark
 from harness.contracts import CacheType
+from harness.errors import UsageError
 from harness.generation.settings import SETTINGS, Setting, checked
 from harness.model import Model
 from harness.sampling import rules
@@ -25,11 +26,23 @@ def _biases(context: click.Context, option: click.Parameter, pairs: list[str]) -
         raise click.BadParameter("give a token id and a number, such as 13=-inf") from None
 
 
-def _file_text(context: click.Context, option: click.Parameter, file: Any) -> str | None:
-    return None if file is None else read_text(file)
+def _pattern(context: click.Context, option: click.Parameter, file: Any) -> str | None:
+    """A file's text. It is read through now, while its name is known and no model is loaded."""
+    if file is None:
+        return None
+    from harness.generation.patterns import gbnf, limits, schemas
+
+    text = read_text(file)
+    try:
+        (schemas.Document if option.name == "schema" else gbnf.read_gbnf)(text)
+    except limits.PatternError as error:
+        raise UsageError(
+            f"The {option.name} in {file_name(file)} cannot be used: {error}"
+        ) from None
+    return text
 
 
-_FILE: dict[str, Any] = {"type": click.File("rb"), "metavar": "FILE", "callback": _file_text}
+_FILE: dict[str, Any] = {"type": click.File("rb"), "metavar": "FILE", "callback": _pattern}
 # How options are read, by setting and else by rule. Any other takes one number.
 _READING: dict[object, dict[str, Any]] = {
     "logit_bias": {"metavar": "ID=X", "multiple": True, "callback": _biases},

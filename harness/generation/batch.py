@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from harness.contracts import Engine
 from harness.errors import HarnessError
 from harness.generation.continuation import Completion, Continuation
+from harness.generation.rows import Row
 from harness.generation.scheduler import Request, Scheduler
 
 if TYPE_CHECKING:
@@ -15,42 +18,76 @@ if TYPE_CHECKING:
 
 BATCHES_AHEAD = 16  # bounds the results that wait for a long text before them
 CACHED_TOKENS = 512  # of finished rows, kept for their prefixes
+NOT_YET = object()  # in place of a row: none has arrived, and there are others to get on with
 
 
 def run_batch(
     engine: Engine,
     speculator: Speculator | None,
     rows: Iterable[Any],
-    start: Callable[[Any, int], Continuation],
+    start: Callable[[Row, int], Continuation],
     first_seed: int,
     size: int,
 ) -> Iterator[Completion]:
     """Generate ``start(row, seed)`` for each row, ``size`` at a time, and yield them in order."""
-    scheduler, unread = Scheduler(engine, size, CACHED_TOKENS, speculator), enumerate(rows)
-    active: dict[Request, int] = {}  # to the row's index
-    done: dict[int, Completion] = {}
-    turn, exhausted = 0, False
-    while active or not exhausted:
-        while not exhausted and len(active) < size and len(done) < BATCHES_AHEAD * size:
-            index, row = next(unread, (-1, None))
-            if exhausted := index < 0:
-                break
+    batch = _Batch(Scheduler(engine, size, CACHED_TOKENS, speculator), start, first_seed)
+    unread = iter(rows)
+    while True:
+        while len(batch.active) < size and len(batch.done) < BATCHES_AHEAD * size:
             try:
-                request = scheduler.submit(start(row, first_seed + index))
-            except HarnessError as error:
-                done[index] = _refused(first_seed + index, error)
-                continue
-            if request.finished:
-                done[index] = _completion(request)
-            else:
-                active[request] = index
+                row = next(unread)
+            except StopIteration:
+                yield from batch.finish()
+                return
+            except Exception:
+                yield from batch.finish()  # the rows before the fault are still answered
+                raise
+            if row is NOT_YET:
+                break
+            batch.add(Row.read(row))
+            yield from batch.results()
+        batch.step()
+        yield from batch.results()
 
-        for request, _ in scheduler.step():
-            if request.finished and request in active:
-                done[active.pop(request)] = _completion(request)
-        while turn in done:
-            yield done.pop(turn)
-            turn += 1
+
+class _Batch:
+    def __init__(
+        self, scheduler: Scheduler, start: Callable[[Row, int], Continuation], first_seed: int
+    ) -> None:
+        self._scheduler, self._start = scheduler, start
+        self._unanswered: deque[Row] = deque()
+        self._next_seed = first_seed
+        self.active: dict[Request, int] = {}  # to its seed
+        self.done: dict[int, Completion] = {}  # by seed
+
+    def add(self, row: Row) -> None:
+        seed, self._next_seed = self._next_seed, self._next_seed + 1
+        self._unanswered.append(row)
+        try:
+            request = self._scheduler.submit(self._start(row, seed))
+        except HarnessError as error:
+            self.done[seed] = _refused(seed, error)
+            return
+        if request.finished:
+            self.done[seed] = _completion(request)
+        else:
+            self.active[request] = seed
+
+    def step(self) -> None:
+        for request, _ in self._scheduler.step():
+            if request.finished and request in self.active:
+                self.done[self.active.pop(request)] = _completion(request)
+
+    def results(self) -> Iterator[Completion]:
+        """Those whose turn has come."""
+        while done := self.done.pop(self._next_seed - len(self._unanswered), None):
+            row = self._unanswered.popleft()
+            yield replace(done, id=row.id, reference=row.reference)
+
+    def finish(self) -> Iterator[Completion]:
+        while self.active:
+            self.step()
+            yield from self.results()
 
 
 def _completion(request: Request) -> Completion:

@@ -94,7 +94,7 @@ def test_a_null_in_a_row_counts_as_a_missing_key(tiny_model):
     [
         ("", "no rows"),
         ("\n \n", "no rows"),
-        ('[{"prompt": "a"}]', "not a JSON object. Write one object on each line"),
+        ('["a"]', "not a JSON object. Write one object on each line"),
         ('\n{"prompt": "a"},', "Line 2: The line is not JSON (Extra data: column 16)"),
         ('{"prompt": 12}', "must be text or a list of token ids, not 12"),
     ],

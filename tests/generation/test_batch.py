@@ -5,6 +5,7 @@ import pytest
 
 import harness
 from harness.samplers import Mirostat
+from support.work import counting_lines
 
 PROMPTS = [[1, 50, 51, *range(60 + index, 60 + 2 * index)] for index in range(16)]
 
@@ -81,3 +82,43 @@ def test_messages_may_come_from_a_generator(model):
 def test_one_string_is_not_taken_for_a_batch_of_characters(model):
     with pytest.raises(harness.HarnessError, match="list"):
         model.generate_batch("abc")
+
+
+def test_a_final_answer_is_held_back_as_the_reference(model):
+    question = [{"role": "user", "content": "a"}]
+    answered = [*question, {"role": "assistant", "content": "b"}]
+    done = model.chat_batch([answered, iter(answered), question, answered[1:]], max_tokens=2)
+    assert [each.reference for each in done] == ["b", "b", None, "b"]
+    assert [each.prompt_tokens for each in done[:3]] == [model.chat(question).prompt_tokens] * 3
+    assert "only an answer" in done[3].error
+    assert len(answered) == 2
+
+
+def test_a_row_keeps_its_id_even_if_it_fails(model):
+    rows = [{"id": "x", "prompt": "a"}, {"id": 0}, {"prompt": "a"}]
+    assert [done.id for done in model.stream_batch(rows, max_tokens=2)] == ["x", 0, None]
+
+
+def test_the_rows_before_a_fault_in_their_iterator_are_answered(model):
+    def rows():
+        yield from [{"prompt": "a"}] * 10
+        raise OSError("the disk is gone")
+
+    results = model.stream_batch(rows(), max_tokens=3, seed=0)
+    assert [*itertools.islice(results, 10)] == model.generate_batch(
+        ["a"] * 10, max_tokens=3, seed=0
+    )
+    with pytest.raises(OSError, match="disk"):
+        next(results)
+
+
+@pytest.mark.parametrize("shared", [0, 10])
+def test_ten_times_the_batch_size_is_ten_times_the_work(model, shared):
+    def work(size):
+        prompts = np.random.default_rng(0).integers(3, 300, (size, 30))
+        prompts[:, :shared] = 5
+        with counting_lines() as lines:
+            model.generate_batch(prompts.tolist(), batch_size=size, max_tokens=2, seed=0)
+        return lines.count
+
+    assert work(300) < 12 * work(30)
