@@ -12,7 +12,6 @@ from harness.cli.output import remark
 from harness.cli.progress import Update, progress_bar
 from harness.conversion import FORMATS, QUANTISED, Conversion, format_for
 from harness.errors import TokenizerError
-from harness.files.paths import from_home
 from harness.sources import locate_tokenizer
 from harness.sources.model_files import ModelFiles
 from harness.text.escapes import for_terminal
@@ -59,8 +58,10 @@ def command(
         raise click.UsageError(f"--calibration and --seed are for {' and '.join(QUANTISED)}.")
     files, warnings = ModelFiles(source, tokenizer), []
     try:
-        found = tokenizer or locate_tokenizer(files.source, files.config.vocab_size)
-        sources = [files.source.weights, from_home(found)]
+        found = files.own_tokenizer.located or locate_tokenizer(
+            files.source, files.config.vocab_size
+        )
+        sources = [files.source.weights, found]
     except TokenizerError as error:  # none was found; one that is found must load
         sources, encoder = [files.source.weights], None
         warnings.append(f"Only the weights were written. {error}")

@@ -28,6 +28,7 @@ class ModelTokenizer:
         self._source, self._vocab_size = source, vocab_size
         self._found: tuple[Path, Tokenizer] | None = None
         self._fault: str | None = None
+        self.located: Path | None = None  # even if it does not load
         if given is not None:
             self._load(from_home(given))
             return
@@ -44,6 +45,7 @@ class ModelTokenizer:
         return self._found or self._load(locate_tokenizer(self._source, self._vocab_size))
 
     def _load(self, path: Path) -> tuple[Path, Tokenizer]:
+        self.located = path
         model = folder_of(self._source.weights) or self._source.weights
         self._found = path, load_tokenizer(path, self._vocab_size, model=model)
         return self._found
