@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import shlex
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from harness.cli import options
-from harness.cli.output import remark
 from harness.contracts import TrainingPrecision
 from harness.training.settings import MOST_STEPS, TrainingSettings, flag
 
@@ -114,40 +114,45 @@ def command(
       harness train --init-from smollm2-135m --dataset chats.jsonl
       mpiexec -n 2 harness train --dataset book.txt --batch 8
     """
-    from harness.cli.train_display import display, reading_bar
-    from harness.training.loop import train
+    from harness.cli.train_display import Remarks, display, reading_bar
+    from harness.training.loop import Ending, train
     from harness.training.mpi import join
     from harness.training.start import open_run
 
     given = {name: value for name, value in flags.items() if value is not None}
+    remarks = Remarks()
     with join(threads) as group:
         if group is None:
             return
         with reading_bar() as (reading, done), open_run(given, out, resume, group, reading) as run:
             done()
-            with display(run) as observer:
+            with display(run, remarks) as observer:
                 ending = train(run, observer, pause_at)
-        _conclude(run, ending)
+        remarks.say("\n".join(_conclusion(run, ending)))
+        if not remarks.reader_gone:
+            click.echo(run.folder.path)
+        if ending is Ending.INTERRUPTED:
+            raise click.exceptions.Exit(128 + signal.SIGINT)
 
 
-def _conclude(run: Run, ending: Ending) -> None:
+def _conclusion(run: Run, ending: Ending) -> Iterator[str]:
     from harness.training.data.chat_batches import ChatData
     from harness.training.loop import Ending
 
     progress, folder = run.progress, shlex.quote(str(run.folder.path))
-    remark(f"{ending.value} at step {progress.step:,} of {run.total_steps:,}.")
+    for path, fault in run.log.faults.items():
+        yield f"Warning: {path.name} could not be kept up to date: {fault}"
+    yield f"{ending.value} at step {progress.step:,} of {run.total_steps:,}."
     if progress.best_val_loss is not None:
-        remark(
+        yield (
             f"Best validation loss: {progress.best_val_loss:.4f}, at step {progress.best_step:,}."
         )
     if isinstance(run.data, ChatData):
-        remark(f"Try it: harness chat {folder}")
+        yield f"Try it: harness chat {folder}"
     else:
-        remark(f"Try it: harness run {folder}" + " -i TEXT" * (run.data.tokenizer.bos_id is None))
+        yield f"Try it: harness run {folder}" + " -i TEXT" * (run.data.tokenizer.bos_id is None)
     if progress.best_step not in (None, progress.step):
-        remark(f"That is the best checkpoint. The last is {folder}/latest.")
+        yield f"That is the best checkpoint. The last is {folder}/latest."
+    yield f"Share it: harness convert {folder} FOLDER, or FILE.gguf"
     if ending in (Ending.OUT_OF_TIME, Ending.PAUSED, Ending.INTERRUPTED):
-        remark(f"Go on:  harness train --resume {folder}")
-    click.echo(run.folder.path)
-    if ending is Ending.INTERRUPTED:
-        raise click.exceptions.Exit(128 + signal.SIGINT)
+        yield f"Go on:  harness train --resume {folder}"

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -29,14 +32,36 @@ def reading_bar() -> Iterator[tuple[Update, Callable[[], None]]]:
         yield stack.enter_context(progress_bar("Reading the text", "bytes")), stack.close
 
 
+class Remarks:
+    """Lines for stderr. A failure to write one must not cost the run its unsaved steps."""
+
+    def __init__(self) -> None:
+        self.reader_gone = False
+
+    def say(self, text: str, bar: Progress | None = None) -> None:
+        try:
+            if bar:
+                bar.console.out(for_terminal(text), highlight=False)
+            else:
+                remark(text)
+        except OSError as error:
+            self.reader_gone = error.errno in (errno.EPIPE, errno.EIO, errno.ECONNRESET)
+            with Path(os.devnull).open("wb") as nowhere:  # or Python fails to flush it at exit
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+
 class Display:
-    def __init__(self, run: Run, bar: Progress | None) -> None:
-        self._run, self._bar = run, bar
+    def __init__(self, run: Run, remarks: Remarks, bar: Progress | None) -> None:
+        self._run, self._remarks, self._bar = run, remarks, bar
         self._first_step, self._start = run.progress.step, time.monotonic()
         self._recent: list[Measurement] = []
         self._val_loss = "-"
         if bar:
             self._task = bar.add_task("", total=run.total_steps, completed=run.progress.step)
+
+    @property
+    def gone(self) -> bool:
+        return self._remarks.reader_gone
 
     def stepped(self, measurement: Measurement) -> None:
         run, step = self._run, measurement.step
@@ -59,17 +84,14 @@ class Display:
         self._say(f"Sample at step {self._run.progress.step}:\n{textwrap.indent(text, '  | ')}")
 
     def _say(self, text: str) -> None:
-        if self._bar:
-            self._bar.console.out(for_terminal(text), highlight=False)
-        else:
-            remark(text)
+        self._remarks.say(text, self._bar)
 
 
 @contextmanager
-def display(run: Run) -> Iterator[Display]:
-    _introduce(run)
+def display(run: Run, remarks: Remarks) -> Iterator[Display]:
+    remarks.say("\n".join(_introduction(run)))
     if not sys.stderr.isatty():
-        yield Display(run, None)
+        yield Display(run, remarks, None)
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
@@ -78,28 +100,27 @@ def display(run: Run) -> Iterator[Display]:
     with Progress(
         *columns, console=Console(stderr=True), transient=True, refresh_per_second=2
     ) as bar:
-        yield Display(run, bar)
+        yield Display(run, remarks, bar)
 
 
-def _introduce(run: Run) -> None:
+def _introduction(run: Run) -> Iterator[str]:
     settings, config, ranks = run.settings, run.trainer.config, run.group.ranks
     if settings.dataset is None:
         length = f" for about {settings.minutes:g} minutes" if settings.minutes else ""
-        remark(f"No --dataset: training a small model on Python's reference text{length}.")
+        yield f"No --dataset: training a small model on Python's reference text{length}."
     if settings.init_from is not None:
-        remark(f"Fine-tuning {settings.init_from} for {run.total_steps:,} steps.")
-    for note in run.notes:
-        remark(note)
-    remark(
+        yield f"Fine-tuning {settings.init_from} for {run.total_steps:,} steps."
+    yield from run.notes
+    yield (
         f"{config.n_parameters:,} parameters, a vocabulary of {config.vocab_size:,}, "
         f"{run.data.train_tokens:,} tokens of text, {run.tokens_per_step:,} a step; "
         f"{settings.optimizer} in {settings.precision} on {run.backend.name}, "
         f"threads: {' + '.join(str(rank.threads(ranks)) for rank in ranks)}."
     )
     if len(ranks) > 1:
-        remark(
+        yield (
             f"{len(ranks)} ranks. Each step, {in_words(run.trainer.parameters.nbytes)} of "
             "weights go out to each, and as much of gradients come back."
         )
     start = f"Resuming after step {run.progress.step:,}. " if run.progress.step else ""
-    remark(f"{start}Saving in {run.folder.path}; Ctrl-C saves and exits.")
+    yield f"{start}Saving in {run.folder.path}; Ctrl-C saves and exits."

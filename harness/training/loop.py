@@ -29,6 +29,10 @@ class Ending(enum.Enum):
 
 
 class Observer(Protocol):
+    @property
+    def gone(self) -> bool:
+        """Whether its terminal or pipe has closed, which ends the run as a hang-up does."""
+
     def stepped(self, measurement: Measurement) -> None: ...
     def sampled(self, text: str) -> None: ...
 
@@ -60,7 +64,7 @@ def train(run: Run, observer: Observer, pause_at: int | None = None) -> Ending:
             observer.stepped(measurement)
             if _complete(run):
                 continue
-            if interrupted.is_set():
+            if interrupted.is_set() or observer.gone:
                 ending = Ending.INTERRUPTED
                 break
             if out_of_time or progress.step == pause_at:

@@ -1,63 +1,86 @@
-"""metrics.jsonl, a line for each step, and the plot made from it."""
+"""metrics.jsonl, a line for each step, and loss.png. Neither can stop a run."""
 
 from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import BinaryIO
 
-import numpy as np
+import msgspec
 
 from harness.files.atomic import atomic_write
+from harness.training.plot import LossPlot
 
 
 @dataclass
 class Measurement:
     step: int
     loss: float
-    lr: float
-    gradient_norm: float
-    tokens_per_s: float
+    lr: float = 0.0
+    gradient_norm: float = 0.0
+    tokens_per_s: float = 0.0
     val_loss: float | None = None
 
 
 class MetricsLog:
-    def __init__(self, path: Path, saved_bytes: int) -> None:
-        """Lines past ``saved_bytes`` are of steps that were lost and will be taken again."""
-        self._path = path
-        self._file = path.open("ab", buffering=0)
-        self._file.truncate(min(saved_bytes, path.stat().st_size))
+    def __init__(self, path: Path, saved_step: int) -> None:
+        """Lines past ``saved_step`` are of steps that were lost and will be taken again."""
+        self.faults: dict[Path, str] = {}  # for each file that could not be written, why
+        self._path, self._plot = path, LossPlot()
+        self._file: BinaryIO | None = None
+        with self._noting_faults(path):
+            with atomic_write(path) as file:
+                file.writelines(self._kept_lines(saved_step) if path.exists() else [])
+            self._file = path.open("ab", buffering=0)
 
     def add(self, measurement: Measurement) -> None:
+        self._plot.add(measurement.step, measurement.loss, measurement.val_loss)
         fields = {name: value for name, value in asdict(measurement).items() if value is not None}
-        self._file.write(json.dumps(fields).encode() + b"\n")
+        if self._file:
+            with self._noting_faults(self._path):
+                self._file.write(json.dumps(fields).encode() + b"\n")
 
-    def sync(self) -> int:
-        """Put the lines so far on disk, and return their size."""
-        os.fsync(self._file.fileno())
-        return self._path.stat().st_size
+    def sync(self) -> None:
+        if self._file:
+            with self._noting_faults(self._path):
+                os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._file.close()
+        if self._file:
+            with suppress(OSError):
+                self._file.close()
 
     def plot(self) -> None:
         """Draw loss.png beside the log, if matplotlib is installed."""
-        rows = [json.loads(line) for line in self._path.read_bytes().splitlines()]
-        if not rows or not find_spec("matplotlib"):
-            return
-        from matplotlib.figure import Figure
+        path = self._path.with_name("loss.png")
+        with self._noting_faults(path):
+            if find_spec("matplotlib"):
+                self._plot.draw(path)
 
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        axes = figure.subplots()
-        training = np.array([(row["step"], row["loss"]) for row in rows])
-        means = [part.mean(axis=0) for part in np.array_split(training, min(len(rows), 200))]
-        axes.plot(*np.transpose(means), label="training")
-        if measured := [(row["step"], row["val_loss"]) for row in rows if "val_loss" in row]:
-            axes.plot(*np.transpose(measured), marker=".", label="validation")
-        axes.set(xlabel="step", ylabel="loss (nats per token)")
-        axes.grid(alpha=0.3)
-        axes.legend()
-        with atomic_write(self._path.with_name("loss.png")) as file:
-            figure.savefig(file, format="png", dpi=120)
+    def _kept_lines(self, saved_step: int) -> Iterator[bytes]:
+        """Lines go by their steps, since an editor or git may have changed their lengths."""
+        decode = msgspec.json.Decoder(Measurement).decode
+        with self._path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for line in file:
+                data = line.strip().encode(errors="surrogateescape")
+                try:
+                    measurement = decode(data)
+                except (ValueError, RecursionError, msgspec.DecodeError):
+                    if data and line.endswith("\n"):  # the user's own, and not cut short by a kill
+                        yield data + b"\n"
+                    continue
+                if measurement.step <= saved_step:
+                    self._plot.add(measurement.step, measurement.loss, measurement.val_loss)
+                    yield data + b"\n"
+
+    @contextmanager
+    def _noting_faults(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a broken matplotlib can raise anything
+            self.faults[path] = str(error)

@@ -81,7 +81,7 @@ class Run:
             _finite(self.trainer.loss(*self.data.batch(progress.step, 1)))
             self.folder.write_step(progress.step, self.trainer, self.data.tokenizer)
         progress.saved_step, progress.optimizer = progress.step, self.optimizer.state()
-        progress.metrics_bytes = self.log.sync()
+        self.log.sync()
         self.folder.commit(self.settings, progress)
 
     def sample(self) -> str:

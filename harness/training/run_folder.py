@@ -18,10 +18,9 @@ import itertools
 import json
 import os
 import re
-import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +30,7 @@ import safetensors.numpy
 
 from harness.errors import CheckpointError, UsageError
 from harness.files.atomic import atomic_write
+from harness.files.partial import remove
 from harness.formats.huggingface_writer import write_model
 from harness.sources import runs
 from harness.text.tokenizer import Tokenizer
@@ -39,6 +39,7 @@ from harness.training.settings import TrainingSettings, Whole
 
 # What saves leave behind. Anything else in the folder is the user's.
 OURS = re.compile(r"checkpoints/step-\d+|state/(step-\d+\.safetensors|\.tmp\w+)|\.\w+\.partial")
+_AT_THE_START = ("data", "checkpoints", "state", "metrics.jsonl", runs.RECORD)
 
 
 @dataclass
@@ -50,7 +51,6 @@ class Progress:
     best_val_loss: float | None = None
     stale_evaluations: Whole = 0  # since the best
     data_fingerprint: str | None = None
-    metrics_bytes: Whole = 0  # how much of metrics.jsonl the save covers
     optimizer: dict[str, Any] | None = None
 
 
@@ -79,8 +79,13 @@ class RunFolder:
             raise UsageError(f"Cannot make {path}: {error.strerror}. Change --out.") from None
         # Only now is it certain which folder the path means: it may go through "new/..".
         if (path / runs.RECORD).exists():
-            raise UsageError(f"{path} holds a run. Go on with --resume {path}, or change --out.")
-        if not path.is_dir() or any(path.iterdir()):
+            with closing(cls(path)) as earlier:
+                if earlier._has_begun():
+                    raise UsageError(
+                        f"{path} holds a run. Go on with --resume {path}, or change --out."
+                    )
+                earlier.discard()
+        if not path.is_dir() or not all(OURS.fullmatch(each.name) for each in path.iterdir()):
             raise UsageError(f"{path} exists already. Give --out a new or empty folder.")
         return cls(path, made)
 
@@ -103,11 +108,19 @@ class RunFolder:
 
     def discard(self) -> None:
         """Undo ``create``, after a start that failed."""
-        for name in (runs.RECORD, "checkpoints", "state", self.data.name, self.metrics.name):
-            _remove(self.path / name)
+        for name in _AT_THE_START:
+            remove(self.path / name)
         if self._made:
             with suppress(OSError):
                 self.path.rmdir()
+
+    def _has_begun(self) -> bool:
+        """False only if it was killed while reading its data, and holds nothing else."""
+        names = {each.name for each in self.path.iterdir() if not OURS.fullmatch(each.name)}
+        with suppress(CheckpointError):
+            if self.read()[1] == Progress() and names <= set(_AT_THE_START):
+                return any(self.path.glob("checkpoints/*"))
+        return True
 
     def read(self) -> tuple[TrainingSettings, Progress]:
         record = runs.read_record(self.path)
@@ -147,8 +160,8 @@ class RunFolder:
             for path in (moments, moments.parent, model, model.parent):
                 _sync(path)
         except BaseException as error:
-            _remove(model)
-            _remove(moments)
+            remove(model)
+            remove(moments)
             if isinstance(error, OSError | safetensors.SafetensorError):
                 raise UsageError(
                     f"Cannot save in {self.path}: {error}. The previous save is intact: "
@@ -185,7 +198,7 @@ class RunFolder:
         for folder in (self.path, self.path / "checkpoints", self.path / "state"):
             for path in set(folder.iterdir()) - set(kept.values()):
                 if OURS.fullmatch(path.relative_to(self.path).as_posix()):
-                    _remove(path)
+                    remove(path)
 
 
 def _new_folder() -> Path:
@@ -209,10 +222,3 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)

@@ -66,6 +66,9 @@ def open_run(
                 folder.commit(settings, progress)
                 if resume:
                     run.save()
+                    run.notes.append(
+                        f"{resume} holds no optimizer state, so the optimizer starts afresh."
+                    )
             except BaseException:
                 folder.discard()
                 raise
@@ -136,7 +139,7 @@ def _assemble(
         with folder.reading_record():
             optimizer.restore(progress.optimizer)
 
-    log = stack.enter_context(closing(MetricsLog(folder.metrics, progress.metrics_bytes)))
+    log = stack.enter_context(closing(MetricsLog(folder.metrics, progress.saved_step or 0)))
     run = Run(settings, progress, folder, log, data, backend, options, trainer, optimizer, group)
     run.notes += [*data.notes, f"Memory needed: about {in_words(needed)}."]
     if (rows := settings.batch * settings.accumulate) < (ranks := len(group.ranks)):

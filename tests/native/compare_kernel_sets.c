@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../../backends/native/formats.h"
+#include "../../backends/native/linear.h"
 
 /* A remainder in every tile, and two spans of attention. */
 enum {
@@ -126,6 +126,56 @@ static void run_model(int set, Format format, int threads, int chunk, float *log
     runtime_destroy(runtime);
 }
 
+typedef struct {
+    const char *name;
+    WeightFormat format;
+    int weights, bytes, scale_at; /* of a GGUF block */
+} BlockType;
+
+static const BlockType block_types[] = {
+    {"Q4_0", W_Q4_0, 32, 18, 0},       {"Q4_1", W_Q4_1, 32, 20, 0},
+    {"Q5_0", W_Q5_0, 32, 22, 0},       {"Q5_1", W_Q5_1, 32, 24, 0},
+    {"Q4_K", W_Q4_K, 256, 144, 0},     {"Q5_K", W_Q5_K, 256, 176, 0},
+    {"Q6_K", W_Q6_K, 256, 210, 208},   {"IQ4_NL", W_IQ4_NL, 32, 18, 0},
+    {"IQ4_XS", W_IQ4_XS, 256, 136, 0},
+};
+
+enum { BLOCK_ROWS = 7 * PANEL, BLOCK_COLUMNS = 512, BLOCK_TOKENS = 39 };
+
+/* A matrix of random blocks, times tokens taken `chunk` at a time. */
+static void multiply_blocks(int set, BlockType type, int threads, int chunk, float *out) {
+    start_again();
+    Runtime *runtime = runtime_create(set, threads);
+    size_t row_bytes = BLOCK_COLUMNS / type.weights * type.bytes;
+    uint8_t *bytes = zeros(BLOCK_ROWS * row_bytes);
+    for (size_t i = 0; i < BLOCK_ROWS * row_bytes; i++) {
+        int at = i % type.bytes - type.scale_at; /* the high byte of d or m keeps it finite */
+        bool is_scale = at == 1 || (at == 3 && format_layouts[type.format].offsets);
+        bytes[i] = is_scale ? 0x20 | (rand() & 0x83) : rand();
+    }
+    Matrix matrix = {.n_panels = BLOCK_ROWS / PANEL,
+                     .columns = BLOCK_COLUMNS,
+                     .format = type.format,
+                     .group = type.weights};
+    matrix.panels = zeros(matrix_bytes(&matrix));
+    SourceRows rows = {.values = bytes, .n_rows = BLOCK_ROWS, .row_bytes = row_bytes};
+    Shape shape = {.dim = BLOCK_COLUMNS};
+    if (!pack_matrix(runtime, &matrix, 0, 1, rows) ||
+        !thread_scratch_reserve(runtime, linear_thread_bytes(&shape)))
+        abort();
+    const float *x = random_floats(BLOCK_TOKENS * BLOCK_COLUMNS, 0, 1);
+    void *prepared = zeros(BLOCK_TOKENS * linear_input_bytes(runtime, &matrix));
+    for (int i = 0; i < BLOCK_TOKENS; i += chunk)
+        linear(runtime, (Linear){.matrix = &matrix,
+                                 .tokens = smaller(chunk, BLOCK_TOKENS - i),
+                                 .x = x + i * BLOCK_COLUMNS,
+                                 .finish = STORE,
+                                 .out = out + i * BLOCK_ROWS,
+                                 .out_width = BLOCK_ROWS,
+                                 .prepared = prepared});
+    runtime_destroy(runtime);
+}
+
 /* The gradients of one layer, then its weights after an update: TENSOR floats for each tensor. */
 enum { N_TRAINED = 11 * TENSOR };
 
@@ -152,7 +202,7 @@ static void train_model(int set, int threads, bool bf16, float *out) {
         .final_norm = 10 * TENSOR,
         .classifier = 9 * TENSOR,
         .layers = &layer,
-        .rope_cos = rope_table(cosf), /* read as panels: other angles, .bf16 = which do as well */
+        .rope_cos = rope_table(cosf), /* read as panels: other angles, which do as well */
         .rope_sin = rope_table(sinf),
         .bf16 = bf16,
     };
@@ -202,6 +252,13 @@ int main(void) {
             run_model(set, *f, 3, TOKENS, actual);
             run_model(set, *f, 2, 1, again);
             failures += !report(set, f->name, expected, actual, again, N_LOGITS, f->tolerance);
+        }
+        for (size_t i = 0; i < sizeof block_types / sizeof *block_types; i++) {
+            multiply_blocks(portable, block_types[i], 1, BLOCK_TOKENS, expected);
+            multiply_blocks(set, block_types[i], 3, BLOCK_TOKENS, actual);
+            multiply_blocks(set, block_types[i], 2, 1 + i % 5, again);
+            failures += !report(set, block_types[i].name, expected, actual, again,
+                                BLOCK_TOKENS * BLOCK_ROWS, 1e-5);
         }
         train_model(portable, 1, false, expected);
         for (int bf16 = 0; bf16 <= kernel_set_has_bf16(set); bf16++) {

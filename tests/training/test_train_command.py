@@ -1,6 +1,8 @@
 import errno
 import json
 import random
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -60,6 +62,14 @@ def test_ten_steps_equal_five_and_a_resume(flags, monkeypatch):
     monkeypatch.chdir("whole")
     harness("train", "--resume", "../parts", "-j", 1)
     assert weights(".") == weights("../parts")
+
+
+def test_the_closing_hint_makes_a_copy_that_outlives_the_run():
+    said = train("--steps", 1, "--out", "my run").stderr
+    harness(*shlex.split(re.search("Share it: harness (.*),", said)[1]))
+    expected = library.load("my run").logits([1, 270])
+    shutil.rmtree("my run")
+    assert np.array_equal(library.load("FOLDER").logits([1, 270]), expected)
 
 
 @pytest.mark.parametrize("warmup", [1, 2])
@@ -222,8 +232,8 @@ def test_a_notorch_checkpoint_is_resumed(data):
     original, text = data / "notorch" / "llama2.bin", data / "notorch" / "dracula.txt"
     done = int(original.with_suffix(".bin.meta").read_text().split()[0])
     flags = ["--dataset", text, "--steps", done + 4, "--out", "run", "--pause-at", done + 2]
-    harness("train", "--resume", original, *flags)
-    harness("train", "--resume", "run")
+    assert "optimizer starts afresh" in harness("train", "--resume", original, *flags).stderr
+    assert "afresh" not in harness("train", "--resume", "run").stderr
     assert [row["step"] for row in metrics("run")] == list(range(done + 1, done + 5))
     assert metrics("run")[0]["loss"] < 3.5  # an untrained model starts at ln 98 = 4.6
     assert harness("run", "run", "-i", "The").stdout.startswith("The")
