@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain, count, islice
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from harness.errors import UsageError
 from harness.generation.batch import run_batch
 from harness.generation.continuation import Continuation
 from harness.generation.file_tokens import FileTokens
+from harness.generation.rows import Row
 from harness.generation.scoring import windows
 from harness.generation.settings import checked
 from harness.text.chat import ChatTemplate, is_chat_model
@@ -64,16 +65,16 @@ def texts_for(
 
 def _written(checkpoint: Checkpoint, tokenizer: Tokenizer, seed: int) -> Iterator[int]:
     """Endless texts from the model itself, each with its prompt."""
-    config, prompts = checkpoint.config, _prompts(tokenizer, checkpoint.config)
+    config = checkpoint.config
+    rows = cycle({"prompt": ids} for ids in _prompts(tokenizer, config))
     settings = checked({"max_tokens": TEXT_TOKENS, "top_p": 0.97})
 
-    def start(row: int, row_seed: int) -> Continuation:
-        prompt = prompts[row % len(prompts)]
-        return Continuation(prompt, settings | {"seed": row_seed}, tokenizer, config)
+    def start(row: Row, row_seed: int) -> Continuation:
+        return Continuation(row.prompt, settings | {"seed": row_seed}, tokenizer, config)
 
     backend = plugins.installed().quickest_backend(config.features)
     with plugins.open_engine(backend, checkpoint, plugins.options_for(backend, None)) as engine:
-        for done in run_batch(engine, None, count(), start, seed << 20, BATCH):
+        for done in run_batch(engine, None, rows, start, seed << 20, BATCH):
             if done.error:
                 raise UsageError(done.error)
             ended = done.finish_reason == "stop" and tokenizer.eos_id is not None

@@ -40,7 +40,7 @@ def _groups(weights: Array, importance: Array, size: int) -> tuple[Array, Array]
 def _largest(values: Array, axis: int) -> Array:
     """The value of greatest size, with its sign."""
     high, low = values.max(axis), values.min(axis)
-    return np.where(high > -low, high, low)
+    return np.asarray(np.where(high > -low, high, low))
 
 
 def _symmetric_scales(weights: Array, importance: Array, size: int, zero: int) -> Array:

@@ -3,7 +3,7 @@ import pytest
 from support.commands import harness
 
 
-@pytest.mark.parametrize("claim", ["Q4_K_M", "Q5_0", "IQ2_XXS"])
+@pytest.mark.parametrize("claim", ["Q5_K_M", "Q5_0", "IQ2_XXS"])
 def test_a_name_that_claims_another_quantisation_needs_a_format(tiny_model, tmp_path, claim):
     path = tmp_path / f"m.{claim}.gguf"
     assert f"says {claim}," in harness("convert", tiny_model, path, status=1).stderr
