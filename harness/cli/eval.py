@@ -6,7 +6,7 @@ import json
 import math
 import sys
 from contextlib import ExitStack
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,14 @@ import click
 
 from harness import plugins
 from harness.cli import options
+from harness.cli.output import remark
 from harness.cli.progress import progress_bar
 from harness.contracts import CacheType
 from harness.errors import UsageError
-from harness.generation.file_tokens import FileTokens
-from harness.generation.scoring import Score, score_window, windows
+from harness.generation.scoring import Score, score_window
 from harness.sources.model_files import ModelFiles
+from harness.training.data.settings import DOCUMENT_KINDS, DataSettings
+from harness.training.scored_text import ScoredText
 
 DEFAULT_CONTEXT = 1024
 
@@ -45,6 +47,12 @@ DEFAULT_CONTEXT = 1024
     metavar="N",
     help=f"Tokens in a window. [default: {DEFAULT_CONTEXT}, or the model's context if less]",
 )
+@click.option(
+    "--documents",
+    type=click.Choice(DOCUMENT_KINDS),
+    help="Divide the text as `harness train` does. [default: as a run did, or else not at all]",
+)
+@click.option("--encoding", default="utf-8", show_default=True, help="The text's encoding.")
 @options.tokenizer
 @options.threads
 @options.cache
@@ -56,12 +64,14 @@ def command(
     against: str | None,
     max_tokens: int | None,
     context: int | None,
+    documents: str | None,
+    encoding: str,
     tokenizer: str | None,
     threads: int | None,
     cache: CacheType,
     as_json: bool,
 ) -> None:
-    """Measure perplexity on a UTF-8 text, and how far one backend strays from another.
+    """Measure perplexity on a text or on chats, and how far one backend strays from another.
 
     \b
     Example:
@@ -79,9 +89,9 @@ def command(
         raise UsageError(
             f"--context is {context:,}, but the model holds {files.config.seq_len:,}. Lower it."
         )
-    text = FileTokens(text_file, files.tokenizer)
-    bos = files.tokenizer.bos_id if files.tokenizer.adds_bos else None
-    remaining = windows(islice(text, max_tokens), context, bos)
+    asked = DataSettings(documents=documents, encoding=encoding)
+    text = ScoredText(text_file, asked, files, context)
+    remaining = text.windows(max_tokens)
     if (first := next(remaining, None)) is None:
         raise UsageError(f"{text_file} gives no token to predict. Give more text.")
 
@@ -94,7 +104,9 @@ def command(
         ]
         for window in chain([first], remaining):
             for _ in score_window(score, window, engine, others[0] if others else None):
-                update(score.tokens, min(text.estimate, max_tokens or text.estimate))
+                update(score.tokens, min(filter(None, [text.estimate, max_tokens]), default=None))
+    for note in text.notes():
+        remark(note)
 
     result = {"backend": backends[0].name, "context": context, "tokens": score.tokens}
     result |= _fit(score.loss / score.tokens)

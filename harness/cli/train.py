@@ -12,7 +12,7 @@ import click
 
 from harness.cli import options
 from harness.contracts import TrainingPrecision
-from harness.training.settings import MOST_STEPS, TrainingSettings, flag
+from harness.training.settings import DATA_PLACES, MOST_STEPS, TrainingSettings, flag
 
 if TYPE_CHECKING:
     from harness.training.loop import Ending
@@ -30,7 +30,8 @@ def setting(
         return click.option(flag(name), is_flag=True, default=None, help=text)
     default = default or getattr(TrainingSettings, name)
     shown = "" if default is None else f" [default: {default}]"
-    return click.option(*aliases, flag(name), type=kind, help=text + shown)
+    several = name in DATA_PLACES
+    return click.option(*aliases, flag(name), type=kind, multiple=several, help=text + shown)
 
 
 @click.command(
@@ -39,14 +40,15 @@ def setting(
 @setting(
     "dataset",
     click.Path(),
-    "A text file, a folder of them, or JSON Lines with `text` or `messages`.",
+    "A text file, a folder of them, or JSON Lines with `text` or `messages`. Repeat it for more.",
 )
 @setting("val_dataset", click.Path(), "Validation text.", "blocks from all over the data")
 @setting(
-    "documents", click.Choice(["file", "paragraph", "line"]), "What starts with BOS.", "by the text"
+    "documents", click.Choice(["file", "paragraph", "line"]), "What one sample is.", "by the text"
 )
 @setting("encoding", str, "The text's encoding.")
 @setting("tokenizer", str, "`char`, `bpe:SIZE`, or the path of an existing one.", None, "-z")
+@options.template
 @click.option(
     "--init-from",
     metavar="MODEL",
@@ -119,7 +121,7 @@ def command(
     from harness.training.mpi import join
     from harness.training.start import open_run
 
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
     remarks = Remarks()
     with join(threads) as group:
         if group is None:

@@ -16,8 +16,8 @@ _TO_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)  # tokenizers do not merge 
 class FileTokens:
     """Iterate for the ids, with no BOS. The spellings of special tokens count as plain text."""
 
-    def __init__(self, path: Path, tokenizer: Tokenizer) -> None:
-        self._path, self._tokenizer = path, tokenizer
+    def __init__(self, path: Path, tokenizer: Tokenizer, encoding: str = "utf-8") -> None:
+        self._path, self._tokenizer, self._encoding = path, tokenizer, encoding
         self.estimate = 0  # of the whole file's tokens, from the part read so far
 
     def __iter__(self) -> Iterator[int]:
@@ -32,14 +32,16 @@ class FileTokens:
 
     def _blocks(self) -> Iterator[str]:
         try:
-            with self._path.open(encoding="utf-8-sig") as file:
-                text = ""
+            with self._path.open(encoding=self._encoding) as file:
+                text = file.read(1).removeprefix("\ufeff")
                 while text := text + (more := file.read(BLOCK_CHARACTERS)):
                     gap = _TO_LAST_GAP.match(text) if len(more) == BLOCK_CHARACTERS else None
                     cut = gap.end() if gap else len(text)
                     yield text[:cut]
                     text = text[cut:]
-        except UnicodeDecodeError:
-            raise UsageError(f"{self._path} is not UTF-8 text. Save it as UTF-8.") from None
+        except UnicodeError:
+            raise UsageError(
+                f"{self._path} is not {self._encoding.upper()} text. Name its --encoding."
+            ) from None
         except OSError as error:
             raise UsageError(f"{self._path} cannot be read: {error.strerror}.") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,11 @@ class Score:
     agreements: int = 0
 
 
+class Window(NamedTuple):
+    tokens: list[int]
+    counted: list[bool] | None = None  # which are predicted; None is all but the first
+
+
 def windows(tokens: Iterable[int], context: int, bos: int | None) -> Iterator[list[int]]:
     """Consecutive runs of at most ``context`` tokens, counting the ``bos`` put before each."""
     start, rest = [] if bos is None else [bos], iter(tokens)
@@ -35,21 +41,31 @@ def windows(tokens: Iterable[int], context: int, bos: int | None) -> Iterator[li
         yield window
 
 
+def joined_windows(tokens: Iterable[int], context: int) -> Iterator[list[int]]:
+    """Runs of at most ``context`` tokens. Each starts with the last one's end, so none is lost."""
+    rest = iter(tokens)
+    window = list(islice(rest, 1))
+    while len(window := [*window[-1:], *islice(rest, context - 1)]) > 1:
+        yield window
+
+
 def score_window(
-    score: Score, window: list[int], engine: Engine, reference: Engine | None
+    score: Score, window: Window, engine: Engine, reference: Engine | None
 ) -> Iterator[None]:
-    """Add every token but the first to ``score``, yielding now and then to show progress."""
-    expected_blocks = _predictions(reference, window[:-1]) if reference else None
-    done = 0
-    for block in _predictions(engine, window[:-1]):
-        targets = np.arange(len(block)), window[done + 1 : done + 1 + len(block)]
+    """Add the window's targets to ``score``, yielding now and then to show progress."""
+    inputs, done = window.tokens[:-1], 1
+    expected_blocks = _predictions(reference, inputs) if reference else None
+    for block in _predictions(engine, inputs):
+        span = slice(done, done := done + len(block))
+        rows = slice(None) if window.counted is None else np.array(window.counted[span])
+        block = block[rows]
+        targets = np.arange(len(block)), np.array(window.tokens[span])[rows]
         score.loss -= float(block[targets].sum())
         if expected_blocks:
-            expected = next(expected_blocks)
+            expected = next(expected_blocks)[rows]
             score.reference_loss -= float(expected[targets].sum())
             score.kl += float(kl_divergence(expected, block).sum())
             score.agreements += int((expected.argmax(axis=1) == block.argmax(axis=1)).sum())
-        done += len(block)
         score.tokens += len(block)
         yield
 

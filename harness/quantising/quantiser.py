@@ -11,7 +11,7 @@ from harness import numpy_pass, plugins
 from harness.checkpoint import Checkpoint, Tensor
 from harness.errors import CheckpointError
 from harness.formats.gguf_blocks import block_tensor
-from harness.generation.scoring import Score, score_window
+from harness.generation.scoring import Score, Window, score_window
 from harness.quantising.calibration import Progress
 from harness.quantising.grids import Array
 from harness.quantising.mixes import Mix, type_for
@@ -75,6 +75,6 @@ def divergence(original: Checkpoint, rounded: Checkpoint, windows: list[list[int
         engines.append(plugins.open_engine(backend, checkpoint, plugins.options_for(backend, None)))
     with engines[0], engines[1]:
         for window in windows:
-            for _ in score_window(score, window, *engines):
+            for _ in score_window(score, Window(window), *engines):
                 pass
     return score

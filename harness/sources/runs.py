@@ -9,7 +9,15 @@ from harness.errors import CheckpointError
 from harness.files.reading import read_json
 
 RECORD = "run.json"
-FORMAT, VERSION = "llama-harness run", 1
+FORMAT, VERSION = "llama-harness run", 2
+
+
+def is_run(folder: Path) -> bool:
+    """Other programs write a run.json too."""
+    try:
+        return read_json(folder / RECORD, CheckpointError).get("format") == FORMAT
+    except (CheckpointError, OSError):
+        return (folder / "checkpoints").is_dir() and (folder / "state").is_dir()  # a damaged one
 
 
 def read_record(run: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.text.description import Spacing
 from harness.text.long_texts import refuse_if_far_over
 from harness.text.tokenizer import Tokenizer, any_of, split_at
 
@@ -95,8 +96,10 @@ class ChatTemplate:
         if self._source == self._tokenizer.chat_template:
             return self._tokenizer
         settings = self._tokenizer.description.settings
-        if settings.stops_at_bos and settings.spacing == "first":  # a saved tokenizer of version 1
-            settings = replace(settings, spacing="llama2.c")  # as llama.cpp will prompt it
+        if settings.stops_at_bos and settings.spacing in ("first", "llama2.c"):
+            # As llama.cpp will prompt it. Without markers, the two rules give the same ids.
+            spacing: Spacing = "llama.cpp" if self._tokenizer.markers else "llama2.c"
+            settings = replace(settings, spacing=spacing)
         return self._tokenizer.with_settings(settings.with_template(self._source))
 
     def ids(self, messages: Sequence[Message], context: int | None = None) -> list[int]:
@@ -107,7 +110,7 @@ class ChatTemplate:
         from harness.text.chat_sandbox import render
 
         _check(messages)
-        tokenizer = self._tokenizer
+        tokenizer, settings = self._tokenizer, self._tokenizer.description.settings
         if context:
             asked = (it["content"] for it in messages if it["role"] != "assistant")
             refuse_if_far_over(tokenizer, " ".join(asked), context)
@@ -121,7 +124,7 @@ class ChatTemplate:
             "add_generation_prompt": True,
             "tools": None,
             "documents": None,
-            **tokenizer.description.settings.named,
+            **({} if settings.first_rules else settings.named),
             **{name: "" if end is None else tokenizer.piece(end) for name, end in ends.items()},
         }
         text = render(self._name, self._source, variables)

@@ -71,6 +71,9 @@ class TokenizerSettings:
 
     def with_template(self, source: str) -> TokenizerSettings:
         companions = {**self.companions, TEMPLATE_FILE: source.encode()}
+        config = json.loads(companions.get(CONFIG, b"{}"))
+        if config.pop("chat_template", None):  # llama.cpp's converter would prefer it
+            companions[CONFIG] = as_json(config)
         return replace(self, chat_template=source, chat_adds_bos=False, companions=companions)
 
     def files(self, defaults: Mapping[str, Any], **overrides: Any) -> dict[str, bytes]:

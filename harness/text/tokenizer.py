@@ -86,7 +86,8 @@ class Tokenizer(ABC):
 
         If it ``continues`` a text, nothing is put before the first part.
         """
-        ids, added = [-1] * continues, self.description.added
+        ids = [-1] * continues
+        added = {} if self.description.settings.first_rules else self.description.added
         runs = [run for part in parts for run in self._split_added(part)]
         for run, following in zip_longest(runs, runs[1:]):
             if isinstance(run, int):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,8 @@ from harness.checkpoint import Checkpoint, Config
 from harness.errors import UsageError
 from harness.formats.huggingface_config import config_settings
 from harness.sources.model_files import ModelFiles
-from harness.text.loading import load_tokenizer
-from harness.text.saving import save_tokenizer
 from harness.text.tokenizer import Tokenizer
+from harness.training.data.tokenizer_choice import as_saved
 from harness.training.settings import TrainingSettings, feed_forward_width, flag
 
 FINE_TUNING = {"optimizer": "adamw", "lr": 1e-4, "batch": 4}
@@ -52,11 +50,8 @@ def fine_tuning_settings(given: Mapping[str, Any]) -> TrainingSettings:
     return TrainingSettings.for_new_run({**FINE_TUNING, **given, **shape, "ctx": context})
 
 
-def open_base_model(settings: TrainingSettings) -> tuple[Checkpoint, Tokenizer]:
-    """The tokenizer is saved and read back, so it is the very one that a resume will have."""
+def open_base_model(settings: TrainingSettings, scratch: Path) -> tuple[Checkpoint, Tokenizer]:
     assert settings.init_from is not None
     named = settings.tokenizer != TrainingSettings.tokenizer
     files = ModelFiles(settings.init_from, settings.tokenizer if named else None)
-    with tempfile.TemporaryDirectory() as folder:
-        save_tokenizer(Path(folder), files.tokenizer)
-        return files.checkpoint, load_tokenizer(Path(folder))
+    return files.checkpoint, as_saved(files.tokenizer, scratch, settings.first_rules)

@@ -28,7 +28,7 @@ from typing import Any
 import msgspec
 import safetensors.numpy
 
-from harness.errors import CheckpointError, UsageError
+from harness.errors import CheckpointError, HarnessError, UsageError
 from harness.files.atomic import atomic_write
 from harness.files.partial import remove
 from harness.formats.huggingface_writer import write_model
@@ -51,7 +51,25 @@ class Progress:
     best_val_loss: float | None = None
     stale_evaluations: Whole = 0  # since the best
     data_fingerprint: str | None = None
+    documents: str | None = None  # what the text was divided into, for `harness eval`
     optimizer: dict[str, Any] | None = None
+
+
+def read_run(path: Path) -> tuple[TrainingSettings, Progress]:
+    record = runs.read_record(path)
+    with reading_record(path):
+        settings = msgspec.convert({"data_rules": 1, **record["settings"]}, TrainingSettings)
+        return settings, msgspec.convert(record["progress"], Progress)
+
+
+@contextmanager
+def reading_record(run: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
+        raise CheckpointError(
+            f"{run / runs.RECORD} is damaged ({error}). Restore it, or start a new run."
+        ) from None
 
 
 class RunFolder:
@@ -117,25 +135,10 @@ class RunFolder:
     def _has_begun(self) -> bool:
         """False only if it was killed while reading its data, and holds nothing else."""
         names = {each.name for each in self.path.iterdir() if not OURS.fullmatch(each.name)}
-        with suppress(CheckpointError):
-            if self.read()[1] == Progress() and names <= set(_AT_THE_START):
+        with suppress(HarnessError):
+            if read_run(self.path)[1] == Progress() and names <= set(_AT_THE_START):
                 return any(self.path.glob("checkpoints/*"))
         return True
-
-    def read(self) -> tuple[TrainingSettings, Progress]:
-        record = runs.read_record(self.path)
-        with self.reading_record():
-            settings = msgspec.convert(record["settings"], TrainingSettings)
-            return settings, msgspec.convert(record["progress"], Progress)
-
-    @contextmanager
-    def reading_record(self) -> Iterator[None]:
-        try:
-            yield
-        except (KeyError, ValueError, msgspec.ValidationError) as error:
-            raise CheckpointError(
-                f"{self.path / runs.RECORD} is damaged ({error}). Restore it, or start a new run."
-            ) from None
 
     def commit(self, settings: TrainingSettings, progress: Progress) -> None:
         record = {"format": runs.FORMAT, "version": runs.VERSION}

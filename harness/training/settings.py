@@ -14,7 +14,8 @@ from harness.checkpoint import Config
 from harness.contracts import TrainingPrecision
 from harness.errors import CheckpointError, UsageError
 from harness.files.paths import from_home
-from harness.training.data import DataSettings
+from harness.text.chat import BUILT_IN
+from harness.training.data.settings import DataSettings, listed
 
 MOST_STEPS = 12_000
 
@@ -118,8 +119,11 @@ def flag(name: str) -> str:
 def _with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
     """So that the run resumes from any working folder."""
     absolute = dict(given)
-    for name in given.keys() & {*DATA_PLACES, "tokenizer", "init_from"}:
-        path = from_home(given[name])
-        if name in DATA_PLACES or ((name, given[name]) != ("tokenizer", "char") and path.exists()):
+    for name in given.keys() & DATA_PLACES:
+        paths = tuple(str(from_home(place).absolute()) for place in listed(given[name]))
+        absolute[name] = paths[0] if len(paths) == 1 else paths
+    words = {"tokenizer": ["char"], "init_from": [], "template": list(BUILT_IN)}
+    for name in given.keys() & words.keys():
+        if given[name] not in ["", *words[name]] and (path := from_home(given[name])).exists():
             absolute[name] = str(path.absolute())
     return absolute

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,14 @@ from harness.trainer import Trainer
 from harness.training.base_model import fine_tuning_settings, open_base_model, shape_flags
 from harness.training.chuck import Chuck
 from harness.training.data import prepare
+from harness.training.data.settings import listed
 from harness.training.initial import initial_checkpoint
 from harness.training.memory import in_words, require_room
 from harness.training.metrics import MetricsLog
 from harness.training.optimizer import AdamW, Optimizer
 from harness.training.process_group import ProcessGroup, require_precision
 from harness.training.run import Run
-from harness.training.run_folder import Progress, RunFolder
+from harness.training.run_folder import Progress, RunFolder, read_run, reading_record
 from harness.training.settings import MOST_STEPS, TrainingSettings
 
 Reading = Callable[[int, int], None]  # bytes of text tokenised, and in all
@@ -51,7 +53,7 @@ def open_run(
             if out and out.resolve() != resume.resolve():
                 raise UsageError("A run goes on in its own folder. Leave out --out, or copy it.")
             folder = stack.enter_context(closing(RunFolder.open(resume)))
-            settings, progress = folder.read()
+            settings, progress = read_run(folder.path)
             settings = settings.resumed(given)
             weights = None if progress.saved_step is None else folder.model(progress.saved_step)
             run = _assemble(stack, folder, settings, progress, weights, group, reading)
@@ -88,7 +90,9 @@ def _new(given: Mapping[str, Any], original: Path | None) -> tuple[TrainingSetti
     if given.get("ctx", config.seq_len) != config.seq_len:
         raise UsageError(f"{original} has --ctx {config.seq_len}. Leave the flag out.")
     fixed = shape_flags(original, config, given) | {"ctx": config.seq_len}
-    settings = TrainingSettings.for_new_run({"tokenizer": given["dataset"], **given, **fixed})
+    settings = TrainingSettings.for_new_run(
+        {"tokenizer": listed(given["dataset"])[0], **given, **fixed}
+    )
     return settings, Progress(step=notorch.steps_completed(original))
 
 
@@ -101,7 +105,7 @@ def _assemble(
     group: ProcessGroup,
     reading: Reading,
 ) -> Run:
-    checkpoint, tokenizer = _existing_model(settings, weights)
+    checkpoint, tokenizer = _existing_model(settings, weights, folder.path)
     needs = checkpoint.config.features if checkpoint else frozenset()
     backend = plugins.installed().training_backend(settings.backend, needs)
     options = Options(threads=group.threads, training_precision=settings.precision)
@@ -111,15 +115,16 @@ def _assemble(
     require_room(settings, least, 1, group.ranks)
 
     fine_tunes = settings.init_from is not None
-    data = prepare(
-        settings, folder.data, settings.ctx, settings.seed, reading, tokenizer, fine_tunes
-    )
+    # A save holds the template, so its file may have changed or gone.
+    wanted = settings if progress.saved_step is None else replace(settings, template=None)
+    data = prepare(wanted, folder.data, settings.ctx, settings.seed, reading, tokenizer, fine_tunes)
     if progress.saved_step is not None and progress.data_fingerprint != data.fingerprint:
         raise UsageError(
-            f"{settings.dataset or 'The built-in text'} or the validation text is not what this "
-            "run was trained on. Give the original with --dataset, or start a new run."
+            f"{' + '.join(listed(settings.dataset)) or 'The built-in text'} or the validation text "
+            "is not what this run was trained on. Give the original with --dataset, or start a "
+            "new run."
         )
-    progress.data_fingerprint = data.fingerprint
+    progress.data_fingerprint, progress.documents = data.fingerprint, data.documents
 
     if checkpoint is None:
         config = settings.config(data.tokenizer.vocab_size, data.context)
@@ -136,7 +141,7 @@ def _assemble(
     optimizer = _optimizer(settings, trainer)
     if progress.saved_step is not None and progress.optimizer is not None:
         folder.read_moments(progress.saved_step, trainer)
-        with folder.reading_record():
+        with reading_record(folder.path):
             optimizer.restore(progress.optimizer)
 
     log = stack.enter_context(closing(MetricsLog(folder.metrics, progress.saved_step or 0)))
@@ -165,13 +170,14 @@ def _assemble(
 
 
 def _existing_model(
-    settings: TrainingSettings, weights: Path | None
+    settings: TrainingSettings, weights: Path | None, scratch: Path
 ) -> tuple[Checkpoint | None, Tokenizer | None]:
     if weights:
         checkpoint = read_checkpoint(weights)
         source = weights if weights.is_dir() else Path(settings.tokenizer)
-        return checkpoint, load_tokenizer(source, checkpoint.config.vocab_size)
-    return (None, None) if settings.init_from is None else open_base_model(settings)
+        size = checkpoint.config.vocab_size
+        return checkpoint, load_tokenizer(source, size, first_rules=settings.first_rules)
+    return (None, None) if settings.init_from is None else open_base_model(settings, scratch)
 
 
 def _optimizer(settings: TrainingSettings, trainer: Trainer) -> Optimizer:

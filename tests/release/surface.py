@@ -79,6 +79,7 @@ def _accepts_old_calls(old, new):
 
 COMPATIBLE = {
     "parameters": _accepts_old_calls,
+    "multiple": lambda old, new: new or not old,
     "abstract": lambda old, new: set(new or ()) <= set(old),
     **dict.fromkeys(("choices", "bases", "aliases"), lambda old, new: set(old) <= set(new or ())),
 }

@@ -44,7 +44,8 @@ def cached(tmp_path):
 
 def encoded(tokenizer, texts):
     """The prompt encoder's ids, which tests/text holds to SentencePiece's."""
-    return [token for text in texts for token in [BOS, *tokenizer.encode_parts([text])]]
+    end = [] if BOS in tokenizer.stop_ids else [tokenizer.eos_id]
+    return [token for text in texts for token in [BOS, *tokenizer.encode_parts([text]), *end]]
 
 
 def whole_documents(data, rows):

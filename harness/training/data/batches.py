@@ -10,6 +10,7 @@ import numpy as np
 from harness.text.tokenizer import Tokenizer
 from harness.trainer import Tokens
 from harness.training.data.cache import Stream
+from harness.training.data.framing import Framing
 from harness.training.data.windows import Windows, inputs_and_targets, scatter
 
 FEWEST_WINDOWS = 8  # the context is shortened until the training text holds this many
@@ -22,6 +23,7 @@ class Data(ABC):
     longest_row: int
     row_tokens: int  # on average, without padding
     train_tokens: int
+    documents: str | None = None  # what a plain text was divided into
 
     def __init__(self, tokenizer: Tokenizer, streams: list[Stream], notes: list[str]) -> None:
         self.tokenizer, self.notes = tokenizer, list(notes)
@@ -41,9 +43,9 @@ class Data(ABC):
 
 class TextData(Data):
     def __init__(
-        self, tokenizer: Tokenizer, streams: list[Stream], context: int, seed: int, notes: list[str]
+        self, framing: Framing, streams: list[Stream], context: int, seed: int, notes: list[str]
     ) -> None:
-        super().__init__(tokenizer, streams, notes)
+        super().__init__(framing.tokenizer, streams, notes)
         training, validation = streams[0], streams[-1]  # the same, without a validation set
         size = len(validation.tokens)
         self.context = min(context, len(training.tokens) // FEWEST_WINDOWS)
@@ -52,7 +54,9 @@ class TextData(Data):
             validation, size // 10 if holds_out else size - 1, self.context, seed
         )
         self._held_out = np.stack([validation.tokens[at : at + width + 1] for at, _ in spans])
-        self._windows = Windows(training, spans if holds_out else [], seed)
+        self._windows = Windows(
+            training, spans if holds_out else [], seed, framing.prompts_lack_opener
+        )
 
         self.longest_row = self.row_tokens = self.context
         self.train_tokens = self._windows.n_tokens

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from harness.files.atomic import atomic_write
 from harness.text.tokenizer import Tokenizer
-from harness.training.data.encoding import Ids
+from harness.training.data.encoding import OPENING, Ids
 
 VERSION = 1
 _POSITION = "<i8"
@@ -36,14 +36,13 @@ class Stream:
 
 class TokenCache:
     def __init__(
-        self, stem: Path, text_digest: str, tokenizer: Tokenizer, opener: int | None = None
+        self, stem: Path, text_digest: str, tokenizer: Tokenizer, wide: bool = False
     ) -> None:
-        """A document starts at BOS, or at ``opener``, an id beyond any vocabulary."""
+        """``wide`` makes room for numbers beyond the vocabulary."""
         self._tokens, self._starts, self._index = map(
             stem.with_suffix, (".tokens", ".starts", ".json")
         )
-        self._opener = opener or (-1 if tokenizer.bos_id is None else tokenizer.bos_id)
-        self._dtype = "<u2" if (opener or tokenizer.vocab_size) <= 1 << 16 else "<u4"
+        self._dtype = "<u4" if wide or tokenizer.vocab_size > 1 << 16 else "<u2"
         files = hashlib.sha256(b"".join(data for _, data in sorted(tokenizer.files.items())))
         self._origin = {"version": VERSION, "text": text_digest, "tokenizer": files.hexdigest()}
 
@@ -56,16 +55,18 @@ class TokenCache:
             return None
 
     def write(self, blocks: Iterable[Ids], tally: Mapping[str, int] | None = None) -> Stream:
-        """``tally`` is read once the blocks have run out."""
+        """OPENING marks each document's start. ``tally`` is read once the blocks have run out."""
         digest, n_tokens, n_starts = hashlib.sha256(), 0, 0
         self._index.unlink(missing_ok=True)
         with atomic_write(self._tokens) as tokens, atomic_write(self._starts) as starts:
             for ids in blocks:
-                stored, found = ids.astype(self._dtype), np.flatnonzero(ids == self._opener)
+                stored = ids[ids != OPENING].astype(self._dtype)
+                found = np.flatnonzero(ids == OPENING)
+                found -= np.arange(len(found))
                 tokens.write(stored.data)
                 digest.update(stored.data)
                 starts.write((found + n_tokens).astype(_POSITION).data)
-                n_tokens, n_starts = n_tokens + len(ids), n_starts + len(found)
+                n_tokens, n_starts = n_tokens + len(stored), n_starts + len(found)
         index = {
             "origin": self._origin,
             "tokens": n_tokens,

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -14,9 +13,12 @@ from typing import Any, TextIO
 from harness.errors import UsageError
 from harness.files.paths import from_home
 from harness.sources.runs import RECORD
+from harness.training.data.files import data_files
+from harness.training.data.settings import Places, listed
 
 PIECE = 1 << 16  # characters
 LONGEST_RECORD = 16_000_000  # characters: a line of JSON has to be parsed whole
+MOST_NAMED = 30  # files or keys in one note
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -44,23 +46,51 @@ class Record:
 
 
 class Corpus:
-    """A text file, a JSON Lines file, a folder of either, or the Python reference."""
+    """Text files, JSON Lines files, folders of either, or the Python reference."""
 
-    def __init__(self, dataset: str | None, encoding: str) -> None:
-        self.name = dataset or "The Python reference"
-        self._encoding = encoding
+    def __init__(self, places: Places, encoding: str, first_rules: bool = False) -> None:
+        self.name = " + ".join(listed(places)) or "The Python reference"
+        self.first_rules, self._encoding = first_rules, encoding
+        self._skipped: list[Path] = []
+        self._unread: dict[str, None] = {}  # keys, in order of appearance
         try:
-            files = list(_files(from_home(dataset))) if dataset else []
+            files = [path for place in listed(places) for path in self._files(place)]
             self._sizes = {path: path.stat().st_size for path in files}
         except OSError as error:
             raise _unreadable(error.filename, error) from None
-        if dataset and not files:
-            raise UsageError(
-                f"{dataset} holds no files, or only hidden ones. Put text files there."
-            )
-        self._reference = None if dataset else _python_reference()
+        self._reference = None if files else _python_reference()
         self.n_bytes = len(self._reference or "") + sum(self._sizes.values())
         self.has_records = any(map(_is_json, files))
+
+    def _files(self, place: str) -> list[Path]:
+        top, files = from_home(place), []
+        for path in data_files(top, self._skipped, self.first_rules):
+            is_foreign = path != top and path.name == RECORD and not self._opens_with_record(path)
+            (self._skipped if is_foreign else files).append(path)  # another program's settings
+        if not files:
+            raise UsageError(
+                f"{place} holds no files, or only hidden ones and runs. Put text files there."
+            )
+        return files
+
+    def notes(self) -> Iterator[str]:
+        """What has been passed over, or read in a way that may not be meant."""
+        if self._skipped:
+            yield f"Skipped, as hidden or belonging to a run: {_some_of(self._skipped)}."
+        if self._unread:
+            yield f"In {self.name}, these keys are not read: {_some_of(self._unread)}."
+        plain = (path for path in self._sizes if not _is_json(path))
+        if misnamed := next(filter(self._opens_with_record, plain), None):
+            yield (
+                f"{misnamed} looks like JSON Lines, but is read as plain text, braces and all. "
+                "Name it .jsonl to use its records."
+            )
+
+    def note_unread(self, fields: Mapping[str, Any], read: Collection[str]) -> None:
+        for key, value in fields.items():
+            is_unread = key not in read and value not in (None, "", [], {})
+            if is_unread and len(self._unread) <= MOST_NAMED:
+                self._unread[json.dumps(key[:40])] = None
 
     def texts(self, advance: Callable[[int], None] = lambda n_bytes: None) -> Iterator[Text]:
         """Each file or record, to be read before the next. ``advance`` is told of bytes read."""
@@ -69,24 +99,35 @@ class Corpus:
             advance(self.n_bytes)
         for path in self._sizes:
             if _is_json(path):
-                yield from map(_record_text, self._records(path, advance))
+                yield from map(self._record_text, self._records(path, advance))
             else:
                 yield self._read(path, lambda file: file.read(PIECE), advance)
 
-    def first_record(self) -> Record | None:
-        paths = filter(_is_json, self._sizes)
-        return next((each for path in paths for each in self._records(path, lambda n: None)), None)
+    def _record_text(self, record: Record) -> Text:
+        if not isinstance(text := record.fields.get("text"), str):
+            raise record.refusal('has no "text" field that holds a string')
+        self.note_unread(record.fields, ["text"])
+        return _in_pieces(record.text(text))
 
-    def misnamed(self) -> Path | None:
-        """The first plain text file, if it opens with a record, as chats.jsonl.txt would."""
-        path = next((path for path in self._sizes if not _is_json(path)), None)
-        if path is None:
-            return None
+    def holds_chats(self, prefer_chats: bool) -> bool:
+        """The first record decides. ``prefer_chats`` is for one that has `text` too."""
+        paths = filter(_is_json, self._sizes)
+        records = (each for path in paths for each in self._records(path, lambda n: None))
+        fields = next((record.fields for record in records), {})
+        return "messages" in fields and (prefer_chats or not isinstance(fields.get("text"), str))
+
+    def opens_with_records(self) -> bool:
+        """Whether the files are JSON Lines of training data, by their first lines too."""
+        return all(_is_json(path) and self._opens_with_record(path) for path in self._sizes)
+
+    def _opens_with_record(self, path: Path) -> bool:
         try:
-            record = next(self._records(path, lambda n: None, PIECE), None)
+            record = next(
+                self._records(path, lambda n: None, None if _is_json(path) else PIECE), None
+            )
         except UsageError:
-            return None
-        return path if record and record.fields.keys() & {"text", "messages"} else None
+            return False
+        return bool(record and record.fields.keys() & {"text", "messages"})
 
     def records(self, advance: Callable[[int], None] = lambda n_bytes: None) -> Iterator[Record]:
         """The lines of a corpus of conversations."""
@@ -144,26 +185,12 @@ class Corpus:
             raise _unreadable(path, error) from None
 
 
-def _files(path: Path) -> Iterator[Path]:
-    mode = path.stat().st_mode
-    if stat.S_ISDIR(mode):
-        for child in sorted(path.iterdir()):
-            if not (child.name.startswith(".") or (child / RECORD).is_file()):  # nor runs
-                yield from _files(child)
-    elif stat.S_ISREG(mode):
-        yield path
-    else:
-        raise UsageError(f"{path} is not a regular file. Save the text to one first.")
-
-
 def _is_json(path: Path) -> bool:
     return path.suffix.lower() in _JSON_SUFFIXES
 
 
-def _record_text(record: Record) -> Text:
-    if not isinstance(text := record.fields.get("text"), str):
-        raise record.refusal('has no "text" field that holds a string')
-    return _in_pieces(record.text(text))
+def _some_of(names: Collection[object]) -> str:
+    return ", ".join(map(str, [*names][:MOST_NAMED])) + " and more" * (len(names) > MOST_NAMED)
 
 
 def _in_pieces(text: str) -> Text:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from harness.errors import UsageError
-from harness.text.chat import is_chat_model
 from harness.text.tokenizer import Tokenizer
 from harness.training.data import documents
 from harness.training.data.batches import Data, TextData
@@ -15,7 +15,8 @@ from harness.training.data.cache import Stream, TokenCache
 from harness.training.data.chat_batches import ChatData
 from harness.training.data.conversations import Conversations
 from harness.training.data.corpus import Corpus
-from harness.training.data.encoding import encode_blocks
+from harness.training.data.encoding import OPENING
+from harness.training.data.framing import Framing
 from harness.training.data.settings import DataSettings
 from harness.training.data.tokenizer_choice import TokenizerChoice
 
@@ -37,60 +38,60 @@ def prepare(
     """Tokenise into ``folder``, or reuse what is there. It is made once the text proves usable."""
     if context < 1:
         raise UsageError(f"The context is {context}, but must be at least 1.")
-    corpora = [Corpus(settings.dataset, settings.encoding)]
-    if settings.val_dataset is not None:
-        corpora.append(Corpus(settings.val_dataset, settings.encoding))
-    choice = TokenizerChoice(settings.tokenizer, folder, tokenizer)
+    places = [settings.dataset, *filter(None, [settings.val_dataset])]
+    corpora = [Corpus(each, settings.encoding, settings.first_rules) for each in places]
+    choice = TokenizerChoice(settings, folder, tokenizer)
     meter = _Meter(sum(corpus.n_bytes for corpus in corpora), progress)
+    stems = (folder / "training", folder / "validation")
 
-    notes: list[str]
-    sources: list[Conversations] | list[_Source]
-    if chats := _holds_chats(corpora[0], prefer_chats):
+    if corpora[0].holds_chats(prefer_chats):
         if settings.documents:
             raise UsageError("Each conversation is a row of its own. Leave out --documents.")
-        sources, notes = [Conversations(c, context, meter.advance) for c in corpora], []
-    else:
-        kind, notes = _document_kind(settings, corpora[0], choice.existing)
-        notes += [
-            f"{path} looks like JSON Lines, but is read as plain text, braces and all. "
-            "Name it .jsonl to use its records."
-            for corpus in corpora
-            if (path := corpus.misnamed())
-        ]
-        minimums = zip(corpora, (FEWEST_TOKENS, FEWEST_VALIDATION_TOKENS), strict=False)
-        sources = [_Source(corpus, kind, fewest, meter) for corpus, fewest in minimums]
-    tokenizer = choice.existing or choice.make(sources[0].blocks(), sources[0].n_characters)
-    for source in sources:
-        if isinstance(source, _Source):
-            source.require_enough(tokenizer)
-    if tokenizer.vocab_size < choice.bpe_size:
-        notes.append(f"The text yields {tokenizer.vocab_size:,} of the {choice.bpe_size:,} tokens.")
-    if chats and not is_chat_model(tokenizer):
-        notes.append("There is no chat template, so Llama 2's is used, as `harness chat` will.")
+        chats = [Conversations(corpus, context, meter.advance) for corpus in corpora]
+        tokenizer = choice.existing or choice.make(chats[0].blocks(), chats[0].n_characters)
+        with _writing_in(folder):
+            tokenizer = choice.keep(tokenizer, for_chats=True)
+            streams = [each.tokenise(stems[n], tokenizer) for n, each in enumerate(chats)]
+        notes = [note for each in (*corpora, *chats) for note in each.notes()]
+        return ChatData(tokenizer, streams, context, seed, notes + choice.notes)
 
+    def framing(tokenizer: Tokenizer, corpus: Corpus = corpora[0]) -> Framing:
+        return Framing(tokenizer, corpus.has_records, settings.first_rules)
+
+    divides = choice.existing is None or framing(choice.existing).divides
+    kind, notes = _document_kind(settings, corpora[0], divides)
+    minimums = zip(corpora, (FEWEST_TOKENS, FEWEST_VALIDATION_TOKENS), strict=False)
+    texts = [_Source(corpus, kind, fewest, meter) for corpus, fewest in minimums]
+    tokenizer = choice.existing or choice.make(texts[0].blocks(), texts[0].n_characters)
+    for text in texts:
+        text.require_enough(framing(tokenizer, text.corpus))
+    with _writing_in(folder):
+        tokenizer = choice.keep(tokenizer, for_chats=False)
+        streams = [
+            it.tokenise(stems[n], framing(tokenizer, it.corpus)) for n, it in enumerate(texts)
+        ]
+    notes += [note for corpus in corpora for note in corpus.notes()]
+    if divides and not tokenizer.stop_ids:
+        notes.append("The tokenizer has no stop token, so the model cannot learn where to stop.")
+    data = TextData(framing(tokenizer), streams, context, seed, notes + choice.notes)
+    data.documents = None if corpora[0].has_records else kind
+    return data
+
+
+@contextmanager
+def _writing_in(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        choice.keep(tokenizer)
-        stems = (folder / "training", folder / "validation")
-        streams = [sources[n].tokenise(stems[n], tokenizer) for n in range(len(sources))]
+        yield
     except OSError as error:
         raise UsageError(
             f"Cannot write {error.filename or folder}: {error.strerror}. "
             "Check that its folder is writable and has room."
         ) from error
-    return (ChatData if chats else TextData)(tokenizer, streams, context, seed, notes)
 
 
-def _holds_chats(corpus: Corpus, prefer_chats: bool) -> bool:
-    record = corpus.first_record()
-    fields = record.fields if record else {}
-    return "messages" in fields and (prefer_chats or not isinstance(fields.get("text"), str))
-
-
-def _document_kind(
-    settings: DataSettings, corpus: Corpus, tokenizer: Tokenizer | None
-) -> tuple[str, list[str]]:
-    if tokenizer is not None and tokenizer.bos_id is None:
+def _document_kind(settings: DataSettings, corpus: Corpus, divides: bool) -> tuple[str, list[str]]:
+    if not divides:
         return "file", ["The tokenizer has no BOS, so the text is not divided into documents."]
     if settings.documents:
         return settings.documents, []
@@ -115,7 +116,7 @@ class _Source:
     """A corpus that has been read through once, and so is known to be text."""
 
     def __init__(self, corpus: Corpus, kind: str, fewest: int, meter: _Meter) -> None:
-        self._corpus, self._kind, self._fewest, self._meter = corpus, kind, fewest, meter
+        self.corpus, self._kind, self._fewest, self._meter = corpus, kind, fewest, meter
         digest, self.n_characters, is_blank = hashlib.sha256(), 0, True
         for block in documents.blocks(corpus.texts(meter.advance), kind):
             digest.update(block.encode())
@@ -126,25 +127,25 @@ class _Source:
         self._digest = digest.hexdigest()
 
     def blocks(self) -> Iterator[str]:
-        return documents.blocks(self._corpus.texts(), self._kind)
+        return documents.blocks(self.corpus.texts(), self._kind)
 
-    def require_enough(self, tokenizer: Tokenizer) -> None:
+    def require_enough(self, framing: Framing) -> None:
         count = 0
-        for ids in encode_blocks(self.blocks(), tokenizer):
-            if (count := count + len(ids)) >= self._fewest:
+        for ids in framing.ids(self.blocks()):
+            if (count := count + int((ids != OPENING).sum())) >= self._fewest:
                 return
         raise self._too_small(f"only {count} tokens")
 
-    def tokenise(self, stem: Path, tokenizer: Tokenizer) -> Stream:
-        cache = TokenCache(stem, self._digest, tokenizer)
+    def tokenise(self, stem: Path, framing: Framing) -> Stream:
+        cache = TokenCache(stem, self._digest + framing.key, framing.tokenizer)
         if stream := cache.read():
-            self._meter.advance(self._corpus.n_bytes)
+            self._meter.advance(self.corpus.n_bytes)
             return stream
-        blocks = documents.blocks(self._corpus.texts(self._meter.advance), self._kind)
-        return cache.write(encode_blocks(blocks, tokenizer))
+        blocks = documents.blocks(self.corpus.texts(self._meter.advance), self._kind)
+        return cache.write(framing.ids(blocks))
 
     def _too_small(self, amount: str) -> UsageError:
         return UsageError(
-            f"{self._corpus.name} has {amount}, but at least {self._fewest} tokens are needed. "
+            f"{self.corpus.name} has {amount}, but at least {self._fewest} tokens are needed. "
             "Give a longer text."
         )

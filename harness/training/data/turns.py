@@ -56,13 +56,13 @@ class TurnMarker:
         start = next((at for at, (a, b) in pairs if a != b), len(prompt))
         if not start or start < len(prompt) - LOOSE_TOKENS:
             raise UsageError(
-                "The model's chat template rewrites a prompt once its reply follows, so the reply "
-                "cannot be found. Change the template, or train on `text` records."
+                "The chat template rewrites a prompt once its reply follows, so the reply cannot "
+                "be found. Give another with --template, or train on `text` records."
             )
         end = next((at for at in range(start, len(ids)) if ids[at] in self._stop_ids), None)
         if end is None:
             raise UsageError(
-                "The model's chat template ends the assistant's turn with no stop token, so the "
-                "model could not learn to stop. Add eos_token to it, or train on `text` records."
+                "The chat template ends the assistant's turn with no stop token, so the model "
+                "could not learn to stop. Give --template one that writes eos_token there."
             )
         return ids[: end + 1], start

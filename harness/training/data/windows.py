@@ -13,7 +13,7 @@ from harness.training.data.cache import Stream
 VALIDATION_TOKENS = 8192
 FEWEST_BLOCKS = 16  # a small text gets short validation blocks, to have this many
 SHORTEST_BLOCK = 8
-OPENING_SHARE = 0.25  # of windows, which start at a BOS
+OPENING_SHARE = 0.25  # of windows, which start where a document does
 
 Span = tuple[int, int]
 
@@ -54,8 +54,9 @@ def inputs_and_targets(rows: NDArray[np.integer]) -> tuple[Tokens, Tokens]:
 class Windows:
     """The stream less the held-out spans, with its ends joined so that all of it is seen alike."""
 
-    def __init__(self, stream: Stream, held_out: list[Span], seed: int) -> None:
-        self._stream, self._seed = stream, seed
+    def __init__(self, stream: Stream, held_out: list[Span], seed: int, bare: bool) -> None:
+        """With ``bare``, half of the windows that open a document leave out its BOS."""
+        self._stream, self._seed, self._bare = stream, seed, bare
         self._first, self._end = np.array(held_out, np.int64).reshape(-1, 2).T
         # For each span, and for the end: how many tokens are removed before it.
         self._removed = np.concatenate([[0], np.cumsum(self._end - self._first)])
@@ -76,5 +77,5 @@ class Windows:
             start = starts[draw(len(starts), "document", *name)]
             before = np.searchsorted(self._first, start, side="right")
             if not before or start >= self._end[before - 1]:
-                return int(start - self._removed[before])
+                return int(start - self._removed[before]) + (self._bare and draw(2, "bare", *name))
         return draw(self.n_tokens, "offset", *name)
