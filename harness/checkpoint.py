@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -81,19 +81,27 @@ class Config:
     qkv_bias: bool = False
     layer_pattern: tuple[LayerSpec, ...] = (LayerSpec(),)  # repeats through the layers
     local_rope_base: float | None = None  # of RoPE table 1, which is never scaled
+    qk_norm: bool = False  # each query and key head is normalised, after its bias and before RoPE
+    gelu: bool = False  # the gate's activation is GELU's tanh form, and not SiLU
+    post_norms: bool = False  # each block's output is normalised before it is added
+    embedding_scale: float = 1.0  # multiplies the input alone, even if the classifier is tied
+    attention_scale: float | None = None  # in place of 1 / sqrt(head_dim)
+    residual_scale: float = 1.0  # multiplies each block's output as it is added
+    logit_divisor: float = 1.0
+    family: str | None = field(default=None, compare=False, repr=False)  # only for writing it again
 
     def __post_init__(self) -> None:
-        for field, limit in LIMITS.items():
-            if field == "head_dim" and self.head_dim == 0:
+        for name, limit in LIMITS.items():
+            if name == "head_dim" and self.head_dim == 0:
                 if self.dim % self.n_heads:
                     raise CheckpointError(
                         f"dim ({self.dim}) must be a multiple of n_heads ({self.n_heads})."
                     )
-                object.__setattr__(self, field, self.dim // self.n_heads)
-            value = getattr(self, field)
+                object.__setattr__(self, name, self.dim // self.n_heads)
+            value = getattr(self, name)
             if type(value) is not int or not 1 <= value <= limit:
                 raise CheckpointError(
-                    f"{field} is {value!r:.40}, but must be a whole number from 1 to {limit:,}."
+                    f"{name} is {value!r:.40}, but must be a whole number from 1 to {limit:,}."
                 )
         if self.n_heads % self.n_kv_heads:
             raise CheckpointError(
@@ -108,31 +116,60 @@ class Config:
             )
         if not 0 < self.norm_eps < 1:
             raise CheckpointError(f"norm_eps is {self.norm_eps}, but must be between 0 and 1.")
-        for field in ("rope_base", "local_rope_base")[: len(self._rope_bases)]:
-            if not 1 <= (base := getattr(self, field)) < 1e30:
-                raise CheckpointError(f"{field} is {base}, but must be from 1 to 1e30.")
-        pattern = tuple(LayerSpec(*layer) for layer in self.layer_pattern)
-        object.__setattr__(self, "layer_pattern", pattern)
+        for name in ("rope_base", "local_rope_base")[: len(self.rope_bases)]:
+            if not 1 <= (base := getattr(self, name)) < 1e30:
+                raise CheckpointError(f"{name} is {base}, but must be from 1 to 1e30.")
+        for name in ("embedding_scale", "attention_scale", "residual_scale", "logit_divisor"):
+            if (scale := getattr(self, name)) is not None and not 1e-30 < scale < 1e30:
+                raise CheckpointError(f"{name} is {scale}, but must be a positive number.")
+        if math.isclose(self.score_scale, self.head_dim**-0.5, rel_tol=1e-7):
+            object.__setattr__(self, "attention_scale", None)
+        self._check_layers()
+
+    def _check_layers(self) -> None:
+        """The pattern is also made as short as it can be, so that equal models compare equal."""
         if not self.layer_pattern:
             raise CheckpointError("layer_pattern is empty, but must describe at least one layer.")
         for window, table in self.layer_pattern:
             if window is not None and (type(window) is not int or window < 1):
                 raise CheckpointError(f"A window is {window!r:.40}, but must be 1 token or more.")
-            if table not in (None, *range(len(self._rope_bases))):
+            if table not in (None, *range(len(self.rope_bases))):
                 raise CheckpointError(f"A layer uses RoPE table {table!r:.40}, which has no base.")
+        layers = tuple(LayerSpec(*self.layer_spec(index)) for index in range(self.n_layers))
+        period = next(n for n in range(1, len(layers) + 1) if layers[n:] == layers[:-n])
+        object.__setattr__(self, "layer_pattern", layers[:period])
 
     @property
-    def _rope_bases(self) -> list[float]:
+    def score_scale(self) -> float:
+        """What attention multiplies the product of a query and a key by."""
+        return self.attention_scale or 1 / math.sqrt(self.head_dim)
+
+    def rope_tables(
+        self, which: int = 0, start: int = 0, stop: int | None = None
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Cosines and sines at these positions: (positions, head_dim / 2)."""
+        scaling, stop = None if which else self.rope_scaling, stop or self.seq_len
+        return rope.tables(stop, self.head_dim, self.rope_bases[which], scaling, start)
+
+    @property
+    def rope_bases(self) -> list[float]:
         return [base for base in (self.rope_base, self.local_rope_base) if base is not None]
 
     @property
     def features(self) -> frozenset[str]:
         """The operations that it needs beyond a Llama's. A backend must declare every one."""
-        layers = self.layer_pattern[: self.n_layers]
+        layers = self.layer_pattern
         needed = {
             "qkv_bias": self.qkv_bias,
             "window": any((layer.window or self.seq_len) < self.seq_len for layer in layers),
             "rope_by_layer": any(layer.rope != 0 for layer in layers),
+            "qk_norm": self.qk_norm,
+            "gelu": self.gelu,
+            "post_norms": self.post_norms,
+            "embedding_scale": self.embedding_scale != 1,
+            "attention_scale": self.attention_scale is not None,
+            "residual_scale": self.residual_scale != 1,
+            "logit_divisor": self.logit_divisor != 1,
         }
         return frozenset(name for name in needed if needed[name])
 
@@ -204,6 +241,12 @@ class Config:
             specs["wq_bias"] = TensorSpec((q_dim,), "bias", layer, rotated=True)
             specs["wk_bias"] = TensorSpec((kv_dim,), "bias", layer, rotated=True)
             specs["wv_bias"] = TensorSpec((kv_dim,), "bias", layer)
+        if self.qk_norm:
+            for name in ("q_norm", "k_norm"):
+                specs[name] = TensorSpec((self.head_dim,), "gain", layer, rotated=True)
+        if self.post_norms:
+            for name in ("attention_post_norm", "ffn_post_norm"):
+                specs[name] = TensorSpec((dim,), "gain", layer)
         return specs
 
 
@@ -314,6 +357,4 @@ class Checkpoint:
 
     def rope_tables(self, which: int = 0) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Cosines and sines, each (seq_len, head_dim / 2). ``which`` is a LayerSpec's ``rope``."""
-        config = self.config
-        scaling = None if which else config.rope_scaling
-        return rope.tables(config.seq_len, config.head_dim, config._rope_bases[which], scaling)
+        return self.config.rope_tables(which)

@@ -19,6 +19,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.adapters import Adapters
 from harness.checkpoint import Checkpoint, Config
 from harness.errors import BackendError, UsageError
 from harness.system.closing import Closable
@@ -45,6 +46,8 @@ CacheType = Literal["float32", "float16"]
 TrainingPrecision = Literal["float32", "bf16"]  # of the inputs of matrix products
 Wanted = Literal["none", "last", "all"]  # the tokens of a feed whose logits are returned
 Feed = tuple["Cache", Sequence[int], Wanted]
+# Where an engine can copy a prefix, a cache starts with room for this many tokens, and grows.
+FIRST_POSITIONS, GROWTH = 4096, 4
 Floats = Any  # contiguous float32 values behind the buffer protocol: array("f"), ndarray...
 
 
@@ -55,6 +58,7 @@ class Options:
     threads: int = 1
     cache: CacheType = "float32"  # of keys and values; one of the backend's cache_types
     training_precision: TrainingPrecision = "float32"  # one of the backend's training_precisions
+    adapters: Adapters | None = None  # train only these; it needs the training feature "lora"
 
 
 class Backend(ABC):
@@ -149,7 +153,8 @@ class Engine(SharedResource):
             raise UsageError(f"A cache holds from 1 to {context:,} tokens, not {capacity:,}.")
         with self._lock:
             self._require_open()
-            return Cache(self, self.allocate(capacity), capacity, 0)
+            room = min(capacity, FIRST_POSITIONS) if self.resizes_caches else capacity
+            return Cache(self, self.allocate(room), capacity, 0, room)
 
     def forward(self, feeds: Sequence[Feed]) -> NDArray[np.float32]:
         """Append tokens to each cache, and return the wanted logits in order: (rows, vocab)."""
@@ -192,13 +197,16 @@ class Engine(SharedResource):
         if wanted not in ("last", "none", "all"):
             raise UsageError(f"Logits wanted must be 'none', 'last' or 'all', not {wanted!r}.")
         n_logits = len(ids) if wanted == "all" else 1 if wanted == "last" else 0
+        if cache._length + len(ids) > cache._room:
+            cache._grow(cache._length + len(ids))
         return Step(cache._state, cache._length, ids, n_logits)
 
 
 class Cache(Closable):
     """One sequence's keys and values. Made by ``Engine.new_cache``."""
 
-    def __init__(self, engine: Engine, state: Any, capacity: int, length: int) -> None:
+    def __init__(self, engine: Engine, state: Any, capacity: int, length: int, room: int) -> None:
+        self._room = room  # the positions that `state` was allocated for
         self._engine, self._state, self._capacity, self._length = engine, state, capacity, length
         self._closed = False
         engine._caches.add(self)
@@ -226,9 +234,11 @@ class Cache(Closable):
             self._require_open()
             if capacity is None or capacity == self._capacity:
                 state = engine.duplicate(self._state, self._length)
-                return Cache(engine, state, self._capacity, self._length)
+                return Cache(engine, state, self._capacity, self._length, self._room)
             other = engine.new_cache(capacity)
-            other._length = min(self._length, other._capacity)
+            if (length := min(self._length, other._capacity)) > other._room:
+                other._grow(length)
+            other._length = length
             engine.copy_prefix(self._state, other._state, other._length)
             return other
 
@@ -236,11 +246,17 @@ class Cache(Closable):
         """The same storage, for an engine from ``Backend.draft_of`` to write past this length."""
         with self._engine._lock:
             self._require_open()
-            return Cache(draft, self._state, self._capacity, self._length)
+            return Cache(draft, self._state, self._capacity, self._length, self._room)
 
     def close(self) -> None:
         with self._engine._lock:
             self._closed, self._state = True, None
+
+    def _grow(self, needed: int) -> None:
+        room = min(self._capacity, max(needed, GROWTH * self._room))
+        state = self._engine.allocate(room)
+        self._engine.copy_prefix(self._state, state, self._length)
+        self._state, self._room = state, room
 
     def _require_open(self) -> None:
         if self._closed:

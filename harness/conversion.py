@@ -12,14 +12,16 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from harness.checkpoint import Checkpoint, DType, Tensor
+from harness.checkpoint import Checkpoint, Config, DType, Tensor
 from harness.errors import UsageError
 from harness.files.atomic import atomic_folder, atomic_write, make_durable, require_writable
 from harness.formats import huggingface, huggingface_writer, llama2c_writer
+from harness.formats.gguf_settings import settings_for
 from harness.formats.huggingface_config import config_settings
 from harness.formats.narrowing import with_dtype
 from harness.generation.scoring import Score
 from harness.quantising.mixes import Mix
+from harness.rope import LinearScaling
 from harness.sources import runs
 from harness.sources.models import FILE_SUFFIXES
 from harness.sources.tokenizers import own_tokenizer_path
@@ -83,8 +85,9 @@ class Conversion:
         title: str | None = None,
     ) -> None:
         kind, _, ending = format.partition("-")
-        if ending in FLOAT_TYPES:
-            checkpoint, format = with_dtype(checkpoint, FLOAT_TYPES[ending], kind == "hf"), kind
+        self._float_type = FLOAT_TYPES.get(ending)
+        if self._float_type:
+            checkpoint, format = with_dtype(checkpoint, self._float_type), kind
         self._title = title
         self._checkpoint, self._tokenizer = checkpoint, tokenizer
         self._destination, self._format = destination, format
@@ -103,9 +106,11 @@ class Conversion:
                 self._beside[own_tokenizer_path(destination)] = contents
                 self.warnings += _lost_in_llama2c(tokenizer)
                 self.warnings += exporting.llama2c_differences(tokenizer)
-        elif tokenizer is not None:
-            self._gguf_settings = exporting.gguf_settings(tokenizer, config.vocab_size)
-            self.warnings += exporting.gguf_differences(tokenizer, self._gguf_settings)
+        else:
+            self.warnings += _lost_in_llama_cpp(config)
+            if tokenizer is not None:
+                self._gguf_settings = exporting.gguf_settings(tokenizer, config.vocab_size)
+                self.warnings += exporting.gguf_differences(tokenizer, self._gguf_settings)
 
     @property
     def paths(self) -> list[Path]:
@@ -160,7 +165,9 @@ class Conversion:
     def _write_weights(self, checkpoint: Checkpoint, path: Path) -> None:
         if self._format == "hf":
             with atomic_folder(path) as folder:
-                huggingface_writer.write_model(folder, checkpoint, self._tokenizer)
+                huggingface_writer.write_model(
+                    folder, checkpoint, self._tokenizer, self._float_type
+                )
         elif self._format in LLAMA2C_VERSIONS:
             llama2c_writer.write_checkpoint(path, checkpoint, LLAMA2C_VERSIONS[self._format])
         else:
@@ -168,6 +175,17 @@ class Conversion:
 
             precision: Any = self._format.partition("-")[2] or "stored"
             write_gguf(path, checkpoint, precision, self._gguf_settings, self._title)
+
+
+def _lost_in_llama_cpp(config: Config) -> Iterator[str]:
+    family, _, ignored = settings_for(config)
+    if family.gguf_name != "llama" and not isinstance(config.rope_scaling, LinearScaling | None):
+        ignored.append("RoPE scaling")
+    if ignored:
+        yield (
+            f"llama.cpp ignores {' and '.join(ignored)} in a {family.gguf_name} file, so there "
+            "this one will compute something else. It runs rightly here."
+        )
 
 
 def _lost_in_llama2c(tokenizer: Tokenizer) -> Iterator[str]:

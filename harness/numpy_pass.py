@@ -32,6 +32,7 @@ def forward(checkpoint: Checkpoint, embedding: Tensor, sequences: Sequence[Seque
     config = checkpoint.config
     row = cache(lambda token: embedding.float32(token, token + 1)[0])
     x = np.array([[row(token) for token in tokens] for tokens in sequences])
+    x *= np.float32(config.embedding_scale)
     count, time = x.shape[:2]
     ages = np.arange(time)[:, None] - np.arange(time)  # of each key, as each query sees it
 
@@ -44,13 +45,17 @@ def forward(checkpoint: Checkpoint, embedding: Tensor, sequences: Sequence[Seque
 
     @cache
     def turns(table: int) -> Array:
-        cos, sin = checkpoint.rope_tables(table)
-        return np.asarray((cos[:time] + 1j * sin[:time])[:, None], np.complex64)
+        cos, sin = config.rope_tables(table, 0, time)
+        return np.asarray((cos + 1j * sin)[:, None], np.complex64)
+
+    def added(x: Array, found: Array, post_norm: str) -> Array:
+        found = norm(found, post_norm) if config.post_norms else found
+        return x + found * np.float32(config.residual_scale)
 
     def attend(q: Array, k: Array, v: Array, window: int | None) -> Array:
         """One sequence: each is (time, heads, head_dim)."""
         grouped = q.reshape(time, config.n_kv_heads, -1, config.head_dim).transpose(1, 2, 0, 3)
-        scores = grouped @ k.transpose(1, 2, 0)[:, None] / np.float32(config.head_dim**0.5)
+        scores = grouped @ k.transpose(1, 2, 0)[:, None] * np.float32(config.score_scale)
         scores += np.where((ages >= 0) & (ages < (window or time)), 0, -np.inf).astype(np.float32)
         scores -= scores.max(axis=-1, keepdims=True)
         weights = np.exp(scores, out=scores)
@@ -64,15 +69,19 @@ def forward(checkpoint: Checkpoint, embedding: Tensor, sequences: Sequence[Seque
         if config.qkv_bias:
             qkv = [each + vector(f"{name}_bias") for each, name in zip(qkv, names, strict=True)]
         q, k, v = (each.reshape(count, time, -1, config.head_dim) for each in qkv)
+        if config.qk_norm:
+            q, k = norm(q, layer + "q_norm"), norm(k, layer + "k_norm")
         if table is not None:
             q, k = ((each.view(np.complex64) * turns(table)).view(np.float32) for each in (q, k))
         gathered = np.array([attend(*each, window) for each in zip(q, k, v, strict=True)])
         del qkv, q, k, v
-        x = x + (yield [layer + "wo"], gathered)[0]
+        x = added(x, (yield [layer + "wo"], gathered)[0], layer + "attention_post_norm")
 
         gate, up = yield [layer + "gate", layer + "up"], norm(x, layer + "ffn_norm")
         for gates, ups in zip(gate, up, strict=True):  # a sequence at a time, to stay in the cache
-            ups *= gates * (1 + np.tanh(gates / 2)) / 2
-        del gate, gates
-        x = x + (yield [layer + "down"], up)[0]
-    yield ["embedding" if config.tied else "classifier"], norm(x, "final_norm")
+            half = gates * (0.7978846 + 0.03567741 * gates * gates) if config.gelu else gates / 2
+            ups *= gates * (1 + np.tanh(half)) / 2
+        del gate, gates, half
+        x = added(x, (yield [layer + "down"], up)[0], layer + "ffn_post_norm")
+    x = norm(x, "final_norm") / np.float32(config.logit_divisor)
+    yield ["embedding" if config.tied else "classifier"], x

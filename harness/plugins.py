@@ -140,22 +140,33 @@ def declared(features: object) -> frozenset[str]:
 
 def open_engine(backend: Backend, checkpoint: Checkpoint, options: Options) -> Engine:
     """The only way to ``Backend.load``, which would compute an unknown model as a Llama."""
-    _require(backend, "run", checkpoint.config.features - declared(backend.features))
+    _require(backend, "run", checkpoint.config.features, "features")
     return backend.load(checkpoint, options)
 
 
 def open_trainer(backend: Backend, checkpoint: Checkpoint, options: Options) -> Trainer:
     """The same for ``Backend.trainer``."""
-    _require(backend, "train", checkpoint.config.features - declared(backend.training_features))
+    needs = checkpoint.config.features | ({"lora"} if options.adapters else set())
+    _require(backend, "train", needs, "training_features")
     return backend.trainer(checkpoint, options)
 
 
-def _require(backend: Backend, action: str, missing: frozenset[str]) -> None:
-    if missing:
+def _require(backend: Backend, action: str, needs: frozenset[str], attribute: str) -> None:
+    if missing := needs - declared(getattr(backend, attribute)):
         raise BackendError(
             f"The backend {backend.name} cannot {action} a model with {_listed(missing)}. "
-            "Name no backend, and one that can is chosen, if any is installed."
+            + backends_with(needs, attribute)
         )
+
+
+def backends_with(needs: frozenset[str], attribute: str = "features") -> str:
+    """The remedy for a backend, peer or format that lacks a feature."""
+    able = [
+        name
+        for name, backend in installed().backends.items()
+        if needs <= declared(getattr(backend, attribute)) and not backend.unavailable()
+    ]
+    return f"These backends can: {', '.join(able)}." if able else "No backend here can."
 
 
 def _listed(features: frozenset[str]) -> str:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from harness.adapters import Adapters, LowRank, merged
 from harness.checkpoint import Checkpoint, Tensor
 from harness.errors import UsageError
 from harness.system.locks import SharedResource
@@ -21,7 +23,7 @@ Tokens = NDArray[np.int32]  # (batch, time), C-contiguous
 IGNORED = -1  # a target that adds nothing to the loss
 ALIGNMENT = 16  # floats: a cache line, and the widest vector
 # The memory estimate counts on a trainer taking no more at once, unless one row is longer.
-TOKENS_PER_PASS = 512
+TOKENS_PER_PASS, ADAPTER_TOKENS_PER_PASS = 512, 256
 
 
 class AdamStep(NamedTuple):
@@ -48,12 +50,18 @@ class Trainer(SharedResource):
     Its four flat buffers are laid out alike: each tensor is row-major at ``spans[name]``, which
     starts and ends at a multiple of ALIGNMENT and is padded with zeros. They never move. Callers
     may write to them between calls, so a backend must not keep a copy of the weights.
+
+    With ``adapters`` the buffers hold those alone, at first all zero, and the model is ``frozen``.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, adapters: Adapters | None = None) -> None:
         super().__init__("The trainer is closed. Start a new one.")
         self.config = checkpoint.config
-        self._shapes = self.config.tensor_shapes()
+        self.adapters = adapters
+        self.frozen: Mapping[str, Tensor] = checkpoint.tensors if adapters else {}
+        self.tokens_per_pass = ADAPTER_TOKENS_PER_PASS if adapters else TOKENS_PER_PASS
+        self.specs = adapters.tensor_specs(self.config) if adapters else self.config.tensor_specs()
+        self._shapes = {name: spec.shape for name, spec in self.specs.items()}
         self.spans: dict[str, slice] = {}
         size = 0
         for name, shape in self._shapes.items():
@@ -61,7 +69,7 @@ class Trainer(SharedResource):
             self.spans[name] = slice(start, size)
         self.parameters, self.gradients = _aligned_zeros(size), _aligned_zeros(size)
         self.first_moments, self.second_moments = _aligned_zeros(size), _aligned_zeros(size)
-        for name, view in self.named(self.parameters).items():
+        for name, view in () if adapters else self.named(self.parameters).items():
             for start, stop in checkpoint.tensors[name].blocks():
                 view[start:stop] = checkpoint.tensors[name].float32(start, stop)
 
@@ -108,8 +116,18 @@ class Trainer(SharedResource):
 
     def checkpoint(self) -> Checkpoint:
         """The weights as a model. It is a view, which changes as training goes on."""
-        views = self.named(self.parameters).items()
-        return Checkpoint(self.config, {name: Tensor.from_array(name, v) for name, v in views})
+        views = self.named(self.parameters)
+        if self.adapters is None:
+            return Checkpoint(self.config, {n: Tensor.from_array(n, v) for n, v in views.items()})
+        updates = {
+            name: LowRank(views[f"{name}.lora_a"], views[f"{name}.lora_b"], self.adapters.scale)
+            for name in self.frozen
+            if f"{name}.lora_a" in views
+        }
+        return merged(Checkpoint(self.config, self.frozen), updates)
+
+    def free_activations(self) -> None:
+        """Optional: give back the memory that is kept from one pass to the next."""
 
     def _mean_loss(self, tokens: ArrayLike, targets: ArrayLike, scale: float | None) -> float:
         inputs, wanted = self._ids("Tokens", tokens, 0), self._ids("Targets", targets, IGNORED)

@@ -5,6 +5,7 @@ from harness.contracts import Backend, Options, TrainingPrecision
 from harness.errors import BackendError
 from harness.hookspecs import hookimpl
 from harness.trainer import Trainer
+from harness_backends.features import TRAINING_FEATURES
 from harness_backends.native import NativeBackend, kernel_sets
 from harness_backends.native.formats import BF16, F16, F32, Formats
 from harness_backends.native.probe import NativeProbe
@@ -14,20 +15,20 @@ class CRef(NativeBackend):
     name = "c_ref"
     summary = "Tuned float32 C"
     priority = 100
+    training_features = TRAINING_FEATURES
     # 16-bit weights stay that size, and widen exactly in registers.
     formats = Formats(kept=(F32, F16, BF16), converted=F32)
 
     def trainer(self, checkpoint: Checkpoint, options: Options) -> Trainer:
         from harness_backends.c_ref.trainer import NativeTrainer
-        from harness_backends.native.runtimes import start_runtime
+        from harness_backends.native.runtimes import Runtimes
 
         if options.training_precision not in self.training_precisions():
             raise BackendError(
                 f"The {self.kernels()} kernels cannot train in {options.training_precision}. "
                 "Use float32."
             )
-        runtime = start_runtime(self.kernels(), options.threads)
-        return NativeTrainer(checkpoint, runtime, options.training_precision == "bf16")
+        return NativeTrainer(checkpoint, Runtimes(self.kernels(), options.threads), options)
 
     def training_precisions(self) -> tuple[TrainingPrecision, ...]:
         if self.unavailable():

@@ -18,7 +18,7 @@
         .rope = rope,                                                                              \
         .softmax = softmax,                                                                        \
         .blend = blend,                                                                            \
-        .swiglu = swiglu,                                                                          \
+        .gate = apply_gate,                                                                        \
         .narrow = narrow,                                                                          \
         .read_floats = read_floats,                                                                \
         .multiply_add = multiply_add,                                                              \

@@ -47,11 +47,11 @@ static void blend(float *y, float a, const float *x, float b, int n) {
         vec_store(y + i, vec_fma(vec_load(x + i), vec_all(b), vec_load(y + i) * a));
 }
 
-static void swiglu(float *out, const float *gate_up, int n) {
+static void apply_gate(float *out, const float *gate_up, int n, bool gelu) {
     for (int i = 0; i < n; i += PANEL, gate_up += 2 * PANEL)
         UNROLLED (v, PANEL_VECS) {
             vec gate = vec_load(gate_up + v * LANES), up = vec_load(gate_up + PANEL + v * LANES);
-            vec_store(out + i + v * LANES, gate * vec_sigmoid(gate) * up);
+            vec_store(out + i + v * LANES, gate * vec_openness(gate, gelu) * up);
         }
 }
 

@@ -6,6 +6,7 @@ import os
 
 from harness.checkpoint import Checkpoint
 from harness.contracts import Backend, Engine, Options
+from harness_backends.features import FEATURES
 from harness_backends.native.formats import Formats
 
 KERNELS_VARIABLE = "HARNESS_KERNELS"
@@ -19,15 +20,17 @@ HOW_TO_BUILD = (
 class NativeBackend(Backend):
     cache_types = ("float32", "float16")
     chunk_invariant = True
+    features = FEATURES
     formats: Formats
 
     def load(self, checkpoint: Checkpoint, options: Options) -> Engine:
         from harness_backends.native.engine import NativeEngine
         from harness_backends.native.runtimes import shared_runtimes
         from harness_backends.native.weights import Weights
+        from harness_backends.rope_tables import RopeTables
 
         runtimes = shared_runtimes(self.kernels(), options.threads)
-        weights = Weights()
+        weights = Weights(RopeTables(checkpoint.config))
         weights.read(checkpoint, runtimes, self.formats, options.cache)
         return NativeEngine(checkpoint.config, runtimes, weights)
 

@@ -43,8 +43,13 @@ typedef struct Matrix {
     const struct Matrix *next; /* in the order of use, for prefetching; may be NULL */
 } Matrix;
 
+/* Vectors are padded to whole panels. Those that a model lacks are NULL. */
 typedef struct {
-    const float *attention_norm, *ffn_norm; /* (dim), padded to whole panels like all vectors */
+    const float *attention_norm, *ffn_norm, *attention_post_norm, *ffn_post_norm; /* (dim) */
+    const float *wq_bias, *wk_bias, *wv_bias;
+    const float *q_norm, *k_norm;     /* (head_dim) */
+    const float *rope_cos, *rope_sin; /* (positions, head_dim / 2) */
+    int window;                       /* the latest positions that a token sees */
     /* wq, wk and wv, each starting a new panel. Neighbours of one format are one matrix. */
     Matrix qkv[3];
     int n_qkv;
@@ -55,7 +60,8 @@ typedef struct {
 
 typedef struct {
     int dim, hidden_dim, n_layers, n_heads, n_kv_heads, head_dim, vocab_size;
-    float norm_eps;
+    float norm_eps, embedding_scale, score_scale, residual_scale, logit_divisor;
+    bool gelu, qk_norm, post_norms;
     NumberType cache_type; /* FLOAT32 or FLOAT16 */
 } Shape;
 
@@ -63,8 +69,7 @@ typedef struct {
     Shape shape;
     Matrix embedding, classifier;
     const Layer *layers;
-    const float *final_norm;
-    const float *rope_cos, *rope_sin; /* (positions, head_dim / 2) */
+    const float *final_norm; /* over logit_divisor */
 } Model;
 
 /* One token of a forward pass. Those of a sequence are adjacent and in order. */
@@ -83,6 +88,7 @@ bool kernel_set_has_bf16(int set);
 typedef struct Runtime Runtime;
 Runtime *runtime_create(int kernel_set, int threads);
 void runtime_destroy(Runtime *runtime);
+void runtime_free_activations(Runtime *runtime);
 
 /* Row-major weights, as a format's packer reads them. */
 typedef struct {
@@ -112,19 +118,35 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n_rows, 
 void probe_reads(const Runtime *runtime, const float *floats, size_t each, int repeats, int ahead);
 void probe_arithmetic(const Runtime *runtime, size_t each);
 
-/* Where each tensor starts in a TrainingModel's buffers: a multiple of PANEL, after zero padding.
- */
+/* A row-major tensor, padded to whole panels. If the model lacks it `values` is NULL, and if it is
+ * frozen `gradient` is. */
 typedef struct {
-    size_t attention_norm, wq, wk, wv, wo, ffn_norm, gate, up, down;
-} LayerOffsets;
+    float *values, *gradient;
+} Parameter;
 
-/* A model in training. Its four buffers hold row-major tensors, laid out alike. */
+typedef struct {
+    Parameter weights, bias;
+    const Matrix *frozen;     /* in place of `weights`, in any format */
+    Parameter lora_a, lora_b; /* (rank, inputs) and (outputs, rank) */
+    int outputs, inputs;
+} TrainingMatrix;
+
+typedef struct {
+    Parameter attention_norm, ffn_norm, attention_post_norm, ffn_post_norm, q_norm, k_norm;
+    TrainingMatrix qkv[3], wo, gate_up[2], down;
+    const float *rope_cos, *rope_sin; /* (positions / PANEL, head_dim / 2, PANEL), or NULL */
+    int window;
+} TrainingLayer;
+
+/* A model in training. What is trained lies in four buffers, laid out alike. */
 typedef struct {
     Shape shape;
     float *parameters, *gradients, *first_moments, *second_moments;
-    size_t embedding, final_norm, classifier;
-    const LayerOffsets *layers;
-    const float *rope_cos, *rope_sin; /* (positions / PANEL, head_dim / 2, PANEL) */
+    TrainingMatrix embedding, classifier;
+    Parameter final_norm;
+    const TrainingLayer *layers;
+    int rank; /* of the adapters, or 0 */
+    float adapter_scale;
     bool bf16; /* round the inputs of the weights' products; the kernel set must have it */
 } TrainingModel;
 

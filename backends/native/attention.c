@@ -1,6 +1,6 @@
 /* Each span of the cache gives a partial result of its own, and partials are merged in order.
  * Spans start at fixed positions, so a query gets the same bits alone or in a tile, and whether
- * one thread reads all its spans or several share them.
+ * one thread reads all its spans or several share them. Spans before a window are not read.
  *
  *                  span 0         span 1       span 2
  *   a tile of  [ . . . . . . ][ . . . . . . ][ . .      ]    one product with a span's keys gives
@@ -30,7 +30,7 @@ typedef struct {
 typedef struct {
     Tile tile;
     const Row *rows;
-    int kv_head, count, n_spans;
+    int kv_head, count, first_span, end_span;
 } Queries;
 
 static int group_size(const Shape *shape) { return shape->n_heads / shape->n_kv_heads; }
@@ -67,6 +67,11 @@ size_t attention_partial_bytes(const Runtime *runtime, const Shape *shape, int l
     return pairs * spans * partials_floats(shape) * sizeof(float);
 }
 
+static int first_visible(const Job *job, const Row *row) {
+    return larger(0,
+                  row->position + 1 - job->attention->model->layers[job->attention->layer].window);
+}
+
 static Queries queries_of(const Job *job, int pair) {
     Tile tile = job->attention->tiles[pair % job->n_tiles];
     const Row *rows = job->attention->rows + tile.first_row;
@@ -74,7 +79,8 @@ static Queries queries_of(const Job *job, int pair) {
                      .rows = rows,
                      .kv_head = pair / job->n_tiles,
                      .count = tile.n_rows * group_size(job->shape),
-                     .n_spans = rows[tile.n_rows - 1].position / SPAN + 1};
+                     .first_span = first_visible(job, rows) / SPAN,
+                     .end_span = rows[tile.n_rows - 1].position / SPAN + 1};
 }
 
 static int visible_in_span(const Row *row, int span) {
@@ -98,7 +104,7 @@ static void read_span(const Job *job, const Queries *queries, int span, Workspac
     int positions = visible_in_span(&queries->rows[queries->tile.n_rows - 1], span);
     const char *keys = cache_block(shape, queries->rows->cache, span, layer, queries->kv_head);
     size_t size = number_bytes(shape->cache_type);
-    bool last = span + 1 == queries->n_spans; /* then the next head's keys are likely to be read */
+    bool last = span + 1 == queries->end_span; /* then the next head's keys are likely to be read */
     size_t to_next_keys =
         (last ? block_bytes(shape) : cache_bytes(shape, SPAN)) - keys_bytes(shape);
 
@@ -116,9 +122,13 @@ static void read_span(const Job *job, const Queries *queries, int span, Workspac
         .ahead = keys_bytes(shape),
     });
     for (int query = 0; query < queries->count; query++) {
-        int visible = visible_in_span(&queries->rows[query / group], span);
+        const Row *row = &queries->rows[query / group];
+        float *scores = work.scores + query * SPAN;
+        int visible = visible_in_span(row, span), too_old = first_visible(job, row) - span * SPAN;
+        if (too_old >= visible) too_old = visible = 0;
+        for (int i = 0; i < too_old; i++) scores[i] = -INFINITY;
         *softmax_of(shape, partials + query * partial_width(shape)) =
-            floats->softmax(work.scores + query * SPAN, visible, positions);
+            floats->softmax(scores, visible, positions);
     }
     cached->product(&(Product){
         .out = partials,
@@ -135,14 +145,13 @@ static void read_span(const Job *job, const Queries *queries, int span, Workspac
     });
 }
 
-static void merge_span(const Job *job, const Queries *queries, int span, float *merged,
-                       float *partials) {
+static void merge_span(const Job *job, const Queries *queries, float *merged, float *partials) {
     const Shape *shape = job->shape;
     for (int query = 0; query < queries->count; query++) {
-        if (!visible_in_span(&queries->rows[query / group_size(shape)], span)) continue;
         float *into = merged + query * partial_width(shape);
         float *from = partials + query * partial_width(shape);
         Softmax *total = softmax_of(shape, into), part = *softmax_of(shape, from);
+        if (part.sum == 0) continue; /* it sees nothing of this span */
         bool higher = part.max > total->max;
         float shrink = expf(-fabsf(part.max - total->max));
         float old = higher ? shrink : 1, new = higher ? 1 : shrink;
@@ -170,14 +179,15 @@ static void attend_all_spans(const void *argument, int pair, int thread) {
     Queries queries = queries_of(job, pair);
     Workspace work = workspace(job, thread);
     gather_queries(job, &queries, work.queries);
-    read_span(job, &queries, 0, work, work.merged);
-    for (int span = 1; span < queries.n_spans; span++) {
+    read_span(job, &queries, queries.first_span, work, work.merged);
+    for (int span = queries.first_span + 1; span < queries.end_span; span++) {
         read_span(job, &queries, span, work, work.span_partials);
-        merge_span(job, &queries, span, work.merged, work.span_partials);
+        merge_span(job, &queries, work.merged, work.span_partials);
     }
     write_heads(job, &queries, work.merged);
 }
 
+/* These three count spans from a tile's first. */
 static float *shared_partials(const Job *job, int pair, int span) {
     return job->attention->partials +
            ((size_t)pair * job->n_spans + span) * partials_floats(job->shape);
@@ -187,10 +197,10 @@ static void attend_one_span(const void *argument, int item, int thread) {
     const Job *job = argument;
     int pair = item / job->n_spans, span = item % job->n_spans;
     Queries queries = queries_of(job, pair);
-    if (span >= queries.n_spans) return;
+    if (queries.first_span + span >= queries.end_span) return;
     Workspace work = workspace(job, thread);
     gather_queries(job, &queries, work.queries);
-    read_span(job, &queries, span, work, shared_partials(job, pair, span));
+    read_span(job, &queries, queries.first_span + span, work, shared_partials(job, pair, span));
 }
 
 static void merge_shared_spans(const void *argument, int pair, int thread) {
@@ -198,8 +208,8 @@ static void merge_shared_spans(const void *argument, int pair, int thread) {
     const Job *job = argument;
     Queries queries = queries_of(job, pair);
     float *merged = shared_partials(job, pair, 0);
-    for (int span = 1; span < queries.n_spans; span++)
-        merge_span(job, &queries, span, merged, shared_partials(job, pair, span));
+    for (int span = 1; span < queries.end_span - queries.first_span; span++)
+        merge_span(job, &queries, merged, shared_partials(job, pair, span));
     write_heads(job, &queries, merged);
 }
 
@@ -213,8 +223,9 @@ void attend(const Runtime *runtime, const Attention *attention) {
             attention->tiles[job.n_tiles - 1].n_rows == tile_rows(shape))
             attention->tiles[job.n_tiles++] = (Tile){.first_row = row};
         attention->tiles[job.n_tiles - 1].n_rows++;
-        job.n_spans = larger(job.n_spans, rows[row].position / SPAN + 1);
-        positions += rows[row].position + 1;
+        int first = first_visible(&job, &rows[attention->tiles[job.n_tiles - 1].first_row]);
+        job.n_spans = larger(job.n_spans, rows[row].position / SPAN + 1 - first / SPAN);
+        positions += rows[row].position + 1 - first;
     }
 
     double work = 2 * positions * shape->n_heads * shape->head_dim;
@@ -225,37 +236,4 @@ void attend(const Runtime *runtime, const Attention *attention) {
     } else {
         parallel(runtime, attend_all_spans, &job, pairs, work);
     }
-}
-
-/* An item is one KV head of PANEL rows, whose keys share their cache lines. */
-static void store_head(const void *argument, int item, int thread) {
-    (void)thread;
-    const Job *job = argument;
-    const Shape *shape = job->shape;
-    const Attention *attention = job->attention;
-    int head_dim = shape->head_dim, group = group_size(shape);
-    int kv_head = item / job->n_tiles, first = item % job->n_tiles * PANEL;
-    for (int index = first; index < smaller(first + PANEL, attention->n_rows); index++) {
-        const Row *row = &attention->rows[index];
-        const float *cos = attention->model->rope_cos + (size_t)row->position * (head_dim / 2);
-        const float *sin = attention->model->rope_sin + (size_t)row->position * (head_dim / 2);
-        float *queries = attention->qkv + index * qkv_width(shape);
-        float *key = queries + q_width(shape) + kv_head * head_dim;
-        for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
-            job->runtime->floats->rope(queries + head * head_dim, cos, sin, head_dim,
-                                       1 / sqrtf(head_dim));
-        job->runtime->floats->rope(key, cos, sin, head_dim, 1);
-        cache_store(job->runtime->floats, shape, row, attention->layer, kv_head, key,
-                    key + kv_width(shape));
-    }
-}
-
-void store_kv(const Runtime *runtime, const Attention *attention) {
-    const Shape *shape = &attention->model->shape;
-    Job job = {.runtime = runtime,
-               .attention = attention,
-               .shape = shape,
-               .n_tiles = divide_up(attention->n_rows, PANEL)};
-    double work = 64.0 * attention->n_rows * qkv_width(shape); /* a cache line for each key value */
-    parallel(runtime, store_head, &job, job.n_tiles * shape->n_kv_heads, work);
 }

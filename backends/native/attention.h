@@ -26,7 +26,7 @@ static inline size_t qkv_width(const Shape *s) { return q_width(s) + 2 * kv_widt
 size_t attention_thread_bytes(const Shape *shape);
 size_t attention_partial_bytes(const Runtime *runtime, const Shape *shape, int last_position);
 
-/* Apply RoPE to the queries and keys in place, and store the keys and values. */
+/* Apply biases, norms and RoPE to the heads in place, and store the keys and values. */
 void store_kv(const Runtime *runtime, const Attention *attention);
 
 /* Let each row's queries gather from its sequence, up to its own position. */

@@ -48,6 +48,7 @@ class NativeEngine(Engine):
             for at, token in enumerate(tokens, position):
                 rows.append((cache, token, at, at >= first_wanted))
             wanted += n_logits
+            self._weights.rope.extend_to(position + len(tokens))
         logits = np.empty(wanted * self.config.vocab_size, np.float32)
         out = ffi.from_buffer(FLOATS, logits)
         if not self._runtimes.call(

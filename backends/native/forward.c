@@ -11,6 +11,7 @@ typedef struct {
     float *qkv;      /* (rows, qkv_width) */
     float *gathered; /* (rows, q_width): what attention found */
     float *hidden;   /* (rows, padded hidden_dim) */
+    float *found;    /* (rows, padded dim): a block's output, if it is to be normalised */
     void *prepared;  /* the input of the current matrix, in the form that it needs */
     Tile *tiles;
     float *partials;
@@ -46,6 +47,7 @@ static bool reserve(Runtime *runtime, const Model *model, const Row *rows, size_
         {.pointer = &a->qkv, .bytes = n * qkv_width(shape) * sizeof(float)},
         {.pointer = &a->gathered, .bytes = n * q_width(shape) * sizeof(float)},
         {.pointer = &a->hidden, .bytes = n * padded(shape->hidden_dim) * sizeof(float)},
+        {.pointer = &a->found, .bytes = shape->post_norms * n * padded(shape->dim) * sizeof(float)},
         {.pointer = &a->prepared, .bytes = n * widest_input(runtime, model)},
         {.pointer = &a->tiles, .bytes = n * sizeof(Tile)},
         {.pointer = &a->partials, .bytes = attention_partial_bytes(runtime, shape, last_position)},
@@ -60,16 +62,18 @@ typedef struct {
     const Runtime *runtime;
     const Model *model;
     const Activations *a;
-} Embedding;
+    const float *gains;
+} RowJob;
 
 static void embed(const void *argument, int i, int thread) {
-    const Embedding *job = argument;
+    const RowJob *job = argument;
     const Activations *a = job->a;
     size_t width = padded(job->model->shape.dim), gathered_width = q_width(&job->model->shape);
     /* No later step writes the padding of these two. */
     memset(a->x + (i + 1) * width - PANEL, 0, PANEL * sizeof(float));
     memset(a->gathered + (i + 1) * gathered_width - PANEL, 0, PANEL * sizeof(float));
     matrix_row(job->runtime, &job->model->embedding, a->rows[i].token, a->x + i * width, thread);
+    for (size_t k = 0; k < width; k++) a->x[i * width + k] *= job->model->shape.embedding_scale;
 }
 
 /* Move the rows whose logits are wanted to the front, and count them. */
@@ -107,35 +111,49 @@ static void project_qkv(const Runtime *runtime, const Shape *shape, const Layer 
     }
 }
 
-/* x += matrix input */
-static void add_to_stream(const Runtime *runtime, const Shape *shape, const Matrix *matrix,
-                          const float *input, const Activations *a, int n) {
+static void add_normalised(const void *argument, int i, int thread) {
+    (void)thread;
+    const RowJob *job = argument;
+    const Shape *shape = &job->model->shape;
+    float *found = job->a->found + i * padded(shape->dim), *x = job->a->x + i * padded(shape->dim);
+    job->runtime->floats->rmsnorm(found, found, job->gains, shape->dim, shape->norm_eps);
+    job->runtime->floats->blend(x, 1, found, shape->residual_scale, shape->dim);
+}
+
+/* x += residual_scale post_norm(matrix input) */
+static void add_to_stream(const Runtime *runtime, const Model *model, const Matrix *matrix,
+                          const float *post_norm, const float *input, const Activations *a, int n) {
+    const Shape *shape = &model->shape;
     linear(runtime, (Linear){
                         .matrix = matrix,
                         .tokens = n,
                         .x = input,
-                        .finish = ADD,
-                        .out = a->x,
+                        .finish = post_norm ? STORE : ADD,
+                        .scale = shape->residual_scale,
+                        .out = post_norm ? a->found : a->x,
                         .out_width = padded(shape->dim),
                         .prepared = a->prepared,
                     });
+    RowJob job = {.runtime = runtime, .model = model, .a = a, .gains = post_norm};
+    if (post_norm) parallel(runtime, add_normalised, &job, n, 8.0 * n * shape->dim);
 }
 
-/* x += down (silu(gate norm(x)) up norm(x)) */
-static void feed_forward(const Runtime *runtime, const Shape *shape, const Layer *layer,
+/* x += down (activation(gate norm(x)) up norm(x)) */
+static void feed_forward(const Runtime *runtime, const Model *model, const Layer *layer,
                          const Activations *a, int n) {
+    const Shape *shape = &model->shape;
     linear(runtime, (Linear){
                         .matrix = &layer->gate_up,
                         .tokens = n,
                         .x = a->x,
                         .norm = layer->ffn_norm,
                         .norm_eps = shape->norm_eps,
-                        .finish = SWIGLU,
+                        .finish = shape->gelu ? GEGLU : SWIGLU,
                         .out = a->hidden,
                         .out_width = padded(shape->hidden_dim),
                         .prepared = a->prepared,
                     });
-    add_to_stream(runtime, shape, &layer->down, a->hidden, a, n);
+    add_to_stream(runtime, model, &layer->down, layer->ffn_post_norm, a->hidden, a, n);
 }
 
 /* logits = classifier norm(x) */
@@ -159,7 +177,7 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n, float
     Activations a;
     if (!pool_revive(runtime->pool) || !reserve(runtime, model, rows, n, &a)) return false;
     memcpy(a.rows, rows, n * sizeof(Row));
-    Embedding embedding = {.runtime = runtime, .model = model, .a = &a};
+    RowJob embedding = {.runtime = runtime, .model = model, .a = &a};
     parallel(runtime, embed, &embedding, n, (double)n * shape->dim * PANEL);
 
     for (int index = 0; index < shape->n_layers; index++) {
@@ -182,8 +200,8 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n, float
         if (n == 0) return true;
 
         attend(runtime, &attention);
-        add_to_stream(runtime, shape, &layer->wo, a.gathered, &a, n);
-        feed_forward(runtime, shape, layer, &a, n);
+        add_to_stream(runtime, model, &layer->wo, layer->attention_post_norm, a.gathered, &a, n);
+        feed_forward(runtime, model, layer, &a, n);
     }
     classify(runtime, model, &a, n, logits);
     return true;

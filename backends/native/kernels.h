@@ -54,8 +54,8 @@ typedef struct {
     Softmax (*softmax)(float *scores, int visible, int n);
     /* y = a y + b x */
     void (*blend)(float *y, float a, const float *x, float b, int n);
-    /* out (n) = silu(gate) up, from alternating panels of gate and up (2 n). */
-    void (*swiglu)(float *out, const float *gate_up, int n);
+    /* out (n) = silu(gate) up or gelu(gate) up, from alternating panels of gate and up (2 n). */
+    void (*gate)(float *out, const float *gate_up, int n, bool gelu);
     /* Round to float16, `stride` apart, holding values beyond its range at its ends. Needs no
      * padding. */
     void (*narrow)(uint16_t *out, int stride, const float *x, int n);

@@ -128,8 +128,9 @@ static void finish(const Job *job, const float *sums, int token, int panel, int 
     float *out = linear->out + token * linear->out_width + first;
     switch (linear->finish) {
     case STORE: memcpy(out, sums, n * sizeof(float)); break;
-    case ADD: job->runtime->floats->blend(out, 1, sums, 1, n); break;
-    case SWIGLU: job->runtime->floats->swiglu(out, sums, n); break;
+    case ADD: job->runtime->floats->blend(out, 1, sums, linear->scale, n); break;
+    case SWIGLU:
+    case GEGLU: job->runtime->floats->gate(out, sums, n, linear->finish == GEGLU); break;
     }
 }
 

@@ -4,8 +4,9 @@
 
 typedef enum {
     STORE,  /* out = W x */
-    ADD,    /* out += W x */
+    ADD,    /* out += scale W x */
     SWIGLU, /* out = silu(gate x) (up x) */
+    GEGLU,  /* out = gelu(gate x) (up x) */
 } Finish;
 
 typedef struct {
@@ -15,6 +16,7 @@ typedef struct {
     const float *norm; /* if set, x is first normalised, with these gains */
     float norm_eps;
     Finish finish;
+    float scale;
     float *out;       /* (tokens, out_width) */
     size_t out_width; /* the padded number of outputs; with STORE it may be the exact number */
     void *prepared;   /* scratch of linear_input_bytes for each token */

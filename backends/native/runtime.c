@@ -35,6 +35,11 @@ void runtime_destroy(Runtime *runtime) {
     free(runtime);
 }
 
+void runtime_free_activations(Runtime *runtime) {
+    free(runtime->shared.bytes);
+    runtime->shared = (Scratch){0};
+}
+
 static bool scratch_reserve(Scratch *scratch, size_t size) {
     if (size <= scratch->size) return true;
     char *grown = aligned_alloc(ALIGNMENT, aligned(size)), *old = scratch->bytes;

@@ -99,9 +99,9 @@ typedef struct {
     void (*scale)(float *x, int width, const Lanes *factors);
     /* Turn the gradient of softmax weights into that of their scores. */
     void (*softmax_backward)(float *gradient, const float *weights, int width);
-    /* hidden = silu(gate) up. Backward, gate and up are replaced by their gradients. */
-    void (*gate_forward)(float *hidden, const float *gate, const float *up, int width);
-    void (*gate_backward)(float *gate, float *up, const float *d_hidden, int width);
+    /* hidden = silu(gate) up, or gelu. Backward, gate and up are replaced by their gradients. */
+    void (*gate_forward)(float *hidden, const float *gate, const float *up, int width, bool gelu);
+    void (*gate_backward)(float *gate, float *up, const float *d_hidden, int width, bool gelu);
 
     /* n is a multiple of PANEL. */
     float (*sum_of_squares)(const float *x, int n);

@@ -4,45 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
-from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.contracts import CacheType
-from harness.errors import BackendError
 from harness_backends.native._native import ffi, lib
 from harness_backends.native.formats import Formats, WeightFormat
-from harness_backends.native.memory import Pointer, zeroed_pages
+from harness_backends.native.matrices import Plan, allocate, pack
+from harness_backends.native.memory import Pointer
 from harness_backends.native.runtimes import Runtimes
+from harness_backends.rope_tables import RopeTables
 
 CACHE_TYPES = {"float32": lib.FLOAT32, "float16": lib.FLOAT16}
 LARGEST_COPY = 0.6  # of the original's size: a larger one cannot guess quickly enough
 MATRICES = ("wq", "wk", "wv", "wo", "gate", "up", "down")
-
-
-class _Plan(NamedTuple):
-    """Tensors with the same columns, to be stored as one matrix."""
-
-    matrix: Pointer
-    format: WeightFormat
-    tensors: list[Tensor]
-    alternate: bool = False  # a panel of each in turn, and not one after another
-
-
-def panels_for(rows: int) -> int:
-    return int(-(-rows // lib.PANEL))
+VECTORS = (
+    *("attention_norm", "ffn_norm", "attention_post_norm", "ffn_post_norm"),
+    *("wq_bias", "wk_bias", "wv_bias", "q_norm", "k_norm"),
+)
 
 
 def shape_of(config: Config, cache: CacheType = "float32") -> dict[str, float]:
-    values = vars(config) | {"cache_type": CACHE_TYPES[cache]}
+    scale = config.attention_scale or 1 / np.sqrt(np.float32(config.head_dim))
+    values = vars(config) | {"cache_type": CACHE_TYPES[cache], "score_scale": float(scale)}
     return {field: values[field] for field, _ in ffi.typeof("Shape").fields}
+
+
+def window_of(config: Config, layer: int) -> int:
+    return min(config.layer_spec(layer).window or config.seq_len, config.seq_len)
+
+
+def padded_vector(values: NDArray[np.float32]) -> Pointer:
+    return ffi.from_buffer("float[]", np.pad(values, (0, -len(values) % lib.PANEL)))
 
 
 class Weights:
     """Owns ``model`` and all the memory that it points to."""
 
-    def __init__(self) -> None:
+    def __init__(self, rope: RopeTables) -> None:
+        self.rope = rope
         self._owned: list[Pointer] = []
         self.model = ffi.new("Model *")
 
@@ -51,24 +53,27 @@ class Weights:
     ) -> None:
         config, model = checkpoint.config, self.model
         model.shape = shape_of(config, cache)
-        cos, sin = checkpoint.rope_tables()
-        model.rope_cos = self._own(ffi.from_buffer("float[]", cos))
-        model.rope_sin = self._own(ffi.from_buffer("float[]", sin))
-        model.final_norm = self._vector(checkpoint.tensors["final_norm"])
+        gains = checkpoint.tensors["final_norm"].float32() / np.float32(config.logit_divisor)
+        model.final_norm = self._own(padded_vector(gains))
         model.layers = layers = self._own(ffi.new("Layer[]", config.n_layers))
 
-        def plan(owner: Pointer, field: str, *tensors: Tensor) -> _Plan:
+        def plan(owner: Pointer, field: str, *tensors: Tensor) -> Plan:
             shared = formats.for_tensors(tensors, separable=False)[0]
-            return _Plan(ffi.addressof(owner, field), shared, list(tensors), alternate=True)
+            return Plan(ffi.addressof(owner, field), shared, list(tensors), alternate=True)
 
-        plans: list[_Plan] = []  # in the order of use, so that prefetching runs on into the next
+        plans: list[Plan] = []  # in the order of use, so that prefetching runs on into the next
         for index, layer in enumerate(layers):
-            layer.attention_norm = self._vector(checkpoint.layer(index, "attention_norm"))
-            layer.ffn_norm = self._vector(checkpoint.layer(index, "ffn_norm"))
+            for name in VECTORS:
+                if tensor := checkpoint.tensors.get(f"layers.{index}.{name}"):
+                    setattr(layer, name, self._own(padded_vector(tensor.float32())))
+            if (table := config.layer_spec(index).rope) is not None:
+                layer.rope_cos = self._own(ffi.from_buffer("float[]", self.rope.cos[table]))
+                layer.rope_sin = self._own(ffi.from_buffer("float[]", self.rope.sin[table]))
+            layer.window = window_of(config, index)
             *qkv, wo, gate, up, down = (checkpoint.layer(index, name) for name in MATRICES)
             chosen = zip(formats.for_tensors(qkv, separable=True), qkv, strict=True)
             for shared, run in groupby(chosen, key=lambda pair: pair[0]):
-                plans.append(_Plan(layer.qkv + layer.n_qkv, shared, [tensor for _, tensor in run]))
+                plans.append(Plan(layer.qkv + layer.n_qkv, shared, [tensor for _, tensor in run]))
                 layer.n_qkv += 1
             plans += (
                 plan(layer, "wo", wo),
@@ -78,7 +83,8 @@ class Weights:
         plans.append(plan(model, "classifier", checkpoint.classifier))
         if not config.tied:
             plans.append(plan(model, "embedding", checkpoint.tensors["embedding"]))
-        self._pack(runtimes, plans)
+        self._own(pack(runtimes, plans))
+        self._link()
         if config.tied:
             model.embedding = model.classifier
 
@@ -86,7 +92,7 @@ class Weights:
         self, runtimes: Runtimes, formats: Sequence[WeightFormat], room: int
     ) -> Weights | None:
         """A copy that shares all but the matrices that are multiplied. It reads no file."""
-        copy, n_layers = Weights(), self.model.shape.n_layers
+        copy, n_layers = Weights(self.rope), self.model.shape.n_layers
         copy.model[0] = copy._own(self).model[0]
         copy.model.layers = copy._own(ffi.new("Layer[]", list(self.model.layers[0:n_layers])))
         sources, matrices = self._multiplied(), copy._multiplied()
@@ -98,7 +104,8 @@ class Weights:
                 break
         else:
             return None
-        copy._allocate(matrices, huge=False)  # huge pages can be slow to get, and a text is waiting
+        copy._own(allocate(matrices, huge=False))  # those can be slow to get, and a text waits
+        copy._link()
         pairs = zip(matrices, sources, strict=True)
         return copy if all(runtimes.call(lib.quantize_matrix, *pair) for pair in pairs) else None
 
@@ -109,46 +116,10 @@ class Weights:
             matrices += [ffi.addressof(layer, field) for field in ("wo", "gate_up", "down")]
         return [*matrices, ffi.addressof(self.model, "classifier")]
 
-    def _allocate(self, matrices: list[Pointer], huge: bool) -> None:
-        free = self._own(zeroed_pages(sum(map(lib.matrix_bytes, matrices)), "weights", huge))
-        for matrix in matrices:
-            matrix.panels = free
-            free += lib.matrix_bytes(matrix)
+    def _link(self) -> None:
         for matrix, following in pairwise(self._multiplied()):
             matrix.next = following
 
     def _own(self, memory: Pointer) -> Pointer:
         self._owned.append(memory)
         return memory
-
-    def _vector(self, tensor: Tensor) -> Pointer:
-        padded = np.zeros(panels_for(tensor.shape[0]) * lib.PANEL, np.float32)
-        padded[: tensor.shape[0]] = tensor.float32()
-        return self._own(ffi.from_buffer("float[]", padded))
-
-    def _pack(self, runtimes: Runtimes, plans: list[_Plan]) -> None:
-        for matrix, weight_format, tensors, alternate in plans:
-            matrix.paired = alternate and len(tensors) == 2
-            matrix.format, matrix.group = getattr(lib, weight_format.name), weight_format.group
-            matrix.columns = tensors[0].shape[1]
-            matrix.n_panels = sum(panels_for(tensor.shape[0]) for tensor in tensors)
-        self._allocate([plan.matrix for plan in plans], huge=True)
-
-        for matrix, weight_format, tensors, alternate in plans:
-            first, step = 0, len(tensors) if alternate else 1
-            for tensor in tensors:
-                for start, stop in tensor.blocks():
-                    rows = _source_rows(weight_format, tensor, start, stop)
-                    panel = first + panels_for(start) * step
-                    if not runtimes.call(lib.pack_matrix, matrix, panel, step, rows):
-                        raise BackendError("Memory or threads ran out while loading the model.")
-                first += 1 if alternate else panels_for(tensor.shape[0])
-
-
-def _source_rows(weight_format: WeightFormat, tensor: Tensor, start: int, stop: int) -> Pointer:
-    if tensor.packed and weight_format.source == tensor.packed.type:
-        rows = tensor.packed.read_rows(start, stop)
-        return {"values": ffi.from_buffer(rows), "n_rows": len(rows), "row_bytes": rows.shape[1]}
-    read = tensor.float32 if weight_format.source == "float32" else tensor.stored
-    scales = ffi.from_buffer(tensor.scales(start, stop)) if weight_format.scales else ffi.NULL
-    return {"values": ffi.from_buffer(read(start, stop)), "scales": scales, "n_rows": stop - start}

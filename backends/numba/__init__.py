@@ -7,12 +7,14 @@ from harness.contracts import Backend, Engine, Options
 from harness.errors import BackendError
 from harness.hookspecs import hookimpl
 from harness.trainer import Trainer
+from harness_backends.features import FEATURES, TRAINING_FEATURES
 
 
 class Numba(Backend):
     name = "numba"
     summary = "Float32 Python, compiled on first use: needs no C compiler"
     priority = 50
+    features, training_features = FEATURES, TRAINING_FEATURES
 
     def unavailable(self) -> str | None:
         return None if find_spec("numba") else "numba is not installed. Run `pip install numba`."

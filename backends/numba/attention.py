@@ -8,16 +8,12 @@ Tokens arrive as spans: up to TILE_ROWS consecutive tokens of one sequence.
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
-
 from harness.checkpoint import Config
 from harness_backends.numba.intrinsics import LANES, floats_at
 from harness_backends.numba.jit import Array, Integers, kernel
 from harness_backends.numba.layout import Scratch, Weights, padded, zeros
 from harness_backends.numba.product import multiply
-from harness_backends.numba.rowwise import rotate, softmax
+from harness_backends.numba.rowwise import add_bias, rmsnorm, rotate, windowed_softmax
 from harness_backends.numba.thread_pool import Worker, claim, claimed
 
 # A span's fields: its cache, the row and the position of its first token, and its length.
@@ -37,14 +33,28 @@ class KVCache:
 
 
 @kernel
-def cache_of(span: Integers, head: int, head_dim: int) -> tuple[Array, Array]:
-    """``keys[head]`` and ``values[head]`` of a span's KVCache. Heads count on through layers."""
+def cache_of(span: Integers, head: int, head_dim: int, start: int) -> tuple[Array, Array]:
+    """``keys[head]`` and ``values[head]`` of a span's KVCache. Heads count on through layers.
+
+    Both begin at the position ``start``, a multiple of LANES.
+    """
     capacity, size = span[CAPACITY], -(-head_dim // LANES) * LANES
     n_bytes = 4 * capacity * size
     address = span[ADDRESS] + 2 * head * n_bytes
-    keys = floats_at(address, (capacity // LANES, size, LANES))
-    values = floats_at(address + n_bytes, (size // LANES, capacity, LANES))
+    keys = floats_at(address + 4 * start * size, (capacity // LANES, size, LANES))
+    values = floats_at(address + n_bytes + 4 * start * LANES, (size // LANES, capacity, LANES))
     return keys, values
+
+
+@kernel
+def finish_head(head: Array, bias: Array, gains: Array, w: Weights, layer: int, at: int) -> None:
+    """What a query or a key goes through after its matrix."""
+    add_bias(head, bias)
+    if len(gains):
+        rmsnorm(head, head, gains, w.norm_eps)
+    table = w.ropes[layer]
+    if table >= 0:
+        rotate(head, w.cos[table, at], w.sin[table, at])
 
 
 @kernel
@@ -54,14 +64,16 @@ def store_kv(worker: Worker, w: Weights, qkv: Array, spans: Integers, layer: int
     kv_width = -(-w.n_kv_heads * size // LANES) * LANES
     while claim(worker, w.n_kv_heads):
         head = claimed(worker)
+        own = slice(head * size, (head + 1) * size)
         value_start = qkv.shape[1] - kv_width + head * size
         for index in range(len(spans)):
             span = spans[index]
-            keys, values = cache_of(span, layer * w.n_kv_heads + head, size)
+            keys, values = cache_of(span, layer * w.n_kv_heads + head, size, 0)
             for token in range(span[LENGTH]):
                 row, position = qkv[span[ROW] + token], span[POSITION] + token
-                key, value = row[value_start - kv_width :], row[value_start:]
-                rotate(key, w.cos[position], w.sin[position])
+                key, value = row[value_start - kv_width :][:size], row[value_start:]
+                finish_head(key, w.k_bias[layer][own], w.k_norm[layer], w, layer, position)
+                add_bias(value, w.v_bias[layer][own])
                 for i in range(size):
                     keys[position // LANES, i, position % LANES] = key[i]
                     values[i // LANES, position, i % LANES] = value[i]
@@ -71,25 +83,24 @@ def store_kv(worker: Worker, w: Weights, qkv: Array, spans: Integers, layer: int
 def attend(worker: Worker, w: Weights, s: Scratch, spans: Integers, layer: int) -> None:
     """For each token and head: the average of the values, weighted by how well keys match."""
     size, group = w.head_dim, w.n_heads // w.n_kv_heads
-    scale = np.float32(1 / math.sqrt(size))
     scores, result = s.scores[worker.number], s.head[worker.number]
     while claim(worker, w.n_heads * len(spans)):
         task = claimed(worker)
         head, span = task // len(spans), spans[task % len(spans)]
-        keys, values = cache_of(span, layer * w.n_kv_heads + head // group, size)
         row, position, length, column = span[ROW], span[POSITION], span[LENGTH], head * size
-        end = position + length
+        start = max(0, position + 1 - w.windows[layer]) // LANES * LANES  # scores count from here
+        keys, values = cache_of(span, layer * w.n_kv_heads + head // group, size, start)
+        end = position + length - start
         n_panels = -(-end // LANES)
 
         for token in range(length):
-            rotate(s.qkv[row + token][column:], w.cos[position + token], w.sin[position + token])
+            query, bias = s.qkv[row + token][column:][:size], w.q_bias[layer][column:][:size]
+            finish_head(query, bias, w.q_norm[layer], w, layer, position + token)
         queries = s.qkv[row : row + length, column : column + size]
         multiply(scores[:length, : n_panels * LANES], queries, keys[:n_panels])
         for token in range(length):
-            visible = position + token + 1  # no token sees a later one
-            softmax(scores[token][:visible], scale)
-            for later in range(visible, end):
-                scores[token, later] = 0
+            visible = position + token + 1 - start  # no token sees a later one
+            windowed_softmax(scores[token][:end], visible, w.windows[layer], w.score_scale)
         multiply(result[:length, : len(values) * LANES], scores[:length, :end], values)
         for token in range(length):
             gathered = s.gathered[row + token][column:]

@@ -15,6 +15,7 @@ from harness_backends.numba.jit import compile_for
 from harness_backends.numba.layout import load_weights, new_scratch, padded
 from harness_backends.numba.product import TILE_ROWS
 from harness_backends.numba.thread_pool import ThreadPool, workers
+from harness_backends.rope_tables import RopeTables
 
 SMALL_MODEL = 1_000_000  # parameters: below this, a token is done before a helper has woken
 
@@ -22,7 +23,8 @@ SMALL_MODEL = 1_000_000  # parameters: below this, a token is done before a help
 class NumbaEngine(Engine):
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         super().__init__(config := checkpoint.config)
-        self._weights = load_weights(checkpoint)
+        self._rope = RopeTables(config)
+        self._weights = load_weights(checkpoint, self._rope)
         self._pool = ThreadPool(options.threads if config.n_parameters >= SMALL_MODEL else 1)
         self._scratch = new_scratch(config, 1, self._pool.size)
         # Every model and batch has these types. Compiling now keeps it out of the first token.
@@ -51,6 +53,7 @@ class NumbaEngine(Engine):
             for start in range(0, len(new), TILE_ROWS):
                 row, length = len(tokens) + start, min(TILE_ROWS, len(new) - start)
                 spans.append((cache.address, cache.capacity, row, position + start, length))
+            self._rope.extend_to(position + len(new))
             tokens += new
             wanted += range(len(tokens) - n_logits, len(tokens))
         if len(tokens) > len(self._scratch.x):
@@ -63,4 +66,4 @@ class NumbaEngine(Engine):
         return logits[:, :vocab_size].ravel()
 
     def release(self) -> None:
-        del self._pool, self._weights, self._scratch
+        del self._pool, self._rope, self._weights, self._scratch

@@ -9,29 +9,46 @@ import numpy as np
 
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness_backends.numba.intrinsics import LANES
-from harness_backends.numba.jit import Array
+from harness_backends.numba.jit import Array, Integers
 from harness_backends.numba.product import TILE_ROWS, pack
 from harness_backends.pages import zeroed_pages
+from harness_backends.rope_tables import RopeTables
 
 
 class Weights(NamedTuple):
-    """Matrices are panels (see product.py). A layer's arrays have the layer as first index."""
+    """Matrices are panels (see product.py). A layer's arrays have the layer as first index.
+
+    A vector that the model lacks is empty.
+    """
 
     n_heads: int
     n_kv_heads: int
     head_dim: int
     norm_eps: float
-    cos: Array  # (seq_len, head_dim / 2)
+    gelu: bool
+    embedding_scale: np.float32
+    score_scale: np.float32
+    residual_scale: np.float32
+    windows: Integers
+    ropes: Integers  # which table, or -1 for none
+    cos: Array  # (tables, seq_len, head_dim / 2)
     sin: Array
     embedding: Array
     attention_norm: Array
     qkv: Array  # the panels of wq, then of wk, then of wv
+    q_bias: Array
+    k_bias: Array
+    v_bias: Array
+    q_norm: Array
+    k_norm: Array
     wo: Array
+    attention_post_norm: Array
     ffn_norm: Array
     gate: Array
     up: Array
     down: Array
-    final_norm: Array
+    ffn_post_norm: Array
+    final_norm: Array  # over the logits' divisor
     classifier: Array
 
 
@@ -59,35 +76,50 @@ def zeros(*shape: int, huge: bool = False) -> Array:
     return np.frombuffer(pages, np.float32).reshape(shape)
 
 
-def load_weights(checkpoint: Checkpoint) -> Weights:
+def load_weights(checkpoint: Checkpoint, rope: RopeTables) -> Weights:
     config = checkpoint.config
     layers = range(config.n_layers)
 
-    def gains(name: str) -> Array:
+    specs = [config.layer_spec(index) for index in layers]
+
+    def vectors(name: str) -> Array:
+        if f"layers.0.{name}" not in checkpoint.tensors:
+            return np.empty((config.n_layers, 0), np.float32)
         return np.stack([checkpoint.layer(index, name).float32() for index in layers])
 
     def matrices(*names: str) -> Array:
         return _packed([[checkpoint.layer(index, name) for name in names] for index in layers])
 
-    cos, sin = checkpoint.rope_tables()
     embedding = _packed([[checkpoint.tensors["embedding"]]])[0]
-    # Read-only arrays are another type to numba. The copies keep it to one compilation.
     return Weights(
         n_heads=config.n_heads,
         n_kv_heads=config.n_kv_heads,
         head_dim=config.head_dim,
         norm_eps=float(config.norm_eps),
-        cos=cos.copy(),
-        sin=sin.copy(),
+        gelu=config.gelu,
+        embedding_scale=np.float32(config.embedding_scale),
+        score_scale=np.float32(config.score_scale),
+        residual_scale=np.float32(config.residual_scale),
+        windows=np.array([min(it.window or config.seq_len, config.seq_len) for it in specs]),
+        ropes=np.array([-1 if it.rope is None else it.rope for it in specs]),
+        cos=rope.cos,
+        sin=rope.sin,
         embedding=embedding,
-        attention_norm=gains("attention_norm"),
+        attention_norm=vectors("attention_norm"),
         qkv=matrices("wq", "wk", "wv"),
+        q_bias=vectors("wq_bias"),
+        k_bias=vectors("wk_bias"),
+        v_bias=vectors("wv_bias"),
+        q_norm=vectors("q_norm"),
+        k_norm=vectors("k_norm"),
         wo=matrices("wo"),
-        ffn_norm=gains("ffn_norm"),
+        attention_post_norm=vectors("attention_post_norm"),
+        ffn_norm=vectors("ffn_norm"),
         gate=matrices("gate"),
         up=matrices("up"),
         down=matrices("down"),
-        final_norm=checkpoint.tensors["final_norm"].float32().copy(),
+        ffn_post_norm=vectors("ffn_post_norm"),
+        final_norm=checkpoint.tensors["final_norm"].float32() / np.float32(config.logit_divisor),
         classifier=embedding if config.tied else _packed([[checkpoint.classifier]])[0],
     )
 

@@ -18,6 +18,8 @@ LN2_HIGH = np.float32(355 / 512)  # as in Cephes's expf: so few bits that its mu
 LN2_LOW = np.float32(math.log(2) - 355 / 512)
 TAYLOR = tuple(np.float32(1 / math.factorial(power)) for power in range(7, -1, -1))
 NEGLIGIBLE = np.float32(-60)  # exp of less counts as 0, well short of the slow subnormal numbers
+GELU_LINEAR = np.float32(2 * math.sqrt(2 / math.pi))
+GELU_CUBIC = np.float32(0.044715 * GELU_LINEAR)
 
 
 @kernel
@@ -74,16 +76,39 @@ def softmax(scores: Array, scale: np.float32) -> None:
 
 
 @kernel
+def windowed_softmax(scores: Array, visible: int, window: int, scale: np.float32) -> None:
+    """Of the ``window`` scores that end at ``visible``. All others become 0."""
+    first = max(0, visible - window)
+    softmax(scores[first:visible], scale)
+    for i in range(first):
+        scores[i] = 0
+    for i in range(visible, len(scores)):
+        scores[i] = 0
+
+
+@kernel
 def sigmoid(x: Any) -> Any:
     small = exp(-abs(x))
     return (ONE if x > 0 else small) / (ONE + small)
 
 
 @kernel
-def swiglu(gate: Array, up: Array) -> None:
-    """Replace gate with ``gate * sigmoid(gate) * up``."""
+def openness(g: Any, gelu: bool) -> Any:
+    """SiLU and GELU are both g times this."""
+    return sigmoid(g * (GELU_LINEAR + GELU_CUBIC * g * g) if gelu else g)
+
+
+@kernel
+def apply_gate(gate: Array, up: Array, gelu: bool) -> None:
+    """Replace gate with its activation times up."""
     for i in range(len(gate)):
-        gate[i] *= sigmoid(gate[i]) * up[i]
+        gate[i] *= openness(gate[i], gelu) * up[i]
+
+
+@kernel
+def add_bias(x: Array, bias: Array) -> None:
+    for i in range(len(bias)):
+        x[i] += bias[i]
 
 
 @kernel

@@ -9,20 +9,21 @@ import numpy as np
 
 from harness.checkpoint import Checkpoint
 from harness.contracts import Options
-from harness.trainer import IGNORED, TOKENS_PER_PASS, AdamStep, Tokens, Trainer
+from harness.trainer import IGNORED, AdamStep, Tokens, Trainer
 from harness_backends.numba import training_kernels as kernels
 from harness_backends.numba.intrinsics import LANES
 from harness_backends.numba.jit import Array, compile_for
 from harness_backends.numba.layout import zeros
 from harness_backends.numba.product import TILE_PANELS
 from harness_backends.numba.thread_pool import ThreadPool, workers
+from harness_backends.rope_tables import RopeTables
 
 
 class NumbaTrainer(Trainer):
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
-        super().__init__(checkpoint)
+        super().__init__(checkpoint, options.adapters)
         self._weights, self._d_weights = self.named(self.parameters), self.named(self.gradients)
-        self._cos, self._sin = (table.copy() for table in checkpoint.rope_tables())
+        self._rope = RopeTables(self.config)
         self._epsilon = float(self.config.norm_eps)
         self._pool = ThreadPool(size := options.threads)
         self._scratch = kernels.ThreadScratch(
@@ -36,7 +37,7 @@ class NumbaTrainer(Trainer):
         self._batch = self._time = 0  # of the pass in hand
 
     def compute(self, tokens: Tokens, targets: Tokens, weight: float | None) -> float:
-        size = max(1, TOKENS_PER_PASS // tokens.shape[1])
+        size = max(1, self.tokens_per_pass // tokens.shape[1])
         parts = [slice(first, first + size) for first in range(0, len(tokens), size)]
         return sum(self._pass(tokens[part], targets[part].ravel(), weight) for part in parts)
 
@@ -50,69 +51,99 @@ class NumbaTrainer(Trainer):
         numbers = np.array([*step, 1 - step.beta1, 1 - step.beta2], np.float32)
         self._run(kernels.adam, tuple(buffer[span] for buffer in buffers), numbers)
 
+    def free_activations(self) -> None:
+        self._tape.clear()
+
     def release(self) -> None:
         del self._pool, self._scratch, self._tape
 
     def _pass(self, tokens: Tokens, targets: Tokens, weight: float | None) -> float:
         self._batch, self._time = tokens.shape
-        layers = [f"layers.{index}." for index in range(self.config.n_layers)]
+        self._rope.extend_to(self._time)
+        layers, scale = range(self.config.n_layers), np.float32(self.config.embedding_scale)
         stream, d_stream = self._rows("stream"), self._rows("d_stream")
-        self._weights["embedding"].take(tokens.ravel(), axis=0, out=stream)
-        for layer in layers:
-            self._forward(layer, stream)
+        np.multiply(self._weight("embedding")[tokens.ravel()], scale, out=stream)
+        for index in layers:
+            self._forward(index, stream)
         loss = self._score(self._norm("final_norm", stream), targets, weight)
         if weight is not None:
             d_stream.fill(0)
-            self._norm_backward("final_norm", d_stream)
-            for layer in reversed(layers):
-                self._backward(layer, d_stream)
-            np.add.at(self._d_weights["embedding"], tokens.ravel(), d_stream)
+            self._norm_backward("final_norm", self._rows("d_normed"), d_stream)
+            for index in reversed(layers):
+                self._backward(index, d_stream)
+            if not self.frozen:
+                np.add.at(self._d_weights["embedding"], tokens.ravel(), d_stream * scale)
         return loss
 
-    def _forward(self, layer: str, stream: Array) -> None:
+    def _forward(self, index: int, stream: Array) -> None:
+        layer = f"layers.{index}."
         normed = self._norm(layer + "attention_norm", stream)
         q, k, v, gathered = heads = self._heads(layer)
         for name, out in (("wq", q), ("wk", k), ("wv", v)):
             self._project(layer + name, normed, out)
-        self._turn(q, k, self._sin[: self._time])
-        self._attend(heads, heads, backward=False)
-        self._project(layer + "wo", gathered, stream, add=True)
+        for name, out in (("q_norm", q), ("k_norm", k)) if self.config.qk_norm else ():
+            out[:] = self._norm(layer + name, out)
+        self._turn(index, q, k, direction=1)
+        self._attend(index, heads, heads, backward=False)
+        self._add_block(layer + "wo", layer + "attention_post_norm", gathered, stream)
 
         normed = self._norm(layer + "ffn_norm", stream)
         gate, up, hidden = self._hidden(layer)
         self._project(layer + "gate", normed, gate)
         self._project(layer + "up", normed, up)
-        self._run(kernels.gating, hidden, gate, up)
-        self._project(layer + "down", hidden, stream, add=True)
+        self._run(kernels.gating, hidden, gate, up, self.config.gelu)
+        self._add_block(layer + "down", layer + "ffn_post_norm", hidden, stream)
 
-    def _backward(self, layer: str, d_stream: Array) -> None:
+    def _backward(self, index: int, d_stream: Array) -> None:
         """d_stream comes in as the gradient of the layer's output, and leaves as its input's."""
+        layer = f"layers.{index}."
         normed, d_normed = self._rows(layer + "ffn_norm.out"), self._rows("d_normed")
         gate, up, hidden = self._hidden(layer)  # each in turn is replaced with its gradient
-        self._project_backward(layer + "down", hidden, d_stream, hidden)
-        self._run(kernels.gating_backward, hidden, gate, up)
+        d_found = self._block_gradient(layer + "ffn_post_norm", d_stream)
+        self._project_backward(layer + "down", hidden, d_found, hidden)
+        self._run(kernels.gating_backward, hidden, gate, up, self.config.gelu)
         self._project_backward(layer + "gate", normed, gate, d_normed)
         self._project_backward(layer + "up", normed, up, d_normed, add=True)
-        self._norm_backward(layer + "ffn_norm", d_stream)
+        self._norm_backward(layer + "ffn_norm", d_normed, d_stream)
 
         normed, heads = self._rows(layer + "attention_norm.out"), self._heads(layer)
         d_q, d_k, d_v, d_gathered = d_heads = self._heads("d_")
         d_k[:] = d_v[:] = 0
-        self._project_backward(layer + "wo", heads[-1], d_stream, d_gathered)
-        self._attend(heads, d_heads, backward=True)
-        self._turn(d_q, d_k, -self._sin[: self._time])
+        d_found = self._block_gradient(layer + "attention_post_norm", d_stream)
+        self._project_backward(layer + "wo", heads[-1], d_found, d_gathered)
+        self._attend(index, heads, d_heads, backward=True)
+        self._turn(index, d_q, d_k, direction=-1)
+        if self.config.qk_norm:
+            d_q = self._norm_backward(layer + "q_norm", d_q, np.zeros_like(d_q))
+            d_k = self._norm_backward(layer + "k_norm", d_k, np.zeros_like(d_k))
         for name, d_out in (("wq", d_q), ("wk", d_k), ("wv", d_v)):
             self._project_backward(layer + name, normed, d_out, d_normed, add=name != "wq")
-        self._norm_backward(layer + "attention_norm", d_stream)
+        self._norm_backward(layer + "attention_norm", d_normed, d_stream)
+
+    def _add_block(self, matrix: str, post_norm: str, x: Array, stream: Array) -> None:
+        if not self.config.post_norms and self.config.residual_scale == 1:
+            self._project(matrix, x, stream, add=True)
+            return
+        self._project(matrix, x, found := self._rows("found"))
+        found = self._norm(post_norm, found) if self.config.post_norms else found
+        stream += found * np.float32(self.config.residual_scale)
+
+    def _block_gradient(self, post_norm: str, d_stream: Array) -> Array:
+        """Of the output of a block's last matrix."""
+        d_found = d_stream * np.float32(self.config.residual_scale)
+        if self.config.post_norms:
+            return self._norm_backward(post_norm, d_found, np.zeros_like(d_found))
+        return d_found
 
     def _score(self, normed: Array, targets: Tokens, weight: float | None) -> float:
         """The classifier, the loss and their gradients, on chunks of the tokens with a target."""
         classifier = "embedding" if self.config.tied else "classifier"
         scored, d_normed, loss = np.flatnonzero(targets != IGNORED), self._rows("d_normed"), 0.0
         d_normed.fill(0)
-        for first in range(0, len(scored), TOKENS_PER_PASS):
-            rows = scored[first : first + TOKENS_PER_PASS]
-            x, losses = normed[rows], np.empty(len(rows), np.float32)
+        divisor = np.float32(self.config.logit_divisor)
+        for first in range(0, len(scored), self.tokens_per_pass):
+            rows = scored[first : first + self.tokens_per_pass]
+            x, losses = normed[rows] / divisor, np.empty(len(rows), np.float32)
             logits = self._rows("logits", self.config.vocab_size)[: len(rows)]
             self._project(classifier, x, logits)
             wanted = targets[rows].astype(np.int64)
@@ -120,38 +151,69 @@ class NumbaTrainer(Trainer):
             loss += float(losses.sum(dtype=np.float64))
             if weight is not None:
                 self._project_backward(classifier, x, logits, x)
-                d_normed[rows] = x
+                d_normed[rows] = x / divisor
         return loss
 
+    def _weight(self, name: str) -> Array:
+        """A frozen tensor stays in its file, and is widened for each use."""
+        if name in self.frozen:
+            return np.require(self.frozen[name].float32(), requirements="W")
+        return self._weights[name]
+
     def _project(self, name: str, x: Array, out: Array, add: bool = False) -> None:
-        self._run(kernels.product, self._scratch, out, x, self._weights[name].T, add)
+        self._run(kernels.product, self._scratch, out, x, self._weight(name).T, add)
+        if name + "_bias" in self._weights or name + "_bias" in self.frozen:
+            out += self._weight(name + "_bias")
+        if self.adapters and name + ".lora_a" in self._weights:
+            self._project(name + ".lora_a", x, thin := self._rows(name + ".thin", self.adapters.rank))
+            thin *= np.float32(self.adapters.scale)
+            self._project(name + ".lora_b", thin, out, add=True)
 
     def _project_backward(
         self, name: str, x: Array, d_out: Array, d_x: Array, add: bool = False
     ) -> None:
         """d_x may be x itself."""
-        self._run(kernels.product, self._scratch, self._d_weights[name], d_out.T, x, True)
-        self._run(kernels.product, self._scratch, d_x, d_out, self._weights[name], add)
+        if name not in self.frozen:
+            self._run(kernels.product, self._scratch, self._d_weights[name], d_out.T, x, True)
+        if name + "_bias" in self._d_weights:
+            self._d_weights[name + "_bias"] += d_out.sum(axis=0)
+        if self.adapters and name + ".lora_a" in self._weights:
+            thin = self._rows(name + ".thin", self.adapters.rank)
+            self._project_backward(name + ".lora_b", thin, d_out, thin)
+            thin *= np.float32(self.adapters.scale)
+            self._project_backward(name + ".lora_a", x, thin, d_x, add)
+            add = True
+        self._run(kernels.product, self._scratch, d_x, d_out, self._weight(name), add)
 
-    def _norm(self, name: str, stream: Array) -> Array:
-        self._rows(name + ".in")[:] = stream
-        out = self._rows(name + ".out")
-        self._run(kernels.norm, out, stream, self._weights[name], self._epsilon)
+    def _norm(self, name: str, x: Array) -> Array:
+        """Of whole rows, or of each head."""
+        gains, out = self._weight(name), self._rows(name + ".out", x.shape[1])
+        self._rows(name + ".in", x.shape[1])[:] = x
+        parts = (each.reshape(-1, len(gains)) for each in (out, x))
+        self._run(kernels.norm, *parts, gains, self._epsilon)
         return out
 
-    def _norm_backward(self, name: str, d_stream: Array) -> None:
-        gradients = d_stream, self._d_weights[name], self._rows("d_normed")
-        inputs = self._rows(name + ".in"), self._weights[name], self._epsilon
-        self._run(kernels.norm_backward, *gradients, *inputs)
+    def _norm_backward(self, name: str, d_out: Array, d_x: Array) -> Array:
+        """Adds to d_x, and spoils d_out."""
+        gains = self._weight(name)
+        d_gains = np.zeros_like(gains) if name in self.frozen else self._d_weights[name]
+        arrays = d_x, d_out, self._rows(name + ".in", d_x.shape[1])
+        d_parts, d_outs, parts = (each.reshape(-1, len(gains)) for each in arrays)
+        self._run(kernels.norm_backward, d_parts, d_gains, d_outs, parts, gains, self._epsilon)
+        return d_x
 
-    def _turn(self, q: Array, k: Array, sin: Array) -> None:
-        for x in (q, k):
-            self._run(kernels.turn, x, self._cos[: self._time], sin)
+    def _turn(self, index: int, q: Array, k: Array, direction: int) -> None:
+        if (table := self.config.layer_spec(index).rope) is not None:
+            cos, sin = self._rope.cos[table, : self._time], self._rope.sin[table, : self._time]
+            for x in (q, k):
+                self._run(kernels.turn, x, cos, sin * np.float32(direction))
 
-    def _attend(self, heads: list[Array], d_heads: list[Array], backward: bool) -> None:
+    def _attend(self, index: int, heads: list[Array], d_heads: list[Array], backward: bool) -> None:
         shape = self._batch, self._time, -1, self.config.head_dim
         split = [tuple(x.reshape(shape) for x in arrays) for arrays in (heads, d_heads)]
-        self._run(kernels.attention, self._scratch, *split, backward)
+        window = min(self.config.layer_spec(index).window or self._time, self._time)
+        scale = np.float32(self.config.score_scale)
+        self._run(kernels.attention, self._scratch, *split, window, scale, backward)
 
     def _heads(self, prefix: str) -> list[Array]:
         q, kv = self.config.q_dim, self.config.kv_dim
@@ -180,10 +242,10 @@ def _compile(scratch: kernels.ThreadScratch) -> dict[Any, Callable[..., None]]:
         kernels.product: (scratch, strided, strided, strided, True),
         kernels.norm: (table, table, row, 0.0),
         kernels.norm_backward: (table, row, table, table, row, 0.0),
-        kernels.gating: (table, table, table),
-        kernels.gating_backward: (table, table, table),
+        kernels.gating: (table, table, table, True),
+        kernels.gating_backward: (table, table, table, True),
         kernels.turn: (table, table, table),
-        kernels.attention: (scratch, (heads,) * 4, (heads,) * 4, True),
+        kernels.attention: (scratch, (heads,) * 4, (heads,) * 4, 1, np.float32(1), True),
         kernels.cross_entropy: (row, table, np.empty(0, np.int64), 0.0),
         kernels.sum_squares: (row, row),
         kernels.adam: ((row,) * 4, row),

@@ -14,16 +14,18 @@ from harness_backends.numba.intrinsics import LANES
 from harness_backends.numba.jit import Array, Integers, kernel
 from harness_backends.numba.product import TILE_PANELS, TILE_ROWS, multiply
 from harness_backends.numba.rowwise import (
+    GELU_CUBIC,
+    GELU_LINEAR,
     ONE,
     ZERO,
     dot,
     exp,
     inverse_rms,
+    openness,
     rmsnorm,
     rotate,
-    sigmoid,
-    softmax,
     total,
+    windowed_softmax,
 )
 from harness_backends.numba.thread_pool import Worker, claim, claimed
 
@@ -105,22 +107,23 @@ def norm_backward(
                 d_gains[i] += d_out[row, i]
 
 
-def gating(worker: Worker, out: Array, gate: Array, up: Array) -> None:
+def gating(worker: Worker, out: Array, gate: Array, up: Array, gelu: bool) -> None:
     while claim(worker, -(-len(out) // TOKENS)):
         for row in claimed_range(worker, TOKENS, len(out)):
             for i in range(out.shape[1]):
-                out[row, i] = gate[row, i] * sigmoid(gate[row, i]) * up[row, i]
+                out[row, i] = gate[row, i] * openness(gate[row, i], gelu) * up[row, i]
 
 
-def gating_backward(worker: Worker, d_out: Array, gate: Array, up: Array) -> None:
+def gating_backward(worker: Worker, d_out: Array, gate: Array, up: Array, gelu: bool) -> None:
     """Replace gate and up with their gradients."""
     while claim(worker, -(-len(gate) // TOKENS)):
         for row in claimed_range(worker, TOKENS, len(gate)):
             for i in range(gate.shape[1]):
                 g, u = gate[row, i], up[row, i]
-                s = sigmoid(g)
+                s = openness(g, gelu)
+                steep = g * (GELU_LINEAR + np.float32(3) * GELU_CUBIC * g * g) if gelu else g
                 passed = d_out[row, i] * s
-                gate[row, i], up[row, i] = passed * u * (ONE + g * (ONE - s)), passed * g
+                gate[row, i], up[row, i] = passed * u * (ONE + steep * (ONE - s)), passed * g
 
 
 def turn(worker: Worker, x: Array, cos: Array, sin: Array) -> None:
@@ -136,11 +139,13 @@ def attention(
     scratch: ThreadScratch,
     heads: tuple[Array, ...],  # q, k, v and the result, each (batch, time, heads, head_dim)
     d_heads: tuple[Array, ...],  # backward: the last is given, and d_k and d_v start as zeros
+    window: int,
+    scale: np.float32,
     backward: bool,  # the shares are computed again, so memory stays linear in the context
 ) -> None:
     (q, k, v, out), (d_q, d_k, d_v, d_out) = heads, d_heads
-    batch, time, n_kv_heads, size = k.shape
-    group, scale = q.shape[2] // n_kv_heads, np.float32(1 / math.sqrt(size))
+    batch, time, n_kv_heads, _ = k.shape
+    group = q.shape[2] // n_kv_heads
     shares, d_shares = scratch.shares[worker.number], scratch.d_shares[worker.number]
     replace, add = bool(0), bool(1)  # for a literal, numba would compile the product again
     while claim(worker, batch * n_kv_heads):
@@ -152,9 +157,7 @@ def attention(
                 p, d_p = shares[: end - top, :end], d_shares[: end - top, :end]
                 block_product(worker, scratch, p, q[own], k[seen].T, replace)
                 for row in range(end - top):
-                    softmax(shares[row][: top + row + 1], scale)
-                    for later in range(top + row + 1, end):
-                        shares[row, later] = 0
+                    windowed_softmax(shares[row][:end], top + row + 1, window, scale)
                 if not backward:
                     block_product(worker, scratch, out[own], p, v[seen], replace)
                     continue

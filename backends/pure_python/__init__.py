@@ -4,13 +4,14 @@ from harness.checkpoint import Checkpoint
 from harness.contracts import Backend, Engine, Options
 from harness.hookspecs import hookimpl
 from harness.trainer import Trainer
+from harness_backends.features import FEATURES, TRAINING_FEATURES
 
 
 class PurePython(Backend):
     name = "pure_python"
     summary = "The maths in plain Python: slow, and made to be read"
     priority = 1
-    features = frozenset({"qkv_bias", "window", "rope_by_layer"})
+    features, training_features = FEATURES, TRAINING_FEATURES
 
     def load(self, checkpoint: Checkpoint, options: Options) -> Engine:
         from harness_backends.pure_python.llama import Llama
@@ -20,7 +21,7 @@ class PurePython(Backend):
     def trainer(self, checkpoint: Checkpoint, options: Options) -> Trainer:
         from harness_backends.pure_python.trainer import PythonTrainer
 
-        return PythonTrainer(checkpoint)
+        return PythonTrainer(checkpoint, options.adapters)
 
 
 @hookimpl

@@ -8,15 +8,18 @@ the chain rule: d_x[i] is the sum over j of d_out[j] times how fast out[j] grows
 import math
 
 from harness_backends.pure_python.llama import (
+    GELU_CUBIC,
+    GELU_LINEAR,
     Matrix,
     Vector,
     attention_shares,
     dot,
     inverse_rms,
     matvec,
+    openness,
     rotate,
-    sigmoid,
     softmax,
+    times,
 )
 
 
@@ -51,12 +54,12 @@ def softmax_backward(d_out: Vector, out: Vector) -> Vector:
     return [share * (d - mean) for d, share in zip(d_out, out, strict=True)]
 
 
-def swiglu_backward(d_out: Vector, gate: Vector, up: Vector) -> tuple[Vector, Vector]:
-    """The product rule on g * s * u, where the slope of s = sigmoid(g) is s * (1 - s)."""
+def gated_backward(d_out: Vector, gate: Vector, up: Vector, gelu: bool) -> tuple[Vector, Vector]:
+    """The product rule on g * s * u, where s = sigmoid(z) has the slope s * (1 - s) in z."""
     d_gate, d_up = [], []
     for d, g, u in zip(d_out, gate, up, strict=True):
-        s = sigmoid(g)
-        d_gate.append(d * u * (s + g * s * (1 - s)))
+        s, z_slope = openness(g, gelu), GELU_LINEAR + 3 * GELU_CUBIC * g * g if gelu else 1
+        d_gate.append(d * u * (s + g * s * (1 - s) * z_slope))
         d_up.append(d * g * s)
     return d_gate, d_up
 
@@ -67,11 +70,11 @@ def rotate_backward(d_out: Vector, cos: Vector, sin: Vector) -> Vector:
 
 
 def attend_backward(
-    d_out: Vector, query: Vector, keys: Matrix, values: Matrix
+    d_out: Vector, query: Vector, keys: Matrix, values: Matrix, scale: float
 ) -> tuple[Vector, Matrix, Matrix]:
     """Back through the weighted average, then the softmax, then the matching of keys."""
-    shares = attention_shares(query, keys)
+    shares = attention_shares(query, keys, scale)
     d_values = [[share * d for d in d_out] for share in shares]
     d_scores = softmax_backward(matvec(values, d_out), shares)
-    d_keys, d_query = matvec_backward([d / math.sqrt(len(query)) for d in d_scores], keys, query)
+    d_keys, d_query = matvec_backward(times(d_scores, scale), keys, query)
     return d_query, d_keys, d_values

@@ -12,6 +12,9 @@ Vector = Sequence[float]
 Matrix = Sequence[Vector]  # (outputs, inputs)
 History = list[tuple[Vector, Vector]]  # one layer's key and value at each position so far
 
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
 
 def dot(a: Vector, b: Vector) -> float:
     return float(sum(map(mul, a, b)))
@@ -19,6 +22,10 @@ def dot(a: Vector, b: Vector) -> float:
 
 def add(a: Vector, b: Vector) -> list[float]:
     return [x + y for x, y in zip(a, b, strict=True)]
+
+
+def times(x: Vector, factor: float) -> list[float]:
+    return [value * factor for value in x]
 
 
 def matvec(matrix: Matrix, x: Vector) -> list[float]:
@@ -46,8 +53,13 @@ def sigmoid(x: float) -> float:
     return 0.5 + 0.5 * math.tanh(x / 2)  # 1 / (1 + exp(-x)), without overflow
 
 
-def swiglu(gate: Vector, up: Vector) -> list[float]:
-    return [g * sigmoid(g) * u for g, u in zip(gate, up, strict=True)]
+def openness(g: float, gelu: bool) -> float:
+    """SiLU and GELU are both g times a share from 0 to 1. GELU's rises more steeply."""
+    return sigmoid(GELU_LINEAR * g + GELU_CUBIC * g**3 if gelu else g)
+
+
+def gated(gate: Vector, up: Vector, gelu: bool) -> list[float]:
+    return [g * openness(g, gelu) * u for g, u in zip(gate, up, strict=True)]
 
 
 def rotate(x: Vector, cos: Vector, sin: Vector) -> list[float]:
@@ -60,13 +72,13 @@ def rotate(x: Vector, cos: Vector, sin: Vector) -> list[float]:
     return turned
 
 
-def attention_shares(query: Vector, keys: Matrix) -> list[float]:
-    return softmax([dot(query, key) / math.sqrt(len(query)) for key in keys])
+def attention_shares(query: Vector, keys: Matrix, scale: float) -> list[float]:
+    return softmax([dot(query, key) * scale for key in keys])
 
 
-def attend(query: Vector, keys: Matrix, values: Matrix) -> list[float]:
+def attend(query: Vector, keys: Matrix, values: Matrix, scale: float) -> list[float]:
     """One head: the average of the values, weighted by how well each key matches the query."""
-    shares = attention_shares(query, keys)
+    shares = attention_shares(query, keys, scale)
     return [dot(shares, column) for column in zip(*values, strict=True)]
 
 
@@ -78,9 +90,17 @@ def head_slices(config: Config) -> Iterator[tuple[slice, slice]]:
         yield slice(own, own + size), slice(shared, shared + size)
 
 
+def parts(x: Vector, size: int) -> Matrix:
+    return [x[start : start + size] for start in range(0, len(x), size)]
+
+
+def angles(config: Config, table: int, position: int) -> Matrix:
+    """The cosine and the sine for each pair of a head."""
+    return [row[0].tolist() for row in config.rope_tables(table, position, position + 1)]
+
+
 def rows(values: Floats, width: int) -> Matrix:
-    flat = array("f", bytes(values))
-    return [flat[start : start + width] for start in range(0, len(flat), width)]
+    return parts(array("f", bytes(values)), width)
 
 
 class Llama(TokenEngine):
@@ -92,11 +112,6 @@ class Llama(TokenEngine):
             for name, tensor in checkpoint.tensors.items()
         }
         self.weights.setdefault("classifier", self.weights["embedding"])
-        self.rope_tables = {  # cosines and sines, each (positions, head_dim / 2)
-            which: [rows(t, self.config.head_dim // 2) for t in checkpoint.rope_tables(which)]
-            for _, which in self.config.layer_pattern
-            if which is not None
-        }
 
     def allocate(self, capacity: int) -> list[History]:
         return [[] for _ in range(self.config.n_layers)]
@@ -105,21 +120,27 @@ class Llama(TokenEngine):
         self.weights.clear()
 
     def step(self, state: list[History], token: int, position: int) -> Floats:
-        x = self.weights["embedding"][token]  # (dim): each block adds its findings to it
+        config = self.config
+        # (dim): each block adds its findings to it
+        x = times(self.weights["embedding"][token], config.embedding_scale)
         for index, history in enumerate(state):
-            layer, spec = f"layers.{index}.", self.config.layer_spec(index)
+            layer, spec = f"layers.{index}.", config.layer_spec(index)
             del history[position:]  # the sequence may have been rewound
-            normed = self.norm(layer + "attention_norm", x)
-            x = add(x, self.attention(layer, spec, normed, history))
-            x = add(x, self.feed_forward(layer, self.norm(layer + "ffn_norm", x)))
-        return array("f", self.project("classifier", self.norm("final_norm", x)))
+            found = self.attention(layer, spec, self.norm(layer + "attention_norm", x), history)
+            x = add(
+                x, times(self.norm(layer + "attention_post_norm", found), config.residual_scale)
+            )
+            found = self.feed_forward(layer, self.norm(layer + "ffn_norm", x))
+            x = add(x, times(self.norm(layer + "ffn_post_norm", found), config.residual_scale))
+        logits = self.project("classifier", self.norm("final_norm", x))
+        return array("f", times(logits, 1 / config.logit_divisor))
 
     def attention(self, layer: str, spec: LayerSpec, x: Vector, history: History) -> Vector:
         """Gather from this and earlier positions. Groups of query heads share a key/value head."""
-        query = self.project(layer + "wq", x)  # (n_heads * head_dim)
-        key = self.project(layer + "wk", x)  # (n_kv_heads * head_dim)
+        query = self.norm(layer + "q_norm", self.project(layer + "wq", x))  # (n_heads * head_dim)
+        key = self.norm(layer + "k_norm", self.project(layer + "wk", x))  # (n_kv_heads * head_dim)
         if spec.rope is not None:
-            cos, sin = (table[len(history)] for table in self.rope_tables[spec.rope])
+            cos, sin = angles(self.config, spec.rope, len(history))
             query, key = rotate(query, cos, sin), rotate(key, cos, sin)
         history.append((key, self.project(layer + "wv", x)))
         seen = history[-spec.window :] if spec.window else history
@@ -127,17 +148,21 @@ class Llama(TokenEngine):
         gathered = []
         for own, shared in head_slices(self.config):
             keys, values = [k[shared] for k, _ in seen], [v[shared] for _, v in seen]
-            gathered += attend(query[own], keys, values)
+            gathered += attend(query[own], keys, values, self.config.score_scale)
         return self.project(layer + "wo", gathered)
 
     def feed_forward(self, layer: str, x: Vector) -> Vector:
-        """SwiGLU: widen twice, let one half gate the other, and narrow again."""
+        """Widen twice, let one half gate the other, and narrow again."""
         gate, up = self.project(layer + "gate", x), self.project(layer + "up", x)  # (hidden_dim)
-        return self.project(layer + "down", swiglu(gate, up))
+        return self.project(layer + "down", gated(gate, up, self.config.gelu))
 
     def project(self, name: str, x: Vector) -> Vector:
         product, bias = matvec(self.weights[name], x), self.weights.get(name + "_bias")
         return add(product, bias[0]) if bias else product
 
     def norm(self, name: str, x: Vector) -> Vector:
-        return rmsnorm(x, self.weights[name][0], self.config.norm_eps)
+        """Of the whole, or of each head. A norm that the model lacks changes nothing."""
+        if name not in self.weights:
+            return x
+        gains, epsilon = self.weights[name][0], self.config.norm_eps
+        return [value for part in parts(x, len(gains)) for value in rmsnorm(part, gains, epsilon)]

@@ -9,9 +9,11 @@ A value that was used in several places gets the sum of the gradients that come 
 import math
 from array import array
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-from harness.checkpoint import Checkpoint
+from harness.adapters import Adapters
+from harness.checkpoint import Checkpoint, LayerSpec
 from harness.contracts import Floats
 from harness.trainer import IGNORED, AdamStep, Tokens, Trainer
 from harness_backends.pure_python import derivatives
@@ -19,14 +21,17 @@ from harness_backends.pure_python.llama import (
     Matrix,
     Vector,
     add,
+    angles,
     attend,
     dot,
+    gated,
     head_slices,
     matvec,
+    parts,
     rmsnorm,
     rotate,
     rows,
-    swiglu,
+    times,
 )
 
 Back = Callable[[Vector], Vector]
@@ -41,25 +46,43 @@ class Remembered(NamedTuple):
     d_value: list[float]
 
 
-def add_to(total: Any, more: Vector) -> None:
-    """``total += more``, in a row of a float32 buffer."""
-    total[:] = array("f", add(total, more))
+def scaled(x: Vector, factor: float) -> tuple[Vector, Back]:
+    return times(x, factor), lambda d_out: times(d_out, factor)
+
+
+def chained(x: Vector, *steps: Callable[[Vector], tuple[Vector, Back]]) -> tuple[Vector, Back]:
+    """One part after another."""
+    backs = []
+    for step in steps:
+        x, step_back = step(x)
+        backs.append(step_back)
+
+    def back(d: Vector) -> Vector:
+        for step_back in reversed(backs):
+            d = step_back(d)
+        return d
+
+    return x, back
 
 
 class PythonTrainer(Trainer):
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, adapters: Adapters | None = None) -> None:
+        super().__init__(checkpoint, adapters)
         self.weights, self.d_weights = self.matrices(self.parameters), self.matrices(self.gradients)
-        self.cos, self.sin = (rows(t, self.config.head_dim // 2) for t in checkpoint.rope_tables())
+        self.weights |= {name: rows(it.float32(), it.shape[-1]) for name, it in self.frozen.items()}
+        self.classifier = "embedding" if self.config.tied else "classifier"
 
     def matrices(self, buffer: Floats) -> dict[str, Matrix]:
-        """Each tensor as rows that are views of the buffer. Norm gains are a matrix of one row."""
-        found: dict[str, Matrix] = {}
-        for name, shape in self.config.tensor_shapes().items():
-            flat, width = memoryview(buffer)[self.spans[name]], shape[-1]
-            found[name] = [flat[at : at + width] for at in range(0, math.prod(shape), width)]
-        found.setdefault("classifier", found["embedding"])  # tied: both uses add to one gradient
-        return found
+        """Each tensor as rows that are views of the buffer. A vector is a matrix of one row."""
+        return {
+            name: parts(memoryview(buffer)[self.spans[name]][: math.prod(shape)], shape[-1])
+            for name, (shape, *_) in self.specs.items()
+        }
+
+    def add_gradient(self, name: str, row: int, more: Vector) -> None:
+        if name not in self.frozen:
+            total: Any = self.d_weights[name][row]
+            total[:] = array("f", add(total, more))
 
     def compute(self, tokens: Tokens, targets: Tokens, weight: float | None) -> float:
         total = 0.0
@@ -82,45 +105,58 @@ class PythonTrainer(Trainer):
     def step(
         self, histories: list[list[Remembered]], token: int
     ) -> tuple[Vector, Callable[[Vector], None]]:
-        x, blocks = self.weights["embedding"][token], []
+        config, blocks = self.config, []
         for index, history in enumerate(histories):
             layer = f"layers.{index}."
-            normed, norm_back = self.norm(layer + "attention_norm", x)
-            found, block_back = self.attention(layer, normed, history)
-            x = add(x, found)
-            blocks.append((norm_back, block_back))
+            attention = partial(self.attention, layer, config.layer_spec(index), history)
+            blocks.append(partial(self.block, layer + "attention", attention))
+            blocks.append(partial(self.block, layer + "ffn", partial(self.feed_forward, layer)))
+        logits, back = chained(
+            self.weights["embedding"][token],
+            partial(scaled, factor=config.embedding_scale),
+            *blocks,
+            partial(self.norm, "final_norm"),
+            partial(self.project, self.classifier),  # if tied, both uses add to one gradient
+            partial(scaled, factor=1 / config.logit_divisor),
+        )
+        return logits, lambda d_logits: self.add_gradient("embedding", token, back(d_logits))
 
-            normed, norm_back = self.norm(layer + "ffn_norm", x)
-            found, block_back = self.feed_forward(layer, normed)
-            x = add(x, found)
-            blocks.append((norm_back, block_back))
-        normed, final_norm_back = self.norm("final_norm", x)
-        logits, classifier_back = self.project("classifier", normed)
+    def block(
+        self, name: str, body: Callable[[Vector], tuple[Vector, Back]], x: Vector
+    ) -> tuple[Vector, Back]:
+        """x goes both around the block and through it."""
+        found, back = chained(
+            x,
+            partial(self.norm, name + "_norm"),
+            body,
+            partial(self.norm, name + "_post_norm"),
+            partial(scaled, factor=self.config.residual_scale),
+        )
+        return add(x, found), lambda d_out: add(d_out, back(d_out))
 
-        def back(d_logits: Vector) -> None:
-            d_x = final_norm_back(classifier_back(d_logits))
-            for norm_back, block_back in reversed(blocks):
-                d_x = add(d_x, norm_back(block_back(d_x)))  # x went around the block, and through
-            add_to(self.d_weights["embedding"][token], d_x)
-
-        return logits, back
-
-    def attention(self, layer: str, x: Vector, history: list[Remembered]) -> tuple[Vector, Back]:
-        position = len(history)
-        cos, sin = self.cos[position], self.sin[position]
-        query, wq_back = self.project(layer + "wq", x)
-        key, wk_back = self.project(layer + "wk", x)
-        value, wv_back = self.project(layer + "wv", x)
-        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+    def attention(
+        self, layer: str, spec: LayerSpec, history: list[Remembered], x: Vector
+    ) -> tuple[Vector, Back]:
+        position, scale = len(history), self.config.score_scale
+        (query, query_back), (key, key_back) = (
+            chained(
+                x,
+                partial(self.project, f"{layer}w{letter}"),
+                partial(self.norm, f"{layer}{letter}_norm"),
+                partial(self.turn, spec.rope, position),
+            )
+            for letter in "qk"
+        )
+        value, value_back = self.project(layer + "wv", x)
         history.append(now := Remembered(key, value, [0.0] * len(key), [0.0] * len(value)))
+        seen = history[-(spec.window or len(history)) :]
 
         def visible(shared: slice) -> tuple[Matrix, Matrix]:
-            seen = history[: position + 1]
             return [past.key[shared] for past in seen], [past.value[shared] for past in seen]
 
         gathered = []
         for own, shared in head_slices(self.config):
-            gathered += attend(query[own], *visible(shared))
+            gathered += attend(query[own], *visible(shared), scale)
         out, wo_back = self.project(layer + "wo", gathered)
 
         def back(d_out: Vector) -> Vector:
@@ -128,47 +164,74 @@ class PythonTrainer(Trainer):
             d_query: list[float] = []
             for own, shared in head_slices(self.config):
                 d_head, d_keys, d_values = derivatives.attend_backward(
-                    d_gathered[own], query[own], *visible(shared)
+                    d_gathered[own], query[own], *visible(shared), scale
                 )
                 d_query += d_head
-                for past, d_key, d_value in zip(history, d_keys, d_values, strict=False):
+                for past, d_key, d_value in zip(seen, d_keys, d_values, strict=True):
                     past.d_key[shared] = add(past.d_key[shared], d_key)
                     past.d_value[shared] = add(past.d_value[shared], d_value)
-            by_query = wq_back(derivatives.rotate_backward(d_query, cos, sin))
-            by_key = wk_back(derivatives.rotate_backward(now.d_key, cos, sin))
-            return add(add(by_query, by_key), wv_back(now.d_value))
+            return add(add(query_back(d_query), key_back(now.d_key)), value_back(now.d_value))
 
         return out, back
+
+    def turn(self, table: int | None, position: int, x: Vector) -> tuple[Vector, Back]:
+        if table is None:
+            return chained(x)
+        cos, sin = angles(self.config, table, position)
+        return rotate(x, cos, sin), lambda d_out: derivatives.rotate_backward(d_out, cos, sin)
 
     def feed_forward(self, layer: str, x: Vector) -> tuple[Vector, Back]:
         gate, gate_back = self.project(layer + "gate", x)
         up, up_back = self.project(layer + "up", x)
-        out, down_back = self.project(layer + "down", swiglu(gate, up))
+        out, down_back = self.project(layer + "down", gated(gate, up, self.config.gelu))
 
         def back(d_out: Vector) -> Vector:
-            d_gate, d_up = derivatives.swiglu_backward(down_back(d_out), gate, up)
+            d_gate, d_up = derivatives.gated_backward(down_back(d_out), gate, up, self.config.gelu)
             return add(gate_back(d_gate), up_back(d_up))
 
         return out, back
 
     def project(self, name: str, x: Vector) -> tuple[Vector, Back]:
+        """A matrix, with its bias and its adapter if it has them."""
+        out, backs = matvec(self.weights[name], x), []
+        if bias := self.weights.get(name + "_bias"):
+            out = add(out, bias[0])
+        if self.adapters and name + ".lora_a" in self.weights:
+            change, change_back = chained(
+                x,
+                partial(self.project, name + ".lora_a"),
+                partial(self.project, name + ".lora_b"),
+                partial(scaled, factor=self.adapters.scale),
+            )
+            out, backs = add(out, change), [change_back]
+
         def back(d_out: Vector) -> Vector:
             d_matrix, d_x = derivatives.matvec_backward(d_out, self.weights[name], x)
-            for total, d_row in zip(self.d_weights[name], d_matrix, strict=True):
-                add_to(total, d_row)
+            for row, d_row in enumerate(d_matrix):
+                self.add_gradient(name, row, d_row)
+            if bias:
+                self.add_gradient(name + "_bias", 0, d_out)
+            for change_back in backs:
+                d_x = add(d_x, change_back(d_out))
             return d_x
 
-        return matvec(self.weights[name], x), back
+        return out, back
 
     def norm(self, name: str, x: Vector) -> tuple[Vector, Back]:
+        if name not in self.weights:
+            return chained(x)
         gains, epsilon = self.weights[name][0], self.config.norm_eps
+        heads = parts(x, len(gains))  # or the whole, as one
 
         def back(d_out: Vector) -> Vector:
-            d_x, d_gains = derivatives.rmsnorm_backward(d_out, x, gains, epsilon)
-            add_to(self.d_weights[name][0], d_gains)
+            d_x: list[float] = []
+            for d_head, head in zip(parts(d_out, len(gains)), heads, strict=True):
+                d_part, d_gains = derivatives.rmsnorm_backward(d_head, head, gains, epsilon)
+                self.add_gradient(name, 0, d_gains)
+                d_x += d_part
             return d_x
 
-        return rmsnorm(x, gains, epsilon), back
+        return [value for head in heads for value in rmsnorm(head, gains, epsilon)], back
 
     def sum_squares(self, span: slice) -> float:
         gradients = self.gradients.data[span]

@@ -128,6 +128,13 @@ def full_context(context: CaseContext) -> None:
     require_refusal("feeding a full cache", lambda: engine.forward([(cache, [0], "last")]))
 
 
+def long_window(context: CaseContext) -> None:
+    engine = context.load(model := GOLDEN_MODELS["long_window"])
+    cache = engine.new_cache()
+    for count in (139, 1, 1, 120, 5, 1, 1, 29, 1, 2):
+        context.feed(engine, (cache, model, count, "all"))
+
+
 def chunk_invariant(context: CaseContext) -> None:
     engine, results = context.load(LONG), []
     for counts in ([140], [120] + [1] * 20, [120, 2, 3, 15]):
@@ -172,6 +179,20 @@ def use_after_close(context: CaseContext) -> None:
     require_refusal("copying a closed engine's cache", cache.copy)
 
 
+# Each feature's golden model and golden training: its likely cause, and the cases it builds on.
+FEATURE_CAUSES: dict[str, tuple[Cause, *tuple[str, ...]]] = {
+    "qkv_bias": (Cause.BIAS,),
+    "window": (Cause.WINDOW,),
+    "rope_by_layer": (Cause.LAYER_ROPE, "rope_base"),
+    "qk_norm": (Cause.QK_NORM, "grouped_heads", "wide_heads"),
+    "gelu": (Cause.GELU,),
+    "embedding_scale": (Cause.EMBEDDING_SCALE,),
+    "attention_scale": (Cause.ATTENTION_SCALE,),
+    "residual_scale": (Cause.RESIDUAL_SCALE,),
+    "logit_divisor": (Cause.LOGIT_DIVISOR,),
+    "post_norms": (Cause.POST_NORMS, "embedding_scale"),
+}
+
 CASES = {
     case.name: case
     for case in [
@@ -204,9 +225,7 @@ CASES = {
             "q6_k",
             types=["Q4_K", "Q5_0", "Q6_K"],
         ),
-        golden("qkv_bias", Cause.BIAS),
-        golden("window", Cause.WINDOW),
-        golden("rope_by_layer", Cause.LAYER_ROPE, "rope_base"),
+        *(golden(name, *explained) for name, explained in FEATURE_CAUSES.items()),
         scripted(one_thread, Cause.THREADS),
         scripted(stepwise, Cause.CACHE),
         scripted(chunked, Cause.CACHE),
@@ -216,6 +235,13 @@ CASES = {
         scripted(fewer_logits, Cause.BATCHING, "chunked"),
         scripted(several_sequences, Cause.BATCHING, "chunked", "stepwise", "small_cache"),
         scripted(full_context, Cause.LONG_CONTEXT, "chunked", "stepwise"),
+        Case(
+            "long_window",
+            long_window,
+            Cause.LONG_WINDOW,
+            ("window", "full_context"),
+            frozenset({"window"}),
+        ),
         Case(
             "float16_cache",
             float16_cache,

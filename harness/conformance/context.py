@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from harness.adapters import Adapters
 from harness.checkpoint import Checkpoint
 from harness.conformance.golden_models import GoldenModel
 from harness.conformance.tolerances import Rows, first_wrong_row
@@ -35,8 +36,13 @@ class CaseContext(ExitStack):
         self._cache = cache
         return self.enter_context(open_engine(self._backend, model.checkpoint(), options))
 
-    def trainer(self, checkpoint: Checkpoint, precision: TrainingPrecision = "float32") -> Trainer:
-        options = Options(threads=thread_count(2), training_precision=precision)
+    def trainer(
+        self,
+        checkpoint: Checkpoint,
+        precision: TrainingPrecision = "float32",
+        adapters: Adapters | None = None,
+    ) -> Trainer:
+        options = Options(threads=thread_count(2), training_precision=precision, adapters=adapters)
         return self.enter_context(open_trainer(self._backend, checkpoint, options))
 
     def feed(self, engine: Engine, *parts: Part) -> Rows:

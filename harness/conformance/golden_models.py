@@ -187,6 +187,16 @@ GOLDEN_MODELS = {
                 layer_pattern=(LayerSpec(rope=1), LayerSpec(rope=None), LayerSpec()),
             ),
         ),
+        GoldenModel("qk_norm", _shape(qk_norm=True, n_kv_heads=2, head_dim=24)),
+        GoldenModel("gelu", _shape(gelu=True)),
+        GoldenModel("embedding_scale", _shape(embedding_scale=3.0)),
+        GoldenModel("attention_scale", _shape(attention_scale=0.1)),
+        GoldenModel("residual_scale", _shape(residual_scale=0.25)),
+        GoldenModel("logit_divisor", _shape(logit_divisor=1.5)),
+        GoldenModel("post_norms", _shape(post_norms=True, embedding_scale=8.0), loudness=1.0),
+        GoldenModel(
+            "long_window", _shape(n_layers=1, seq_len=300, layer_pattern=(LayerSpec(window=140),))
+        ),
         GoldenModel("long_context", _shape(n_layers=1, seq_len=300)),
     ]
 }

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.adapters import Adapters
+from harness.checkpoint import Checkpoint, Config, LayerSpec, Tensor
 from harness.contracts import TrainingPrecision
-from harness.formats.seeded import seeded_checkpoint
+from harness.formats.seeded import seeded_checkpoint, uniform_tensor
 from harness.trainer import IGNORED, Buffer, Tokens
 
 TRAINING_FILE = Path(__file__).with_name("golden_training.npz")
@@ -33,9 +34,14 @@ class GoldenTraining:
     scales: tuple[float, ...] = (1.0,)  # one backward call for each, on a batch of its own
     steps: int = 0  # of AdamW
     precision: TrainingPrecision = "float32"  # of the trainer; golden values are float32's
+    adapters: Adapters | None = None
 
     def checkpoint(self) -> Checkpoint:
         return seeded_checkpoint(self.config)
+
+    def adapter_values(self) -> Tensors:
+        specs = self.adapters.tensor_specs(self.config) if self.adapters else {}
+        return {n: uniform_tensor(n, spec.shape, 0, 0, 0.3).float32() for n, spec in specs.items()}
 
     def batch(self, index: int) -> tuple[Tokens, Tokens]:
         """Tokens and targets. Later batches are shorter, and every sequence repeats a token."""
@@ -74,6 +80,22 @@ def _shape(**changes: Any) -> Config:
     return dataclasses.replace(plain, tied=changes.pop("tied", False), **changes)
 
 
+_FEATURES: dict[str, dict[str, Any]] = {
+    "qkv_bias": {"qkv_bias": True},
+    "window": {"seq_len": 40, "layer_pattern": (LayerSpec(window=5), LayerSpec(window=5))},
+    "rope_by_layer": {
+        "local_rope_base": 30.0,
+        "layer_pattern": (LayerSpec(rope=1), LayerSpec(rope=None)),
+    },
+    "qk_norm": {"qk_norm": True, "n_kv_heads": 1},
+    "gelu": {"gelu": True},
+    "embedding_scale": {"embedding_scale": 3.0, "tied": True},
+    "attention_scale": {"attention_scale": 0.1},
+    "residual_scale": {"residual_scale": 0.25},
+    "logit_divisor": {"logit_divisor": 1.5},
+    "post_norms": {"post_norms": True, "embedding_scale": 4.0},
+}
+
 GOLDEN_TRAININGS = {
     training.name: training
     for training in [
@@ -88,6 +110,8 @@ GOLDEN_TRAININGS = {
         GoldenTraining(
             "long_batch", Config(8, 8, 1, 1, 1, 16, seq_len=105, tied=False), sequences=5
         ),
+        *(GoldenTraining(f"{name}_gradients", _shape(**_FEATURES[name])) for name in _FEATURES),
+        GoldenTraining("lora_gradients", _shape(n_kv_heads=1), 2, adapters=Adapters(3, 6.0)),
         GoldenTraining("adamw", _shape(), steps=3),
         GoldenTraining("training_run", _shape(), steps=4),
     ]

@@ -89,7 +89,9 @@ def cases_for(backend: Backend) -> list[str]:
 
 def _training_cases(backend: Backend, quick: bool = False) -> list[str]:
     bf16 = [BF16_CASE.name] if "bf16" in backend.training_precisions() else []
-    return [*(QUICK_TRAINING if quick else TRAINING_CASES), *bf16]
+    offered = plugins.declared(backend.training_features)
+    every = [name for name, case in TRAINING_CASES.items() if case.needs <= offered]
+    return [*(QUICK_TRAINING if quick else every), *bf16]
 
 
 def make_test(backend: Backend | str) -> Callable[[str], None]:

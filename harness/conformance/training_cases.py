@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from harness.conformance import golden_training
-from harness.conformance.cases import Case
+from harness.conformance.cases import FEATURE_CAUSES, Case
 from harness.conformance.causes import Cause
 from harness.conformance.context import CaseContext, Mismatch
 from harness.conformance.golden_training import GOLDEN_TRAININGS, GoldenTraining, Tensors, sketch
@@ -102,10 +102,16 @@ def _require_no_gradient(trainer: Trainer, action: str) -> None:
 def _case(
     name: str, script: Callable[[Trainer, GoldenTraining], None], suspect: Cause, *builds_on: str
 ) -> Case:
-    def run(context: CaseContext) -> None:
-        script(context.trainer(GOLDEN_TRAININGS[name].checkpoint()), GOLDEN_TRAININGS[name])
+    training = GOLDEN_TRAININGS[name]
 
-    return Case(name, run, suspect, builds_on)
+    def run(context: CaseContext) -> None:
+        trainer = context.trainer(training.checkpoint(), adapters=training.adapters)
+        for tensor, values in training.adapter_values().items():
+            trainer.named(trainer.parameters)[tensor][:] = values
+        script(trainer, training)
+
+    needs = training.config.features | ({"lora"} if training.adapters else set())
+    return Case(name, run, suspect, builds_on, needs)
 
 
 TRAINING_CASES = {
@@ -121,6 +127,19 @@ TRAINING_CASES = {
         _case("long_batch", gradients, Cause.TRAINING_BATCH, "gradients"),
         _case("ignored_targets", gradients, Cause.IGNORED_TARGETS, "batched_gradients"),
         _case("accumulation", gradients, Cause.ACCUMULATION, "gradients"),
+        *(
+            _case(
+                f"{name}_gradients",
+                gradients,
+                cause,
+                *("tied_gradients", "grouped_gradients"),
+                *(f"{other}_gradients" for other in others if other in FEATURE_CAUSES),
+            )
+            for name, (cause, *others) in FEATURE_CAUSES.items()
+        ),
+        _case(
+            "lora_gradients", gradients, Cause.ADAPTERS, "grouped_gradients", "batched_gradients"
+        ),
         _case("adamw", adamw, Cause.UPDATE),
         _case("training_run", training_run, Cause.STALE_WEIGHTS, "accumulation", "adamw"),
     ]

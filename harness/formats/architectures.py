@@ -2,20 +2,146 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from harness.checkpoint import Config
 from harness.errors import CheckpointError
+
+Settings = Mapping[str, Any]  # config.json
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+SWITCHES = ("qkv_bias", "qk_norm", "gelu", "post_norms")  # features that are fields of Config
+SCALES = ("embedding_scale", "attention_scale", "residual_scale", "logit_divisor")
 
 
 class Architecture(NamedTuple):
     model_type: str  # in config.json
     classes: tuple[str, ...]  # in config.json; the first is written
     gguf_name: str
-    features: frozenset[str] = frozenset()  # those of Config.features that its files can express
+    features: frozenset[str] = frozenset()  # that it may have. It always has these SWITCHES.
+    defaults: Settings = NOTHING  # where transformers' differ from a Llama's
+    # Whether a layer has the sliding_window, if config.json has no layer_types.
+    is_windowed: Callable[[Settings, int], bool] = lambda settings, layer: False
+    lists_layers: bool = True  # whether transformers heeds its layer_types
+    scale_keys: Mapping[str, str] = NOTHING  # in config.json, by Config's field
+    activation_key: str = "hidden_act"
+    rope_interval: int = 0  # unless a file says otherwise, every so-manyth layer has no RoPE
+    window_interval: int = 0  # in GGUF, likewise: every so-manyth layer has no window
+    local_rope: bool = False  # windowed layers have a RoPE base of their own
+    scales_embedding: bool = False  # by the root of dim
+    gain_offset: float = 0  # safetensors hold each gain less this
+    gguf_pairs_adjacent: bool = True  # or else GGUF has transformers' order of Q and K rows
+    llama_cpp_keys: tuple[str, ...] = ()  # of gguf_settings.py's extra keys, those that it heeds
+
+    @property
+    def switches(self) -> dict[str, bool]:
+        return {name: name in self.features for name in SWITCHES}
 
 
-ARCHITECTURES = (Architecture("llama", ("LlamaForCausalLM", "LLaMAForCausalLM"), "llama"),)
+def _qwen_window(settings: Settings, layer: int) -> bool:
+    return bool(settings.get("use_sliding_window") and layer >= settings["max_window_layers"])
+
+
+def _smollm3_window(settings: Settings, layer: int) -> bool:
+    return bool(settings.get("use_sliding_window") and not settings["no_rope_layers"][layer])
+
+
+_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
+_QWEN |= {"sliding_window": 4096, "max_window_layers": 28}
+
+ARCHITECTURES = (
+    Architecture("llama", ("LlamaForCausalLM", "LLaMAForCausalLM"), "llama"),
+    Architecture(
+        "mistral",
+        ("MistralForCausalLM",),
+        "llama",
+        frozenset({"window"}),
+        {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+        is_windowed=lambda settings, layer: True,
+        lists_layers=False,
+    ),
+    Architecture(
+        "qwen2",
+        ("Qwen2ForCausalLM",),
+        "qwen2",
+        frozenset({"qkv_bias", "window"}),
+        _QWEN,
+        is_windowed=_qwen_window,
+        gguf_pairs_adjacent=False,
+    ),
+    Architecture(
+        "qwen3",
+        ("Qwen3ForCausalLM",),
+        "qwen3",
+        frozenset({"qk_norm", "window"}),
+        _QWEN | {"head_dim": 128},
+        is_windowed=_qwen_window,
+        gguf_pairs_adjacent=False,
+    ),
+    Architecture(
+        "gemma3_text",
+        ("Gemma3ForCausalLM",),
+        "gemma3",
+        frozenset({"qk_norm", "gelu", "post_norms", "window", "rope_by_layer", *SCALES[:2]}),
+        {
+            "vocab_size": 262208,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "max_position_embeddings": 131072,
+            "tie_word_embeddings": True,
+            "query_pre_attn_scalar": 256,
+            "sliding_window": 4096,
+            "sliding_window_pattern": 6,
+            "rope_theta": 1e6,
+        },
+        is_windowed=lambda settings, layer: bool((layer + 1) % settings["sliding_window_pattern"]),
+        scale_keys={"attention_scale": "query_pre_attn_scalar"},
+        activation_key="hidden_activation",
+        window_interval=6,
+        local_rope=True,
+        scales_embedding=True,
+        gain_offset=1,
+        gguf_pairs_adjacent=False,
+        llama_cpp_keys=(
+            *("attention.sliding_window", "attention.sliding_window_pattern"),
+            "rope.freq_base_swa",
+        ),
+    ),
+    Architecture(
+        "smollm3",
+        ("SmolLM3ForCausalLM",),
+        "smollm3",
+        frozenset({"rope_by_layer", "window"}),
+        {
+            "num_key_value_heads": 4,
+            "max_position_embeddings": 32768,
+            "tie_word_embeddings": True,
+            "rope_theta": 2e6,
+        },
+        is_windowed=_smollm3_window,
+        rope_interval=4,
+    ),
+    Architecture(
+        "granite",
+        ("GraniteForCausalLM",),
+        "granite",
+        frozenset(SCALES),
+        {"attention_multiplier": 1.0},
+        scale_keys={
+            "embedding_scale": "embedding_multiplier",
+            "attention_scale": "attention_multiplier",
+            "residual_scale": "residual_multiplier",
+            "logit_divisor": "logits_scaling",
+        },
+        llama_cpp_keys=("embedding_scale", "attention.scale", "residual_scale", "logit_scale"),
+    ),
+)
 
 
 def by_model_type(name: object) -> Architecture | None:
@@ -23,15 +149,24 @@ def by_model_type(name: object) -> Architecture | None:
 
 
 def by_gguf_name(name: object) -> Architecture | None:
-    return next((row for row in ARCHITECTURES if row.gguf_name == name), None)
+    """Of those that share the name, the one with the most features."""
+    rows = [row for row in ARCHITECTURES if row.gguf_name == name]
+    return max(rows, key=lambda row: len(row.features), default=None)
 
 
-def architecture_for(config: Config) -> Architecture:
-    """The first family whose name would make another program compute this model."""
-    for row in ARCHITECTURES:
-        if config.features <= row.features:
-            return row
+def architecture_for(config: Config, read_back: Callable[[Architecture], Config]) -> Architecture:
+    """Its own family, or else the first, whose settings would be read as this very model."""
+    for row in sorted(ARCHITECTURES, key=lambda row: row.model_type != config.family):
+        with suppress(CheckpointError):
+            if config.features <= row.features and _alike(read_back(row), config):
+                return row
     raise CheckpointError(
-        f"No architecture that can be written has {' and '.join(sorted(config.features))}, "
-        "so the file would compute something else. Keep this model in its own format."
+        f"No architecture that can be written has {' and '.join(sorted(config.features))} as this "
+        "model does, so the file would compute something else. Keep it in its own format."
     )
+
+
+def _alike(copy: Config, config: Config) -> bool:
+    """A scale that has been through float32 is still the same."""
+    close = math.isclose(copy.score_scale, config.score_scale, rel_tol=1e-6)
+    return close and replace(copy, attention_scale=config.attention_scale) == config

@@ -1,26 +1,8 @@
-"""What GGUF calls a Llama's tensors and settings. Its RoPE pairs and row order are ours."""
+"""What GGUF calls a model's tensors."""
 
 from __future__ import annotations
 
 ROPE_DIVISORS = "rope_freqs.weight"  # float32 (head_dim / 2): what divides each pair's frequency
-
-# Config's fields, by their keys. In a file, each key follows the architecture's name and a dot.
-WHOLE_SETTINGS = {
-    "embedding_length": "dim",
-    "feed_forward_length": "hidden_dim",
-    "block_count": "n_layers",
-    "attention.head_count": "n_heads",
-    "attention.head_count_kv": "n_kv_heads",
-    "vocab_size": "vocab_size",
-    "context_length": "seq_len",
-    "attention.key_length": "head_dim",
-    "attention.value_length": "head_dim",
-    "rope.dimension_count": "head_dim",
-}
-REAL_SETTINGS = {
-    "attention.layer_norm_rms_epsilon": "norm_eps",
-    "rope.freq_base": "rope_base",
-}
 
 _TENSORS = {
     "embedding": "token_embd",
@@ -28,6 +10,10 @@ _TENSORS = {
     "wq": "attn_q",
     "wk": "attn_k",
     "wv": "attn_v",
+    "q_norm": "attn_q_norm",
+    "k_norm": "attn_k_norm",
+    "attention_post_norm": "post_attention_norm",
+    "ffn_post_norm": "post_ffw_norm",
     "wo": "attn_output",
     "ffn_norm": "ffn_norm",
     "gate": "ffn_gate",
@@ -40,5 +26,6 @@ _TENSORS = {
 
 def tensor_name(name: str) -> str:
     """GGUF's name for one of ours: ``layers.3.wq`` is ``blk.3.attn_q.weight``."""
-    layer, dot, kind = name.rpartition(".")
-    return f"{layer.replace('layers', 'blk')}{dot}{_TENSORS[kind]}.weight"
+    layer, dot, kind = name.removesuffix("_bias").rpartition(".")
+    ending = "bias" if name.endswith("_bias") else "weight"
+    return f"{layer.replace('layers', 'blk')}{dot}{_TENSORS[kind]}.{ending}"

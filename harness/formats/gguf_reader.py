@@ -1,4 +1,4 @@
-"""Reading GGUF files of the Llama architecture."""
+"""Reading GGUF files."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ from harness.files.gguf_header import Entry, Header, read_header
 from harness.formats import gguf_names
 from harness.formats.architectures import ARCHITECTURES, Architecture, by_gguf_name
 from harness.formats.gguf_blocks import BLOCK_TYPES, Q8_0, block_tensor
-from harness.formats.huggingface_config import OTHER_RUNNER, positive
+from harness.formats.gguf_settings import read_config
+from harness.formats.row_order import with_adjacent_pairs
+from harness.formats.values import OTHER_RUNNER
 from harness.formats.weights_file import FETCH_AGAIN, WeightsFile
 
 # By ggml's numbers. These types are read without the gguf library, which is slow to import.
@@ -29,7 +31,8 @@ _FLOATS: dict[int, tuple[DType, str]] = {
 def read(file: WeightsFile) -> Checkpoint:
     header = read_header(file.path)
     try:
-        config = _config(header, _architecture(header.settings).gguf_name)
+        family = _architecture(header.settings)
+        config = _config(header, family)
         entries = _entries(header, config)
         row_bytes = {name: _row_bytes(name, entry) for name, entry in entries.items()}
     except CheckpointError as error:
@@ -43,6 +46,9 @@ def read(file: WeightsFile) -> Checkpoint:
         raise file.wrong_size(end, "its header")
 
     tensors = {name: _tensor(file, name, entry, row_bytes[name]) for name, entry in entries.items()}
+    for name, spec in config.tensor_specs().items():
+        if spec.rotated and not family.gguf_pairs_adjacent:
+            tensors[name] = with_adjacent_pairs(tensors[name], config.head_dim)
     if divisors := tensors.pop(gguf_names.ROPE_DIVISORS, None):
         frequencies = rope.frequencies(config.head_dim, config.rope_base)
         values = divisors.float32().astype(np.float64)
@@ -64,58 +70,25 @@ def _architecture(settings: dict[str, Any]) -> Architecture:
             f"it is one of {settings['split.count']!r:.20} parts of a split model. Join them with "
             "llama.cpp's `llama-gguf-split --merge FIRST_PART WHOLE.gguf`."
         )
-    family = settings.get("general.architecture", "not named")
-    scaling = settings.get(f"{family}.rope.scaling.type", "linear")
-    if (architecture := by_gguf_name(family)) is None:
-        known = ", ".join(row.gguf_name for row in ARCHITECTURES)
-        found = f"its GGUF architecture is {family!s:.40}, and only {known} can be run"
-    elif settings.get(f"{family}.expert_count"):
-        found = "it is a mixture of experts, which cannot be run"
-    elif scaling not in ("none", "linear"):
-        found = f"the RoPE scaling is {scaling!s:.40}, and only linear can be run"
-    elif settings.get(f"{family}.rope.scaling.attn_factor", 1) != 1:
-        found = "RoPE has an attention factor, which cannot be run"
-    else:
-        return architecture
-    raise CheckpointError(f"{found}. {OTHER_RUNNER}")
+    name = settings.get("general.architecture", "not named")
+    if (family := by_gguf_name(name)) is None:
+        known = ", ".join(dict.fromkeys(row.gguf_name for row in ARCHITECTURES))
+        raise CheckpointError(
+            f"its GGUF architecture is {name!s:.40}, and only {known} can be run. {OTHER_RUNNER}"
+        )
+    return family
 
 
-def _config(header: Header, family: str) -> Config:
-    settings, embedding = header.settings, header.tensors.get(gguf_names.tensor_name("embedding"))
+def _config(header: Header, family: Architecture) -> Config:
+    embedding = header.tensors.get(gguf_names.tensor_name("embedding"))
     if embedding is None:
         raise CheckpointError("it holds no embedding, so it is not a whole model. Get the model.")
-    fields: dict[str, Any] = {"tied": gguf_names.tensor_name("classifier") not in header.tensors}
-    named = gguf_names.WHOLE_SETTINGS | gguf_names.REAL_SETTINGS
-    keys = {f"{family}.{key}": field for key, field in named.items()}
-    for key, field in keys.items():
-        if key in settings:
-            fields.setdefault(field, positive(settings, key))
-    # What llama.cpp assumes.
-    fields |= {
-        "vocab_size": embedding.shape[0],
-        "head_dim": settings.get(f"{family}.attention.key_length", 0),
+    prefix = f"{family.gguf_name}."
+    settings = {
+        k.removeprefix(prefix): v for k, v in header.settings.items() if k.startswith(prefix)
     }
-    fields.setdefault("n_kv_heads", fields.get("n_heads"))
-    fields.setdefault("rope_base", Config.rope_base)
-    if missing := [key for key, field in keys.items() if field not in fields]:
-        raise CheckpointError(f"it lacks the setting {missing[0]}; {FETCH_AGAIN}.")
-
-    config = Config(**fields, rope_scaling=_linear_scaling(settings, family))
-    for key, field in keys.items():
-        if field == "head_dim" and settings.get(key, config.head_dim) != config.head_dim:
-            raise CheckpointError(
-                f"{key} is {settings[key]}, but must be the head size, {config.head_dim}. "
-                + OTHER_RUNNER
-            )
-    return config
-
-
-def _linear_scaling(settings: dict[str, Any], family: str) -> rope.LinearScaling | None:
-    if settings.get(f"{family}.rope.scaling.type") != "none":
-        for key in (f"{family}.rope.scaling.factor", f"{family}.rope.scale_linear"):  # newer first
-            if settings.get(key, 0) not in (0, 1):
-                return rope.LinearScaling(positive(settings, key))
-    return None
+    tied = gguf_names.tensor_name("classifier") not in header.tensors
+    return read_config(settings, family, embedding.shape[0], tied)
 
 
 def _entries(header: Header, config: Config) -> dict[str, Entry]:
@@ -134,7 +107,8 @@ def _entries(header: Header, config: Config) -> dict[str, Entry]:
         entries[name] = entry
     if stored:
         raise CheckpointError(
-            f"it holds {next(iter(stored)):.80}, which is no part of a plain Llama. {OTHER_RUNNER}"
+            f"it holds {next(iter(stored)):.80}, which is no part of the model that its settings "
+            f"describe. {OTHER_RUNNER}"
         )
     return entries
 

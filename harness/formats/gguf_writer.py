@@ -17,7 +17,8 @@ from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.errors import CheckpointError
 from harness.files.atomic import atomic_write
 from harness.formats import gguf_names
-from harness.formats.architectures import architecture_for
+from harness.formats.gguf_settings import settings_for
+from harness.formats.row_order import with_split_pairs
 from harness.text.exporting import gguf_settings
 from harness.text.merging import MergingTokenizer
 from harness.text.vocabulary import Vocabulary
@@ -49,10 +50,11 @@ def write_gguf(
     The 4-bit precisions take matrices that the quantiser has rounded already.
     """
     config, specs = checkpoint.config, checkpoint.config.tensor_specs()
-    writer = gguf.GGUFWriter(None, architecture_for(config).gguf_name)
+    family, settings, _ = settings_for(config)
+    writer, splits = gguf.GGUFWriter(None, family.gguf_name), not family.gguf_pairs_adjacent
     tensors = {
         gguf_names.tensor_name(name): (
-            tensor,
+            with_split_pairs(tensor, config.head_dim) if splits and specs[name].rotated else tensor,
             Type.F32 if specs[name].is_vector else _matrix_type(tensor, precision),
         )
         for name, tensor in checkpoint.tensors.items()
@@ -63,7 +65,7 @@ def write_gguf(
         _MIXES.get(precision) or _FILE_TYPES[_matrix_type(checkpoint.classifier, precision)]
     )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_settings(writer, config)
+    _add_settings(writer, {f"{writer.arch}.{key}": value for key, value in settings.items()})
     _add_tokenizer(writer, config, vocabulary)
     if isinstance(config.rope_scaling, rope.LinearScaling):
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
@@ -121,13 +123,6 @@ def _flush_tiny(rows: NDArray[np.float32], kind: Type) -> NDArray[np.float32]:
     return np.where(np.abs(rows) < 1e-30, np.float32(0), rows) if kind == Type.Q8_0 else rows
 
 
-def _add_settings(writer: gguf.GGUFWriter, config: Config) -> None:
-    for key, field in gguf_names.WHOLE_SETTINGS.items():
-        writer.add_uint32(f"{writer.arch}.{key}", getattr(config, field))
-    for key, field in gguf_names.REAL_SETTINGS.items():
-        writer.add_float32(f"{writer.arch}.{key}", getattr(config, field))
-
-
 def _add_tokenizer(
     writer: gguf.GGUFWriter, config: Config, settings: Vocabulary | Mapping[str, Any] | None
 ) -> None:
@@ -136,6 +131,10 @@ def _add_tokenizer(
         return
     if isinstance(settings, Vocabulary):
         settings = gguf_settings(MergingTokenizer(settings), config.vocab_size)
+    _add_settings(writer, settings)
+
+
+def _add_settings(writer: gguf.GGUFWriter, settings: Mapping[str, Any]) -> None:
     for key, value in settings.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else None
         writer.add_key_value(key, value, kind or gguf.GGUFValueType.get_type(value))

@@ -1,21 +1,22 @@
-"""Hugging Face Llama folders: config.json and safetensors weights, in one file or in shards."""
+"""Hugging Face folders: config.json and safetensors weights, in one file or in shards."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from harness.checkpoint import Checkpoint, Tensor
+from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.errors import CheckpointError
 from harness.files.reading import read_json
-from harness.formats.huggingface_config import OTHER_RUNNER, read_config
+from harness.formats.architectures import by_model_type
+from harness.formats.huggingface_config import read_config
+from harness.formats.row_order import with_adjacent_pairs
 from harness.formats.safetensors_file import read_tensors
 from harness.formats.signatures import PICKLE_REMEDY, is_pickle_name
+from harness.formats.values import OTHER_RUNNER
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -28,6 +29,8 @@ MODULES = {
     "wq": "self_attn.q_proj",
     "wk": "self_attn.k_proj",
     "wv": "self_attn.v_proj",
+    "q_norm": "self_attn.q_norm",
+    "k_norm": "self_attn.k_norm",
     "wo": "self_attn.o_proj",
     "ffn_norm": "post_attention_layernorm",
     "gate": "mlp.gate_proj",
@@ -36,11 +39,17 @@ MODULES = {
     "final_norm": "model.norm",
     "classifier": "lm_head",
 }
+POST_NORM_MODULES = {
+    "attention_post_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "ffn_post_norm": "post_feedforward_layernorm",
+}
 
 
-def stored_name(name: str) -> str:
-    layer, _, kind = name.rpartition(".")
-    return f"model.{layer}.{MODULES[kind]}.weight" if layer else f"{MODULES[kind]}.weight"
+def stored_name(name: str, config: Config) -> str:
+    layer, _, kind = name.removesuffix("_bias").rpartition(".")
+    module = (MODULES | POST_NORM_MODULES if config.post_norms else MODULES)[kind]
+    return f"model.{layer}." * bool(layer) + module + (".bias" if "_bias" in name else ".weight")
 
 
 def folder_of(path: Path) -> Path | None:
@@ -91,33 +100,33 @@ def read(folder: Path, chosen: Path | None = None) -> Checkpoint:
     for path in _weight_files(folder, names, chosen):
         stored |= read_tensors(path)
 
-    if not any(
-        name.startswith("model.") for name in stored
-    ):  # saved without its classifier's class
+    if not any(name.startswith("model.") for name in stored):  # saved without its classifier
         stored = {("model." * (not n.startswith("lm_head")) + n): it for n, it in stored.items()}
-    embedding, classifier = stored_name("embedding"), stored_name("classifier")
+    embedding, classifier = stored_name("embedding", config), stored_name("classifier", config)
     if config.tied and classifier in stored:
         if embedding in stored:  # as in transformers, a stored classifier outranks the flag
             config = replace(config, tied=False)
         else:  # of two tied tensors, either may be the one that was saved
             stored[embedding] = stored.pop(classifier)
 
-    tensors = {}
+    family, tensors = by_model_type(config.family), {}
     for name, spec in config.tensor_specs().items():
-        tensor = stored.pop(stored_name(name), None)
+        tensor = stored.pop(key := stored_name(name, config), None)
         if tensor is None or tensor.shape != spec.shape:
             raise CheckpointError(
-                f"In {folder}, {stored_name(name)} is {tensor.shape if tensor else 'missing'}, "
+                f"In {folder}, {key} is {tensor.shape if tensor else 'missing'}, "
                 f"but {CONFIG} needs it to be {spec.shape}. Check that the files belong together."
             )
         tensor = replace(tensor, name=name)
-        if spec.rotated:  # transformers turns pairs (i, i + head_dim / 2)
-            tensor = interleave_rows(tensor, config.head_dim, 2)
+        if spec.rotated:
+            tensor = with_adjacent_pairs(tensor, config.head_dim)
+        if spec.role == "gain" and family and family.gain_offset:
+            tensor = shifted(tensor, family.gain_offset)
         tensors[name] = tensor
     # Older checkpoints also hold RoPE's frequencies, which follow from the configuration.
     if unused := [name for name in stored if not name.endswith("rotary_emb.inv_freq")]:
         raise CheckpointError(
-            f"{folder} holds {unused[0]}, which is no part of the Llama that its {CONFIG} "
+            f"{folder} holds {unused[0]}, which is no part of the model that its {CONFIG} "
             f"describes. {OTHER_RUNNER}"
         )
     return Checkpoint(config, tensors)
@@ -135,16 +144,10 @@ def _weight_files(folder: Path, names: set[str], chosen: Path | None) -> list[Pa
     return shards
 
 
-def interleave_rows(tensor: Tensor, head_dim: int, parts: int) -> Tensor:
-    """Cut each head into equal parts, and take a row from each in turn.
-
-    Two parts make the rows that transformers' RoPE pairs adjacent. head_dim / 2 parts undo that.
-    """
-
-    def read_rows(start: int, stop: int) -> NDArray[Any]:
-        first = start - start % head_dim
-        heads = tensor.read_rows(first, stop + -stop % head_dim)
-        cut = heads.reshape(-1, parts, head_dim // parts, *tensor.shape[1:])
-        return np.swapaxes(cut, 1, 2).reshape(heads.shape)[start - first : stop - first]
-
-    return replace(tensor, read_rows=read_rows)
+def shifted(tensor: Tensor, offset: float) -> Tensor:
+    return Tensor(
+        tensor.name,
+        tensor.shape,
+        "float32",
+        lambda *rows: tensor.float32(*rows) + np.float32(offset),
+    )

@@ -1,15 +1,22 @@
-"""A Hugging Face config.json as a Config. Defaults are those of transformers' LlamaConfig."""
+"""A Hugging Face config.json as a Config. Defaults are those of transformers."""
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
 from harness.checkpoint import LIMITS, Config
 from harness.errors import CheckpointError
 from harness.files.reading import read_json
-from harness.formats.architectures import ARCHITECTURES, architecture_for, by_model_type
-from harness.rope import LinearScaling, Llama3Scaling, RopeScaling
+from harness.formats.architectures import (
+    ARCHITECTURES,
+    Architecture,
+    architecture_for,
+    by_model_type,
+)
+from harness.formats.huggingface_layers import layer_settings, read_layers
+from harness.formats.values import OTHER_RUNNER, positive, without_nulls
 
 # Config's field: its key in config.json.
 KEYS = {
@@ -30,86 +37,103 @@ DEFAULTS: dict[str, Any] = {
     "head_dim": 0,
     "rms_norm_eps": 1e-6,
     "rope_theta": 10000.0,
-    "hidden_act": "silu",
 }
-_ORIGINAL = "original_max_position_embeddings"
+# Settings that change the arithmetic in ways that we lack, unless they are null, false or zero.
+UNIMPLEMENTED = (
+    *("attention_bias", "mlp_bias", "attn_logit_softcapping", "final_logit_softcapping"),
+    *("use_bidirectional_attention", "dual_chunk_attention_config", "use_mrope"),
+)
+SILU, GELU = ("silu", "swish"), ("gelu_pytorch_tanh", "gelu_new")
+INVERSE_SQUARE = "query_pre_attn_scalar"  # of the scale that it stands for
 VERSION_KEY, VERSION = "llama_harness_format", 1  # in the folders that we write
-OTHER_RUNNER = "Choose a plain Llama model, or run this one with transformers or llama.cpp."
 
 
 def read_config(path: Path) -> Config:
-    settings = DEFAULTS | _without_nulls(read_json(path, CheckpointError))
+    given = read_json(path, CheckpointError)
     try:
-        if settings.get(VERSION_KEY, VERSION) != VERSION:
-            raise CheckpointError(
-                f"its format is version {settings[VERSION_KEY]}, and only {VERSION} can be read. "
-                "Upgrade llama-harness."
-            )
-        _refuse_other_models(settings)
-        settings.setdefault("num_key_value_heads", settings["num_attention_heads"])
-        if not isinstance(settings["tie_word_embeddings"], bool):
-            raise CheckpointError("tie_word_embeddings must be true or false.")
-        for key in (KEYS[field] for field in LIMITS):
-            if type(settings[key]) is not int:
-                raise CheckpointError(
-                    f"{key} is {settings[key]!r:.40}, but must be a whole number, with no quotes "
-                    "or decimal point."
-                )
-        _positive(settings, "rms_norm_eps")
-        rope_base, rope_scaling = _rope(settings)
-        fields = {field: settings[key] for field, key in KEYS.items()}
-        return Config(**fields, rope_base=rope_base, rope_scaling=rope_scaling)
+        return _parsed(given)
     except KeyError as error:
         raise CheckpointError(f"{path} lacks {error}. Add it, or download it again.") from error
     except CheckpointError as error:
         raise CheckpointError(f"{path}: {error}") from error
 
 
+def family_of(config: Config) -> Architecture:
+    """The one that a folder of this model names."""
+    layer_settings(config, ARCHITECTURES[0])  # says why, if none could hold its RoPE
+    return architecture_for(config, lambda family: _parsed(_settings(config, family)))
+
+
 def config_settings(config: Config, dtype: str) -> dict[str, Any]:
     """The contents of config.json, in transformers 4's spelling, which 5 also reads."""
-    architecture = architecture_for(config)
-    scaling: dict[str, Any] | None
-    match config.rope_scaling:
-        case None:
-            scaling = None
-        case LinearScaling(factor):
-            scaling = {"rope_type": "linear", "factor": factor}
-        case Llama3Scaling(factor, low, high, context):
-            scaling = {
-                "rope_type": "llama3",
-                "factor": factor,
-                "low_freq_factor": low,
-                "high_freq_factor": high,
-                "original_max_position_embeddings": context,
-            }
-        case _:
-            raise CheckpointError(
-                "config.json holds only linear and llama3 RoPE scaling. "
-                "Keep this model in its own format."
-            )
+    return _settings(config, family_of(config)) | {"torch_dtype": dtype}
+
+
+def _settings(config: Config, family: Architecture) -> dict[str, Any]:
+    values = vars(config) | {"attention_scale": config.score_scale}
+    scales = {key: values[field] for field, key in family.scale_keys.items()}
+    if INVERSE_SQUARE in scales:
+        scales[INVERSE_SQUARE] = round(config.score_scale**-2)
     return {
         VERSION_KEY: VERSION,
-        "architectures": [architecture.classes[0]],
-        "model_type": architecture.model_type,
-        "hidden_act": "silu",
-        "torch_dtype": dtype,
+        "architectures": [family.classes[0]],
+        "model_type": family.model_type,
+        family.activation_key: (GELU if config.gelu else SILU)[0],
         **{key: getattr(config, field) for field, key in KEYS.items()},
-        "rope_theta": config.rope_base,
-        "rope_scaling": scaling,
+        **layer_settings(config, family),
+        **scales,
+        "pad_token_id": None,  # a family's default may lie outside a small vocabulary
     }
 
 
-def _refuse_other_models(settings: dict[str, Any]) -> None:
-    architecture, classes = by_model_type(settings["model_type"]), settings.get("architectures")
-    if architecture is None:
+def _parsed(given: dict[str, Any]) -> Config:
+    if given.get(VERSION_KEY) not in (None, VERSION):
+        raise CheckpointError(
+            f"its format is version {given[VERSION_KEY]}, and only {VERSION} can be read. "
+            "Upgrade llama-harness."
+        )
+    family = _family(without_nulls(given))
+    settings = DEFAULTS | without_nulls({**family.defaults, **given})  # a null undoes a default
+    settings.setdefault("num_key_value_heads", settings["num_attention_heads"])
+    if not isinstance(settings["tie_word_embeddings"], bool):
+        raise CheckpointError("tie_word_embeddings must be true or false.")
+    for key in (KEYS[field] for field in LIMITS):
+        if type(settings[key]) is not int:
+            raise CheckpointError(
+                f"{key} is {settings[key]!r:.40}, but must be a whole number, with no quotes "
+                "or decimal point."
+            )
+    positive(settings, "rms_norm_eps")
+    fields: dict[str, Any] = {field: settings[key] for field, key in KEYS.items()}
+    Config(**fields)  # bounds the layers before they are listed
+    if family.scales_embedding:
+        fields["embedding_scale"] = math.sqrt(fields["dim"])
+    for field, key in family.scale_keys.items():
+        if key in settings:
+            value = float(positive(settings, key))
+            fields[field] = value**-0.5 if key == INVERSE_SQUARE else value
+    fields |= family.switches | read_layers(settings, family)
+    return Config(**fields, family=family.model_type)
+
+
+def _family(settings: dict[str, Any]) -> Architecture:
+    family, classes = by_model_type(settings["model_type"]), settings.get("architectures")
+    if family is None:
         known = ", ".join(row.model_type for row in ARCHITECTURES)
-        found = f"the architecture is {settings['model_type']}, and only {known} can be run"
-    elif classes and classes not in [[name] for name in architecture.classes]:
-        found = f"the architecture is {classes}, and only {architecture.classes[0]} can be run"
-    elif settings["hidden_act"] not in ("silu", "swish"):
-        found = f"the activation is {settings['hidden_act']}, and only silu can be run"
-    elif biases := [key for key in ("attention_bias", "mlp_bias") if settings.get(key)]:
-        found = f"{biases[0]} is set, and layers with biases cannot be run"
+        raise CheckpointError(
+            f"the architecture is {settings['model_type']}, and only {known} can be run. "
+            + OTHER_RUNNER
+        )
+    activations = GELU if "gelu" in family.features else SILU
+    unread = ["attention_bias"] if "qkv_bias" in family.features else []  # it has them anyway
+    if classes and classes not in [[name] for name in family.classes]:
+        found = f"the architecture is {classes}, and only {family.classes[0]} can be run"
+    elif (activation := settings.get(family.activation_key, activations[0])) not in activations:
+        found = f"the activation is {activation}, and only {activations[0]} can be run"
+    elif keys := [key for key in UNIMPLEMENTED if settings.get(key) and key not in unread]:
+        found = f"{keys[0]} is set, which cannot be run"
+    elif settings.get("is_causal") is False:
+        found = "is_causal is false, which cannot be run"
     elif quantisation := settings.get("quantization_config") or settings.get("quantization"):
         method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
         raise CheckpointError(
@@ -117,50 +141,5 @@ def _refuse_other_models(settings: dict[str, Any]) -> None:
             "Use the float32, float16 or bfloat16 model that they were made from."
         )
     else:
-        return
+        return family
     raise CheckpointError(f"{found}. {OTHER_RUNNER}")
-
-
-def _rope(settings: dict[str, Any]) -> tuple[float, RopeScaling | None]:
-    """The base and the scaling. transformers 5 keeps both in rope_parameters."""
-    given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if not isinstance(given, dict):
-        raise CheckpointError(f"the RoPE parameters are {given!r}, but must be a JSON object.")
-    rope = {_ORIGINAL: settings["max_position_embeddings"]}
-    rope |= settings | _without_nulls(given)
-    rope |= {key: settings[key] for key in [_ORIGINAL] if key in settings}  # as in transformers
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise CheckpointError(f"a partial_rotary_factor cannot be run. {OTHER_RUNNER}")
-    base = _positive(rope, "rope_theta")
-    match given.get("rope_type") or given.get("type") or "default":
-        case "default":
-            return base, None
-        case "linear":
-            return base, LinearScaling(_positive(rope, "factor"))
-        case "llama3":
-            low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
-            if low > high:
-                raise CheckpointError("low_freq_factor must not exceed high_freq_factor.")
-            context = int(_positive(rope, _ORIGINAL))
-            return base, Llama3Scaling(_positive(rope, "factor"), low, high, context)
-        case other:
-            raise CheckpointError(
-                f"the RoPE type is {other}, and only default, linear and llama3 can be run. "
-                + OTHER_RUNNER
-            )
-
-
-def _positive(settings: dict[str, Any], key: str) -> float:
-    return float(positive(settings, key))
-
-
-def positive(settings: dict[str, Any], key: str) -> Any:
-    """A setting that float32 holds with room to spare."""
-    value = settings[key]
-    if type(value) not in (int, float) or not 1e-30 < value < 1e30:
-        raise CheckpointError(f"{key} is {value!r:.40}, but must be a positive number.")
-    return value
-
-
-def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if value is not None}

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from harness.checkpoint import Checkpoint, Tensor
+from harness.checkpoint import Checkpoint, DType, Tensor
 from harness.errors import TokenizerError
 from harness.files.atomic import atomic_write
-from harness.formats.architectures import architecture_for
-from harness.formats.huggingface import CONFIG, WEIGHTS, interleave_rows, stored_name
-from harness.formats.huggingface_config import config_settings
+from harness.formats.huggingface import CONFIG, WEIGHTS, shifted, stored_name
+from harness.formats.huggingface_config import config_settings, family_of
+from harness.formats.narrowing import narrowed
+from harness.formats.row_order import with_split_pairs
 from harness.formats.safetensors_file import write_tensors
 from harness.text.description import as_json
 from harness.text.saving import save_tokenizer, special_ids
@@ -17,10 +18,15 @@ from harness.text.settings import GENERATION
 from harness.text.tokenizer import Tokenizer
 
 
-def write_model(folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:
-    """Write into an existing empty folder. 16-bit weights stay so, and the rest are float32."""
+def write_model(
+    folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | None, vectors: DType | None = None
+) -> None:
+    """Write into an existing empty folder. 16-bit weights stay so, and the rest are float32.
+
+    Gains and biases are rounded to ``vectors``, if it is given, after any offset is taken off.
+    """
     config = checkpoint.config
-    architecture_for(config)  # refuses before anything is written
+    offset = family_of(config).gain_offset  # refuses before anything is written
     if tokenizer is not None and tokenizer.vocab_size > config.vocab_size:
         raise TokenizerError(
             f"The tokenizer has {tokenizer.vocab_size:,} tokens, but the model only "
@@ -32,8 +38,12 @@ def write_model(folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | Non
         if tensor.dtype == "int8":
             tensor = Tensor(name, tensor.shape, "float32", tensor.float32)
         if spec.rotated:
-            tensor = interleave_rows(tensor, config.head_dim, config.head_dim // 2)
-        tensors[stored_name(name)] = tensor
+            tensor = with_split_pairs(tensor, config.head_dim)
+        if spec.role == "gain" and offset:
+            tensor = shifted(tensor, -offset)
+        tensors[stored_name(name, config)] = (
+            tensor if vectors is None or not spec.is_vector else narrowed(tensor, vectors)
+        )
     write_tensors(folder / WEIGHTS, tensors)
 
     if tokenizer is None:
@@ -41,7 +51,7 @@ def write_model(folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | Non
             file.write(as_json({}))
     else:
         save_tokenizer(folder, tokenizer)
-    dtypes = {tensor.dtype for tensor in tensors.values()}
+    dtypes = {tensor.dtype for tensor in tensors.values() if len(tensor.shape) > 1}
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
     with atomic_write(folder / CONFIG) as file:
         file.write(as_json(config_settings(config, dtype) | special_ids(tokenizer)))

@@ -12,13 +12,17 @@ from harness.checkpoint import Checkpoint, DType, Tensor
 from harness.errors import CheckpointError
 
 
-def with_dtype(checkpoint: Checkpoint, dtype: DType, vectors: bool) -> Checkpoint:
-    """Gains and biases are left as they are, unless ``vectors`` is set."""
-    tensors = dict(checkpoint.tensors)
-    for name, spec in checkpoint.config.tensor_specs().items():
-        if tensors[name].dtype != dtype and (vectors or not spec.is_vector):
-            tensors[name] = Tensor(name, spec.shape, dtype, partial(_rounded, tensors[name], dtype))
-    return Checkpoint(checkpoint.config, tensors)
+def with_dtype(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
+    """Gains and biases are left as they are."""
+    specs, tensors = checkpoint.config.tensor_specs(), checkpoint.tensors
+    matrices = {name: narrowed(tensors[name], dtype) for name in specs if not specs[name].is_vector}
+    return Checkpoint(checkpoint.config, {**tensors, **matrices})
+
+
+def narrowed(tensor: Tensor, dtype: DType) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    return Tensor(tensor.name, tensor.shape, dtype, partial(_rounded, tensor, dtype))
 
 
 def _rounded(tensor: Tensor, dtype: DType, start: int, stop: int) -> NDArray[Any]:

@@ -31,9 +31,10 @@ class Need:
 def estimate(config: Config, context: int, rows: int, leads: bool = True) -> Need:
     """``rows`` are a step's. Only the rank that ``leads`` updates the weights and samples."""
     # Weights and gradients; then two moments, and the copy that an engine makes for a sample.
-    model = (5 if leads else 2) * config.n_parameters + 2 * config.seq_len * config.head_dim
+    model = (5 if leads else 2) * config.n_parameters + 2 * context * config.head_dim
     tokens = max(context, TOKENS_PER_PASS)
     layer = 4 * config.dim + 3 * config.hidden_dim + 2 * (config.q_dim + config.kv_dim)
+    layer += config.qk_norm * (config.q_dim + config.kv_dim) + config.post_norms * 2 * config.dim
     # Every layer is kept for the way back, which needs about one more for its gradients.
     activations = tokens * (config.n_layers + 1) * layer + TOKENS_PER_PASS * config.vocab_size
     return Need(4 * model, 4 * activations, BATCH_BYTES * rows * context)

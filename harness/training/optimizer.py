@@ -60,7 +60,7 @@ class AdamW(Optimizer):
     def __init__(self, trainer: Trainer, clip: float, weight_decay: float) -> None:
         super().__init__(trainer, clip)
         self._weight_decay, self._updates = weight_decay, 0
-        self._specs = trainer.config.tensor_specs()
+        self._specs = trainer.specs
 
     def _update(self, rate: float, loss: float, norms: Mapping[str, float], scale: float) -> None:
         self._updates += 1

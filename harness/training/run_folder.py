@@ -31,6 +31,7 @@ import safetensors.numpy
 from harness.errors import CheckpointError, HarnessError, UsageError
 from harness.files.atomic import atomic_write
 from harness.files.partial import remove
+from harness.formats.huggingface_config import family_of
 from harness.formats.huggingface_writer import write_model
 from harness.sources import runs
 from harness.text.tokenizer import Tokenizer
@@ -212,11 +213,15 @@ def _new_folder() -> Path:
 
 def _moments(trainer: Trainer) -> dict[str, Buffer]:
     buffers = {"first": trainer.first_moments, "second": trainer.second_moments}
-    return {
+    state = {
         f"{kind}.{name}": view
         for kind, buffer in buffers.items()
         for name, view in trainer.named(buffer).items()
     }
+    if family_of(trainer.config).gain_offset:  # a gain less 1, as its folder holds it, is rounded
+        views = trainer.named(trainer.parameters).items()
+        state |= {f"exact.{n}": view for n, view in views if trainer.specs[n].role == "gain"}
+    return state
 
 
 def _sync(path: Path) -> None:

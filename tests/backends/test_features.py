@@ -9,6 +9,7 @@ import pytest
 
 import harness
 from harness.checkpoint import LayerSpec
+from harness.conformance.cases import FEATURE_CAUSES
 from harness.conformance.golden_models import GOLDEN_MODELS
 from harness.conformance.reference import reference_logits
 from harness.conformance.suite import cases_for
@@ -19,7 +20,7 @@ from harness.formats.llama2c_writer import write_checkpoint
 from harness.plugins import installed, open_engine, open_trainer
 from harness.training.initial import initial_checkpoint
 
-FEATURES = ["qkv_bias", "window", "rope_by_layer"]  # each has a golden model of its name
+FEATURES = list(FEATURE_CAUSES)  # each has a golden model of its name
 PLAIN = GOLDEN_MODELS["plain"].config
 
 
@@ -35,22 +36,23 @@ class LlamaOnly(Backend):
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize("opener", [open_engine, open_trainer])
 def test_a_backend_is_refused_a_feature_that_it_does_not_declare(feature, opener):
-    with pytest.raises(harness.BackendError, match=f"old cannot .* a model with {feature}"):
+    with pytest.raises(
+        harness.BackendError, match=f"old cannot .* a model with .*{feature}.* can: .*pure_python"
+    ):
         opener(LlamaOnly(), GOLDEN_MODELS[feature].checkpoint(), Options())
     assert feature not in cases_for(LlamaOnly())
     assert feature in cases_for(installed().backend("pure_python"))
 
 
 def test_the_default_backend_is_the_best_that_has_the_features():
-    assert installed().backend(needs=frozenset(FEATURES)).name == "pure_python"
+    assert installed().backend(needs=frozenset(FEATURES)) is installed().backend()
     with pytest.raises(harness.BackendError, match="a model with telepathy"):
         installed().backend(needs=frozenset({"telepathy"}))
 
 
-@pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize("write", [write_gguf, write_checkpoint, write_model])
-def test_no_writer_passes_a_feature_off_as_a_llama(tmp_path, feature, write):
-    checkpoint = GOLDEN_MODELS[feature].checkpoint()
+def test_no_writer_passes_a_mix_that_no_family_has_off_as_another_model(tmp_path, write):
+    feature, checkpoint = "gelu", GOLDEN_MODELS["gelu"].checkpoint()
     arguments = (
         (tmp_path, checkpoint, None) if write is write_model else (tmp_path / "x", checkpoint)
     )

@@ -89,12 +89,12 @@ def test_any_shape_agrees_with_the_definition(config, size):
 
 
 def test_swiglu_is_accurate_from_tiny_to_huge_gates():
-    from harness_backends.numba.rowwise import swiglu
+    from harness_backends.numba.rowwise import apply_gate
 
     gate = np.float32([*np.linspace(-100, 100, 4001), -3e38, -1e-30, 1e-30, 3e38])
     exact = gate.astype(np.float64)
     expected = exact * np.exp(-np.logaddexp(0, -exact))
-    swiglu(gate, np.ones_like(gate))
+    apply_gate(gate, np.ones_like(gate), False)
     np.testing.assert_allclose(gate, expected, rtol=1e-6, atol=1e-24)
 
 

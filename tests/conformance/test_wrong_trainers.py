@@ -14,7 +14,7 @@ from harness.conformance.training_cases import TRAINING_CASES
 from harness.errors import BackendError
 from harness_backends.c_ref import CRef
 from harness_backends.c_ref.trainer import NativeTrainer
-from harness_backends.native.runtimes import start_runtime
+from harness_backends.native.runtimes import Runtimes
 from support.commands import harness
 from support.oracle import pytorch_training
 
@@ -101,7 +101,7 @@ class Faulty(CRef):
         self.kind = type("Trainer", (fault, NativeTrainer), {})
 
     def trainer(self, checkpoint, options):
-        return self.kind(checkpoint, start_runtime(self.kernels(), 1))
+        return self.kind(checkpoint, Runtimes(self.kernels(), 1), options)
 
     def training_precisions(self):
         return ("float32",)

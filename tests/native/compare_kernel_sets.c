@@ -87,6 +87,10 @@ static Shape shape_with(NumberType cache) {
                    .n_kv_heads = KV_HEADS,
                    .head_dim = HEAD_DIM,
                    .vocab_size = VOCAB,
+                   .embedding_scale = 1,
+                   .score_scale = 1 / sqrtf(HEAD_DIM),
+                   .residual_scale = 1,
+                   .logit_divisor = 1,
                    .norm_eps = 1e-5f,
                    .cache_type = cache};
 }
@@ -96,6 +100,8 @@ static void run_model(int set, Format format, int threads, int chunk, float *log
     Runtime *runtime = runtime_create(set, threads);
     Layer layers[LAYERS];
     for (Layer *layer = layers; layer < layers + LAYERS; layer++) {
+        *layer = (Layer){.rope_cos = rope_table(cosf), .rope_sin = rope_table(sinf)};
+        layer->window = layer == layers ? TOKENS : TOKENS / 3;
         layer->attention_norm = layer->ffn_norm = random_floats(DIM, 1, 0.5f);
         layer->n_qkv = 1;
         layer->qkv[0] =
@@ -112,8 +118,6 @@ static void run_model(int set, Format format, int threads, int chunk, float *log
         .classifier = embedding,
         .layers = layers,
         .final_norm = random_floats(DIM, 1, 0.5f),
-        .rope_cos = rope_table(cosf),
-        .rope_sin = rope_table(sinf),
     };
     char *cache = zeros(cache_bytes(&model.shape, TOKENS));
     Row rows[TOKENS];
@@ -179,18 +183,15 @@ static void multiply_blocks(int set, BlockType type, int threads, int chunk, flo
 /* The gradients of one layer, then its weights after an update: TENSOR floats for each tensor. */
 enum { N_TRAINED = 11 * TENSOR };
 
+static TrainingMatrix trained(const TrainingModel *model, int index, int outputs, int inputs) {
+    Parameter weights = {.values = model->parameters + index * TENSOR,
+                         .gradient = model->gradients + index * TENSOR};
+    return (TrainingMatrix){.weights = weights, .outputs = outputs, .inputs = inputs};
+}
+
 static void train_model(int set, int threads, bool bf16, float *out) {
     start_again();
     Runtime *runtime = runtime_create(set, threads);
-    LayerOffsets layer = {.attention_norm = 0,
-                          .wq = TENSOR,
-                          .wk = 2 * TENSOR,
-                          .wv = 3 * TENSOR,
-                          .wo = 4 * TENSOR,
-                          .ffn_norm = 5 * TENSOR,
-                          .gate = 6 * TENSOR,
-                          .up = 7 * TENSOR,
-                          .down = 8 * TENSOR};
     size_t bytes = N_TRAINED * sizeof(float);
     TrainingModel model = {
         .shape = shape_with(FLOAT32),
@@ -198,14 +199,24 @@ static void train_model(int set, int threads, bool bf16, float *out) {
         .gradients = zeros(bytes),
         .first_moments = zeros(bytes),
         .second_moments = zeros(bytes),
-        .embedding = 9 * TENSOR,
-        .final_norm = 10 * TENSOR,
-        .classifier = 9 * TENSOR,
-        .layers = &layer,
-        .rope_cos = rope_table(cosf), /* read as panels: other angles, which do as well */
-        .rope_sin = rope_table(sinf),
         .bf16 = bf16,
     };
+    int kv = KV_HEADS * HEAD_DIM;
+    TrainingLayer layer = {
+        .attention_norm = trained(&model, 0, 0, 0).weights,
+        .qkv = {trained(&model, 1, DIM, DIM), trained(&model, 2, kv, DIM),
+                trained(&model, 3, kv, DIM)},
+        .wo = trained(&model, 4, DIM, DIM),
+        .ffn_norm = trained(&model, 5, 0, 0).weights,
+        .gate_up = {trained(&model, 6, HIDDEN, DIM), trained(&model, 7, HIDDEN, DIM)},
+        .down = trained(&model, 8, DIM, HIDDEN),
+        .rope_cos = rope_table(cosf), /* read as panels: other angles, which do as well */
+        .rope_sin = rope_table(sinf),
+        .window = TRAINED_TOKENS,
+    };
+    model.embedding = model.classifier = trained(&model, 9, VOCAB, DIM);
+    model.final_norm = trained(&model, 10, 0, 0).weights;
+    model.layers = &layer;
     model.shape.n_layers = 1;
     for (int norm = 0; norm <= 10; norm += 5)
         memset(model.parameters + norm * TENSOR + DIM, 0, PANEL * sizeof(float));

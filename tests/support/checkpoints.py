@@ -100,6 +100,11 @@ def hf_arrays(checkpoint):
     layer = {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"}
     layer |= {f"self_attn.{letter}_proj": f"w{letter}" for letter in "qkvo"}
     layer |= {f"mlp.{name}_proj": name for name in ("gate", "up", "down")}
+    layer |= {f"self_attn.{name}": name for name in ("q_norm", "k_norm")}
+    if config.post_norms:
+        layer["post_attention_layernorm"] = "attention_post_norm"
+        layer["pre_feedforward_layernorm"] = "ffn_norm"
+        layer["post_feedforward_layernorm"] = "ffn_post_norm"
     for index in range(config.n_layers):
         for theirs, ours in layer.items():
             modules[f"model.layers.{index}.{theirs}"] = f"layers.{index}.{ours}"
@@ -110,7 +115,7 @@ def hf_arrays(checkpoint):
         if ours not in checkpoint.tensors:
             continue
         values = checkpoint.tensors[ours].float32()
-        if ours.removesuffix("_bias").endswith((".wq", ".wk")):
+        if ours.removesuffix("_bias").endswith((".wq", ".wk", ".q_norm", ".k_norm")):
             heads = values.reshape(-1, config.head_dim, *values.shape[1:])
             values = np.concatenate([heads[:, 0::2], heads[:, 1::2]], axis=1).reshape(values.shape)
         arrays[theirs] = values

@@ -13,6 +13,8 @@ def transformers_model(checkpoint):
     transformers = pytest.importorskip("transformers")
     model = _untrained(transformers, checkpoint.config)
     state = {name: torch.tensor(values) for name, values in hf_arrays(checkpoint).items()}
+    if checkpoint.config.post_norms:  # Gemma stores its gains less 1
+        state = {name: it - ("norm" in name) * 1.0 for name, it in state.items()}
     state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
     model.load_state_dict(state)
     return model.eval()
@@ -23,7 +25,23 @@ def _untrained(transformers, config):
     layers = [config.layer_spec(index) for index in range(config.n_layers)]
     settings = hf_config(config) | {"attn_implementation": "eager"}
     del settings["model_type"]
-    if not config.features:
+    if config.gelu:
+        settings["hidden_act"] = "gelu_pytorch_tanh"
+    if config.post_norms:
+        settings |= {"hidden_activation": "silu", "query_pre_attn_scalar": config.head_dim}
+        settings |= {"final_logit_softcapping": None, "attn_logit_softcapping": None}
+        return transformers.Gemma2ForCausalLM(
+            transformers.Gemma2Config(**settings, pad_token_id=None)
+        )
+    if config.qk_norm:
+        return transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**settings))
+    if any(name.endswith(("scale", "divisor")) for name in config.features):
+        settings["embedding_multiplier"] = config.embedding_scale
+        settings["attention_multiplier"] = config.attention_scale or config.head_dim**-0.5
+        settings["residual_multiplier"] = config.residual_scale
+        settings["logits_scaling"] = config.logit_divisor
+        return transformers.GraniteForCausalLM(transformers.GraniteConfig(**settings))
+    if config.features <= {"gelu"}:
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))
     if config.features == {"qkv_bias"}:
         return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**settings))
@@ -91,9 +109,37 @@ class Autograd:
         return hf_arrays(Checkpoint(self.config, tensors))
 
 
+class PeftAutograd(Autograd):
+    """The same with PEFT's LoRA on every matrix of every layer."""
+
+    def __init__(self, checkpoint, adapters, values):
+        super().__init__(checkpoint)
+        peft = pytest.importorskip("peft")
+        lora = peft.LoraConfig(
+            r=adapters.rank, lora_alpha=adapters.alpha, target_modules="all-linear"
+        )
+        self.model = peft.get_peft_model(self.model, lora)
+        self._parameters = {}
+        for name, array in values.items():
+            _, index, matrix, part = name.split(".")
+            module = f"self_attn.{matrix[1]}" if matrix[0] == "w" else f"mlp.{matrix}"
+            key = f"layers.{index}.{module}_proj.lora_{part[-1].upper()}.default.weight"
+            rows = np.arange(len(array))
+            if matrix in ("wq", "wk") and part == "lora_b":
+                rows = rows.reshape(-1, self.config.head_dim // 2, 2).swapaxes(1, 2).ravel()
+            parameter = self.model.get_parameter(f"base_model.model.model.{key}")
+            parameter.data = self.torch.tensor(array[rows])
+            self._parameters[name] = parameter, np.argsort(rows)
+
+    def named(self, pick):
+        return {n: pick(it).detach().numpy()[rows] for n, (it, rows) in self._parameters.items()}
+
+
 def pytorch_training(training):
     """What autograd and torch.optim.AdamW give for a training, by quantity, as it is stored."""
     oracle = Autograd(training.checkpoint())
+    if training.adapters:
+        oracle = PeftAutograd(training.checkpoint(), training.adapters, training.adapter_values())
     torch, parameters = oracle.torch, list(oracle.model.parameters())
 
     def sketches(pick):

@@ -79,18 +79,25 @@ static Block block_before(int end) {
 }
 
 /* RoPE, with the scores' scale folded into the queries. Its gradient turns the other way. */
-static void rotate(const Item *item, Heads heads, float direction) {
-    const TrainingModel *model = item->job->model;
-    int head_dim = item->head_dim;
+static void rotate_head(const Item *item, Head head, float direction, float scale) {
+    const TrainingLayer *layer = item->job->layer;
+    Lanes scales;
+    for (int lane = 0; lane < PANEL; lane++) scales.of[lane] = scale;
     for (int panel = 0; panel < item->job->panels; panel++) {
-        size_t at = (size_t)panel * (head_dim / 2) * PANEL;
-        const float *cos = model->rope_cos + at, *sin = model->rope_sin + at;
-        item->kernels->rope(panel_of(kv_head_in(item, heads.k), panel), cos, sin, head_dim,
-                            direction, 1);
-        for (int member = 0; member < item->group; member++)
-            item->kernels->rope(panel_of(q_head_in(item, heads.q, member), panel), cos, sin,
-                                head_dim, direction, 1 / sqrtf(head_dim));
+        size_t at = (size_t)panel * (item->head_dim / 2) * PANEL;
+        if (layer->rope_cos)
+            item->kernels->rope(panel_of(head, panel), layer->rope_cos + at, layer->rope_sin + at,
+                                item->head_dim, direction, scale);
+        else
+            item->kernels->scale(panel_of(head, panel), item->head_dim, &scales);
     }
+}
+
+static void rotate(const Item *item, Heads heads, float direction) {
+    rotate_head(item, kv_head_in(item, heads.k), direction, 1);
+    for (int member = 0; member < item->group; member++)
+        rotate_head(item, q_head_in(item, heads.q, member), direction,
+                    item->job->model->shape.score_scale);
 }
 
 /* out = each key or value times each of the block's x. Panels wholly in the future get zeros. */
@@ -145,12 +152,19 @@ static void sum_queries(const Item *item, Block block, float *total, bool adding
     });
 }
 
+static void hide_before_window(float *scores, int panel, int window) {
+    for (int lane = 0; lane < PANEL; lane++)
+        for (int key = 0; key <= panel * PANEL + lane - window; key++)
+            scores[key * PANEL + lane] = -INFINITY;
+}
+
 static void compute_weights(const Item *item, Block block, Head keys, Head queries) {
     against_keys(item, block, item->weights, keys, queries);
     for (int panel = block.first; panel < block.end; panel++) {
         float *scores = panel_of(item->weights, panel - block.first);
         Lanes max, sum;
         item->kernels->hide_future(scores + panel * PANEL * PANEL);
+        hide_before_window(scores, panel, item->job->layer->window);
         item->kernels->exponentiate(scores, (panel + 1) * PANEL, &max, &sum);
         for (int lane = 0; lane < PANEL; lane++) sum.of[lane] = 1 / sum.of[lane];
         item->kernels->scale(scores, (panel + 1) * PANEL, &sum);

@@ -12,6 +12,7 @@ typedef struct {
 typedef struct {
     const Runtime *runtime;
     const TrainingModel *model;
+    const TrainingLayer *layer;
     int sequences, panels; /* panels: of each sequence */
     Heads values;          /* the forward pass applies RoPE to q and k in place, and writes out */
     Heads gradients;       /* the backward pass reads out, and writes q, k and v as before RoPE */

@@ -105,17 +105,18 @@ static void softmax_backward(float *gradient, const float *weights, int width) {
     }
 }
 
-static void gate_forward(float *hidden, const float *gate, const float *up, int width) {
+static void gate_forward(float *hidden, const float *gate, const float *up, int width, bool gelu) {
     for (int i = 0; i < width * PANEL; i += LANES) {
         vec g = vec_load(gate + i);
-        vec_store(hidden + i, g * vec_sigmoid(g) * vec_load(up + i));
+        vec_store(hidden + i, g * vec_openness(g, gelu) * vec_load(up + i));
     }
 }
 
-static void gate_backward(float *gate, float *up, const float *d_hidden, int width) {
+static void gate_backward(float *gate, float *up, const float *d_hidden, int width, bool gelu) {
     for (int i = 0; i < width * PANEL; i += LANES) {
-        vec g = vec_load(gate + i), sigmoid = vec_sigmoid(g), d = vec_load(d_hidden + i) * sigmoid;
-        vec_store(gate + i, d * vec_load(up + i) * (1.f + g * (1.f - sigmoid)));
+        vec g = vec_load(gate + i), open = vec_openness(g, gelu), d = vec_load(d_hidden + i) * open;
+        vec steep = gelu ? g * (GELU_LINEAR + 3 * GELU_CUBIC * g * g) : g;
+        vec_store(gate + i, d * vec_load(up + i) * (1.f + steep * (1.f - open)));
         vec_store(up + i, d * g);
     }
 }

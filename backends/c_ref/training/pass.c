@@ -6,7 +6,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "projection.h"
+#include "../../native/packing.h"
+#include "affine.h"
 #include "tape.h"
 #include "tokenwise.h"
 
@@ -18,12 +19,8 @@ typedef struct {
     const int32_t *tokens, *targets; /* (sequences, time) */
     int sequences, time;
     int sequence_panels, panels;
+    AffineContext affine;
 } Pass;
-
-typedef struct {
-    Norm attention_norm, ffn_norm;
-    Projection qkv[3], wo, gate_up[2], down;
-} Block;
 
 /* Of the tokens or the targets: the one in this lane, or -1 past the end of a sequence. */
 static int32_t id_at(const Pass *p, const int32_t *ids, int panel, int lane) {
@@ -31,89 +28,127 @@ static int32_t id_at(const Pass *p, const int32_t *ids, int panel, int lane) {
     return position < p->time ? ids[panel / p->sequence_panels * p->time + position] : -1;
 }
 
-static Norm norm_at(const Pass *p, size_t offset) {
+static Norm norm_of(const Pass *p, Parameter gains, int width) {
     float epsilon = fmaxf(p->shape->norm_eps, FLT_MIN); /* padding has a length of zero */
-    return (Norm){.gains = p->model->parameters + offset,
-                  .gradient = p->model->gradients + offset,
-                  .width = p->shape->dim,
-                  .epsilon = epsilon};
+    return (Norm){
+        .gains = gains.values, .gradient = gains.gradient, .width = width, .epsilon = epsilon};
 }
 
-static Projection matrix_at(const Pass *p, size_t offset, int outputs, int inputs) {
-    return (Projection){
-        .runtime = p->runtime,
-        .kernels = p->model->bf16 ? p->runtime->bf16 : &p->runtime->training->matrices,
-        .scratch = p->tape.shared,
-        .weights = p->model->parameters + offset,
-        .gradient = p->model->gradients + offset,
-        .outputs = outputs,
-        .inputs = inputs,
-    };
+static void scale_stream(const Pass *p, float factor, float *x) {
+    add_scaled(p->runtime, p->panels, p->shape->dim, NULL, factor, x, x);
 }
 
-static Block block_of(const Pass *p, int layer) {
-    const LayerOffsets *at = &p->model->layers[layer];
-    int dim = p->shape->dim, hidden = p->shape->hidden_dim;
-    int q = query_features(p->shape), kv = key_features(p->shape);
-    return (Block){
-        .attention_norm = norm_at(p, at->attention_norm),
-        .ffn_norm = norm_at(p, at->ffn_norm),
-        .qkv = {matrix_at(p, at->wq, q, dim), matrix_at(p, at->wk, kv, dim),
-                matrix_at(p, at->wv, kv, dim)},
-        .wo = matrix_at(p, at->wo, dim, q),
-        .gate_up = {matrix_at(p, at->gate, hidden, dim), matrix_at(p, at->up, hidden, dim)},
-        .down = matrix_at(p, at->down, dim, hidden),
-    };
+/* Returns dx, which is written and not added to. */
+static float *through_norm(const Pass *p, Norm norm, int panels, const float *x, const float *dy,
+                           float *dx) {
+    memset(dx, 0, (size_t)panels * norm.width * PANEL * sizeof(float));
+    normalize_backward(p->runtime, norm, panels, x, dy, dx, p->tape.shared);
+    return dx;
 }
 
-static SelfAttention attention_of(const Pass *p, Heads values) {
+static SelfAttention attention_of(const Pass *p, const TrainingLayer *layer, Heads values) {
     return (SelfAttention){
         .runtime = p->runtime,
         .model = p->model,
+        .layer = layer,
         .sequences = p->sequences,
         .panels = p->sequence_panels,
         .values = values,
     };
 }
 
+/* How a block ends: out = stream + residual_scale post_norm(matrix x) */
+typedef struct {
+    const TrainingMatrix *matrix;
+    Parameter post_norm;
+    const float *x;
+    float *found; /* matrix x, kept if there is a post-norm */
+} Ending;
+
+static void add_to_stream(const Pass *p, Ending e, const float *stream, float *out) {
+    const Shape *s = p->shape;
+    bool plain = !s->post_norms && s->residual_scale == 1;
+    affine(&p->affine, e.matrix, 1, e.x, plain ? stream : NULL, s->post_norms ? &e.found : &out);
+    if (s->post_norms)
+        normalize(p->runtime, norm_of(p, e.post_norm, s->dim), p->panels, e.found, out);
+    if (!plain) add_scaled(p->runtime, p->panels, s->dim, stream, s->residual_scale, out, out);
+}
+
+static void add_to_stream_backward(const Pass *p, Ending e, float *dx) {
+    const Shape *s = p->shape;
+    float *d = s->residual_scale == 1 ? p->tape.d_stream : p->tape.d_normed;
+    add_scaled(p->runtime, p->panels, s->dim, NULL, s->residual_scale, p->tape.d_stream, d);
+    if (s->post_norms)
+        d = through_norm(p, norm_of(p, e.post_norm, s->dim), p->panels, e.found, d, p->tape.d_raw);
+    affine_backward(&p->affine, e.matrix, 1, e.x, &d, dx);
+}
+
+static Ending attention_ending(const TrainingLayer *w, const LayerTape *t) {
+    return (Ending){.matrix = &w->wo,
+                    .post_norm = w->attention_post_norm,
+                    .x = t->heads.out,
+                    .found = t->attention_found};
+}
+
+static Ending ffn_ending(const TrainingLayer *w, const LayerTape *t) {
+    return (Ending){
+        .matrix = &w->down, .post_norm = w->ffn_post_norm, .x = t->hidden, .found = t->ffn_found};
+}
+
 static void layer_forward(const Pass *p, int layer) {
     const Runtime *runtime = p->runtime;
-    Block w = block_of(p, layer);
-    LayerTape t = layer_tape(&p->tape, p->shape, layer);
+    const Shape *s = p->shape;
+    const TrainingLayer *w = &p->model->layers[layer];
+    LayerTape t = layer_tape(&p->tape, s, layer);
     int n = p->panels;
 
-    normalize(runtime, w.attention_norm, n, t.input, t.attention_input);
-    project(w.qkv, 3, n, t.attention_input, NULL, (float *[]){t.heads.q, t.heads.k, t.heads.v});
-    SelfAttention attention = attention_of(p, t.heads);
+    normalize(runtime, norm_of(p, w->attention_norm, s->dim), n, t.input, t.attention_input);
+    float *q = s->qk_norm ? t.raw_q : t.heads.q, *k = s->qk_norm ? t.raw_k : t.heads.k;
+    affine(&p->affine, w->qkv, 3, t.attention_input, NULL, (float *[]){q, k, t.heads.v});
+    if (s->qk_norm) { /* each head of a panel is like a narrow panel of its own */
+        normalize(runtime, norm_of(p, w->q_norm, s->head_dim), n * s->n_heads, q, t.heads.q);
+        normalize(runtime, norm_of(p, w->k_norm, s->head_dim), n * s->n_kv_heads, k, t.heads.k);
+    }
+    SelfAttention attention = attention_of(p, w, t.heads);
     self_attend(&attention);
-    project(&w.wo, 1, n, t.heads.out, t.input, &t.middle);
+    add_to_stream(p, attention_ending(w, &t), t.input, t.middle);
 
-    normalize(runtime, w.ffn_norm, n, t.middle, t.ffn_input);
-    project(w.gate_up, 2, n, t.ffn_input, NULL, (float *[]){t.gate, t.up});
-    apply_gate(runtime, n, p->shape->hidden_dim, t.gate, t.up, t.hidden);
-    project(&w.down, 1, n, t.hidden, t.middle, &t.output);
+    normalize(runtime, norm_of(p, w->ffn_norm, s->dim), n, t.middle, t.ffn_input);
+    affine(&p->affine, w->gate_up, 2, t.ffn_input, NULL, (float *[]){t.gate, t.up});
+    apply_gate(runtime, s, n, t.gate, t.up, t.hidden);
+    add_to_stream(p, ffn_ending(w, &t), t.middle, t.output);
 }
 
 /* d_stream comes in as the gradient of the layer's output, and leaves as that of its input. */
 static void layer_backward(const Pass *p, int layer) {
     const Runtime *runtime = p->runtime;
-    Block w = block_of(p, layer);
-    LayerTape t = layer_tape(&p->tape, p->shape, layer);
-    Heads d = heads_at(p->tape.d_heads, p->shape, p->tape.tokens);
+    const Shape *s = p->shape;
+    const TrainingLayer *w = &p->model->layers[layer];
+    LayerTape t = layer_tape(&p->tape, s, layer);
+    Heads d = heads_at(p->tape.d_heads, s, p->tape.tokens);
     float *d_stream = p->tape.d_stream, *d_normed = p->tape.d_normed, *shared = p->tape.shared;
     int n = p->panels;
 
-    project_backward(&w.down, 1, n, t.hidden, &d_stream, p->tape.d_hidden);
-    apply_gate_backward(runtime, n, p->shape->hidden_dim, t.gate, t.up, p->tape.d_hidden);
-    project_backward(w.gate_up, 2, n, t.ffn_input, (float *[]){t.gate, t.up}, d_normed);
-    normalize_backward(runtime, w.ffn_norm, n, t.middle, d_normed, d_stream, shared);
+    add_to_stream_backward(p, ffn_ending(w, &t), p->tape.d_hidden);
+    apply_gate_backward(runtime, s, n, t.gate, t.up, p->tape.d_hidden);
+    affine_backward(&p->affine, w->gate_up, 2, t.ffn_input, (float *[]){t.gate, t.up}, d_normed);
+    normalize_backward(runtime, norm_of(p, w->ffn_norm, s->dim), n, t.middle, d_normed, d_stream,
+                       shared);
 
-    project_backward(&w.wo, 1, n, t.heads.out, &d_stream, d.out);
-    SelfAttention attention = attention_of(p, t.heads);
+    add_to_stream_backward(p, attention_ending(w, &t), d.out);
+    SelfAttention attention = attention_of(p, w, t.heads);
     attention.gradients = d;
     self_attend_backward(&attention);
-    project_backward(w.qkv, 3, n, t.attention_input, (float *[]){d.q, d.k, d.v}, d_normed);
-    normalize_backward(runtime, w.attention_norm, n, t.input, d_normed, d_stream, shared);
+    if (s->qk_norm) {
+        float *d_q = p->tape.d_raw, *d_k = d_q + p->tape.tokens * query_features(s);
+        d.q =
+            through_norm(p, norm_of(p, w->q_norm, s->head_dim), n * s->n_heads, t.raw_q, d.q, d_q);
+        d.k = through_norm(p, norm_of(p, w->k_norm, s->head_dim), n * s->n_kv_heads, t.raw_k, d.k,
+                           d_k);
+    }
+    affine_backward(&p->affine, w->qkv, 3, t.attention_input, (float *[]){d.q, d.k, d.v}, d_normed);
+    normalize_backward(runtime, norm_of(p, w->attention_norm, s->dim), n, t.input, d_normed,
+                       d_stream, shared);
 }
 
 /* False if the panel has no target. */
@@ -127,7 +162,8 @@ static bool read_targets(const Pass *p, int panel, int32_t targets[PANEL]) {
 /* The classifier, the loss and their gradients, on chunks of the panels that have a target. */
 static double score(const Pass *p, bool backward, float weight) {
     const Tape *tape = &p->tape;
-    Projection w = matrix_at(p, p->model->classifier, p->shape->vocab_size, p->shape->dim);
+    const TrainingMatrix *w = &p->model->classifier;
+    AffineContext chunk = p->affine;
     size_t size = (size_t)p->shape->dim * PANEL, bytes = size * sizeof(float);
     double total = 0;
     for (int next = 0; next < p->panels;) {
@@ -140,11 +176,12 @@ static double score(const Pass *p, bool backward, float weight) {
             chosen[n++] = next;
         }
         if (n == 0) break;
-        project(&w, 1, n, tape->scored, NULL, &tape->logits);
-        cross_entropy(p->runtime, n, w.outputs, tape->logits, targets, weight, losses);
+        chunk.panels = n;
+        affine(&chunk, w, 1, tape->scored, NULL, &tape->logits);
+        cross_entropy(p->runtime, n, w->outputs, tape->logits, targets, weight, losses);
         for (int i = 0; i < n * PANEL; i++) total += losses[i];
         if (!backward) continue;
-        project_backward(&w, 1, n, tape->scored, &tape->logits, tape->scored);
+        affine_backward(&chunk, w, 1, tape->scored, &tape->logits, tape->scored);
         for (int i = 0; i < n; i++)
             memcpy(tape->d_normed + chosen[i] * size, tape->scored + i * size, bytes);
     }
@@ -152,24 +189,26 @@ static double score(const Pass *p, bool backward, float weight) {
 }
 
 static void embed(const Pass *p, float *stream) {
-    const float *table = p->model->parameters + p->model->embedding;
+    const TrainingMatrix *table = &p->model->embedding;
     size_t dim = p->shape->dim;
     for (int panel = 0; panel < p->panels; panel++, stream += dim * PANEL)
         for (int lane = 0; lane < PANEL; lane++) {
-            int32_t token = id_at(p, p->tokens, panel, lane);
-            for (size_t i = 0; i < dim; i++)
-                stream[i * PANEL + lane] = token < 0 ? 0 : table[token * dim + i];
+            int32_t token = larger(0, id_at(p, p->tokens, panel, lane));
+            float scale = id_at(p, p->tokens, panel, lane) < 0 ? 0 : p->shape->embedding_scale;
+            float *row = table->frozen ? p->tape.shared : table->weights.values + token * dim;
+            if (table->frozen) matrix_row(p->runtime, table->frozen, token, row, 0);
+            for (size_t i = 0; i < dim; i++) stream[i * PANEL + lane] = row[i] * scale;
         }
 }
 
 static void embed_backward(const Pass *p, const float *d_stream) {
-    float *gradient = p->model->gradients + p->model->embedding;
+    float *gradient = p->model->embedding.weights.gradient;
     size_t dim = p->shape->dim;
     for (int panel = 0; panel < p->panels; panel++, d_stream += dim * PANEL)
         for (int lane = 0; lane < PANEL; lane++) {
             int32_t token = id_at(p, p->tokens, panel, lane);
             for (size_t i = 0; token >= 0 && i < dim; i++)
-                gradient[token * dim + i] += d_stream[i * PANEL + lane];
+                gradient[token * dim + i] += d_stream[i * PANEL + lane] * p->shape->embedding_scale;
         }
 }
 
@@ -189,24 +228,31 @@ bool train_pass(Runtime *runtime, const TrainingModel *model, const int32_t *tok
         .sequence_panels = panels,
         .panels = sequences * panels,
     };
-    if (!pool_revive(runtime->pool) || !tape_reserve(&p.tape, runtime, shape, sequences, panels))
+    if (!pool_revive(runtime->pool) || !tape_reserve(&p.tape, runtime, model, sequences, panels))
         return false;
-    Norm final_norm = norm_at(&p, model->final_norm);
+    p.affine = (AffineContext){.runtime = runtime,
+                               .model = model,
+                               .scratch = p.tape.shared,
+                               .thin = p.tape.thin,
+                               .panels = p.panels};
+    Norm final_norm = norm_of(&p, model->final_norm, shape->dim);
     float *last = layer_tape(&p.tape, shape, shape->n_layers - 1).output;
     size_t stream_bytes = p.tape.tokens * shape->dim * sizeof(float);
 
     embed(&p, layer_tape(&p.tape, shape, 0).input);
     for (int layer = 0; layer < shape->n_layers; layer++) layer_forward(&p, layer);
     normalize(runtime, final_norm, p.panels, last, p.tape.normed);
+    scale_stream(&p, 1 / shape->logit_divisor, p.tape.normed);
 
     memset(p.tape.d_normed, 0, stream_bytes);
     *loss = score(&p, backward, weight);
     if (!backward) return true;
 
+    scale_stream(&p, 1 / shape->logit_divisor, p.tape.d_normed);
     memset(p.tape.d_stream, 0, stream_bytes);
     normalize_backward(runtime, final_norm, p.panels, last, p.tape.d_normed, p.tape.d_stream,
                        p.tape.shared);
     for (int layer = shape->n_layers - 1; layer >= 0; layer--) layer_backward(&p, layer);
-    embed_backward(&p, p.tape.d_stream);
+    if (!model->embedding.frozen) embed_backward(&p, p.tape.d_stream);
     return true;
 }

@@ -13,23 +13,29 @@
  * The two marked parts are one item. Each later block of depth adds to what the last one left. */
 #include "projection.h"
 
+#include "../../native/packing.h"
+
 enum { ITEM_ROWS = 48, ITEM_COLUMNS = 384, GROUP_PANELS = 8 }; /* columns: of a gradient */
 enum { BLOCK = 768, BLOCK_PANELS = BLOCK / PANEL };
 enum { ROW_STRIDE = BLOCK + PANEL }; /* an odd number of lines, which spreads over cache sets */
 enum { TRANSPOSED_PANELS = 2 };      /* in an item, since bfloat16 is packed 32 deep */
 
-/* A thread's scratch holds an item's copied rows, then the edge of a gradient. The shared scratch
- * holds a block's `in` as bfloat16, then its transposed x. */
+/* A thread's scratch holds an item's copied rows, then the edge of a gradient, or two widened
+ * panels of a frozen matrix. The shared scratch holds a block's `in` as bfloat16, then its
+ * transposed x. */
 enum { COPY_WORDS = ITEM_ROWS * ROW_STRIDE, ROUNDED_WORDS = BLOCK * BLOCK / 2 };
 
-size_t projection_thread_bytes(void) { return (COPY_WORDS + ITEM_ROWS * PANEL) * sizeof(float); }
+size_t projection_thread_bytes(int inputs) {
+    return COPY_WORDS * sizeof(float) + 2 * float_panel_bytes(inputs);
+}
 size_t projection_shared_bytes(int inputs) {
     return (ROUNDED_WORDS + BLOCK * padded(inputs)) * sizeof(float);
 }
 
 /* out (panels, weights.rows, PANEL) = base + weights times the block's `in`. */
 typedef struct {
-    Operand weights;
+    Operand weights; /* of a frozen matrix, only its shape */
+    const Matrix *frozen;
     const float *base;
     float *out;
 } Output;
@@ -39,7 +45,8 @@ typedef struct {
     const Projection *w;
     const float *in, *x;
     size_t in_stride; /* from panel to panel */
-    int panels, depth;
+    int panels, first_k, depth;
+    bool backward;
     Output outputs[MOST_PROJECTIONS];
     int n_outputs;
     float *gradient;
@@ -51,7 +58,7 @@ static bool rounds(const Block *b) { return b->w->kernels->per_word > 1; }
 /* Going backward an item reads a few lines from each of many rows. If these lie a multiple of 4 kB
  * apart, they crowd a few cache sets, and are better copied. */
 static bool copies_weights(const Block *b) {
-    return rounds(b) || (b->gradient && b->w->inputs % 1024 == 0);
+    return rounds(b) || b->w->frozen || (b->gradient && b->w->inputs % 1024 == 0);
 }
 
 static int words_in(const Block *b, int depth) { return divide_up(depth, b->w->kernels->per_word); }
@@ -88,6 +95,37 @@ static Operand item_rows(const Block *b, Operand m, int first, float *copy) {
     return row_major(copy, ROW_STRIDE, m.rows, words_in(b, m.depth));
 }
 
+/* Some columns of one panel as float32, (count, PANEL), somewhere in `room`. */
+static const float *widened(const Block *b, const Matrix *matrix, int panel, int first, int count,
+                            float *room) {
+    Matrix part = *matrix;
+    part.panels = panel_at(matrix, panel) + first / matrix->group * group_bytes(matrix);
+    part.columns = first % matrix->group + count;
+    b->w->runtime->formats[matrix->format].widen_panel(room, &part, 0);
+    return room + first % matrix->group * PANEL;
+}
+
+/* An item's rows of a frozen matrix, or of its transpose, as a copy. */
+static Operand frozen_rows(const Block *b, const Output *output, int first, float *copy) {
+    const Matrix *matrix = output->frozen;
+    float *room = copy + COPY_WORDS;
+    int rows = smaller(ITEM_ROWS, output->weights.rows - first);
+    size_t apart = float_panel_bytes(matrix->columns) / sizeof(float);
+    for (int row = 0; !b->backward && row < rows; row += PANEL) {
+        const float *from = widened(b, matrix, (first + row) / PANEL, b->first_k, b->depth, room);
+        b->w->kernels->pack_rows(copy + row * ROW_STRIDE, ROW_STRIDE,
+                                 column_major(from, PANEL, smaller(PANEL, rows - row), b->depth));
+    }
+    for (int k = 0; b->backward && k < b->depth; k += TRANSPOSED_PANELS * PANEL) {
+        int panel = (b->first_k + k) / PANEL;
+        Operand from = by_feature(widened(b, matrix, panel, first, rows, room), apart, rows, 0);
+        from.depth = smaller(TRANSPOSED_PANELS * PANEL, b->depth - k);
+        if (from.depth > PANEL) widened(b, matrix, panel + 1, first, rows, room + apart);
+        b->w->kernels->pack_rows(copy + words_in(b, k), ROW_STRIDE, from);
+    }
+    return row_major(copy, ROW_STRIDE, rows, words_in(b, b->depth));
+}
+
 /* What the next item reads. Past the last row lies the matrix that the forward pass needs next. */
 static Area rows_after(Operand weights, int first) {
     size_t skipped = smaller(first + ITEM_ROWS, weights.rows) * weights.row_stride;
@@ -99,6 +137,25 @@ static Area rows_after(Operand weights, int first) {
                       .width = ITEM_ROWS};
     return (Area){
         .start = start, .stride = weights.row_stride, .rows = ITEM_ROWS, .width = weights.depth};
+}
+
+static Area frozen_after(const Block *b, const Output *output, int first) {
+    const Matrix *matrix = output->frozen;
+    int panel = (b->backward ? b->first_k : first + ITEM_ROWS) / PANEL;
+    int column = b->backward ? first + ITEM_ROWS : b->first_k;
+    int groups = divide_up(b->backward ? ITEM_ROWS : b->depth, matrix->group);
+    size_t skipped = panel * panel_bytes(matrix) + column / matrix->group * group_bytes(matrix);
+    int width = groups * group_bytes(matrix) / sizeof(float);
+    /* Strips go down the rows of an area, so whole panels are taken as many short rows. */
+    if (!b->backward)
+        return (Area){.start = (uintptr_t)matrix->panels + skipped,
+                      .stride = 4 * PANEL,
+                      .rows = ITEM_ROWS / PANEL * panel_bytes(matrix) / sizeof(float[4 * PANEL]),
+                      .width = 4 * PANEL};
+    return (Area){.start = (uintptr_t)matrix->panels + skipped,
+                  .stride = panel_bytes(matrix) / sizeof(float),
+                  .rows = b->depth / PANEL,
+                  .width = width};
 }
 
 static int items_in(const Output *output) { return divide_up(output->weights.rows, ITEM_ROWS); }
@@ -113,11 +170,14 @@ static void compute_outputs(const Block *b, int panel, int item, float *scratch)
         .base = output->base ? output->base + at : NULL,
         .out_row_stride = PANEL,
         .out_panel_stride = stride,
-        .left = item_rows(b, output->weights, row, copies_weights(b) ? scratch : NULL),
+        .left = output->frozen
+                    ? frozen_rows(b, output, row, scratch)
+                    : item_rows(b, output->weights, row, copies_weights(b) ? scratch : NULL),
         .right = rounds(b) ? rounded_in(b, panel) : b->in + panel * b->in_stride,
         .right_panel_stride = rounds(b) ? panel_words(b, b->depth) : b->in_stride,
         .panels = smaller(b->group_panels, b->panels - panel),
-        .upcoming = rows_after(output->weights, row),
+        .upcoming =
+            output->frozen ? frozen_after(b, output, row) : rows_after(output->weights, row),
     });
 }
 
@@ -175,9 +235,10 @@ static void run_blocks(Block whole) {
     for (int k = 0; k < whole.depth; k += step) {
         Block b = whole;
         b.in += (size_t)k * PANEL;
+        b.first_k = k;
         b.depth = smaller(step, whole.depth - k);
         for (Output *output = b.outputs; output < b.outputs + b.n_outputs; output++) {
-            output->weights.values = operand_at(&output->weights, 0, k);
+            if (!output->frozen) output->weights.values = operand_at(&output->weights, 0, k);
             output->weights.depth = b.depth;
             if (k > 0) output->base = output->out;
         }
@@ -208,15 +269,17 @@ void project(const Projection w[], int n, int panels, const float *x, const floa
         for (int i = 0; i < n; i++) {
             size_t at = (size_t)first * w[i].outputs * PANEL;
             Operand weights = row_major(w[i].weights, w->inputs, w[i].outputs, w->inputs);
-            b.outputs[i] =
-                (Output){.weights = weights, .base = base ? base + at : NULL, .out = y[i] + at};
+            b.outputs[i] = (Output){.weights = weights,
+                                    .frozen = w[i].frozen,
+                                    .base = base ? base + at : NULL,
+                                    .out = y[i] + at};
         }
         run_blocks(b);
     }
 }
 
 void project_backward(const Projection w[], int n, int panels, const float *x, float *const dy[],
-                      float *dx) {
+                      const float *base, float *dx) {
     size_t x_stride = (size_t)w->inputs * PANEL;
     for (int first = 0; first < panels; first += BLOCK_PANELS) {
         Block b = {
@@ -224,16 +287,22 @@ void project_backward(const Projection w[], int n, int panels, const float *x, f
             .x = x + first * x_stride,
             .panels = smaller(BLOCK_PANELS, panels - first),
             .n_outputs = 1,
+            .backward = true,
         };
-        parallel(w->runtime, transpose_x, &b, divide_up(b.panels, TRANSPOSED_PANELS),
-                 8.0 * b.panels * x_stride);
+        if (!w->frozen)
+            parallel(w->runtime, transpose_x, &b, divide_up(b.panels, TRANSPOSED_PANELS),
+                     8.0 * b.panels * x_stride);
         float *out = dx + first * x_stride;
+        const float *first_base = base ? base + first * x_stride : NULL;
         for (int i = 0; i < n; i++) {
             b.depth = w[i].outputs;
             b.in_stride = (size_t)b.depth * PANEL;
             b.in = dy[i] + first * b.in_stride;
             Operand transposed = column_major(w[i].weights, w->inputs, w->inputs, b.depth);
-            b.outputs[0] = (Output){.weights = transposed, .base = i > 0 ? out : NULL, .out = out};
+            b.outputs[0] = (Output){.weights = transposed,
+                                    .frozen = w[i].frozen,
+                                    .base = i > 0 ? out : first_base,
+                                    .out = out};
             b.gradient = w[i].gradient;
             run_blocks(b);
         }

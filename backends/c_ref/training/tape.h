@@ -11,12 +11,16 @@ typedef struct {
     Heads heads;
     float *middle, *ffn_input; /* the stream after attention, and its norm */
     float *gate, *up, *hidden;
-    float *output; /* the next layer's input */
+    float *raw_q, *raw_k;               /* before their norms, if there are any */
+    float *attention_found, *ffn_found; /* each block's output before its post-norm, likewise */
+    float *output;                      /* the next layer's input */
 } LayerTape;
 
 typedef struct {
     float *layers; /* each LayerTape, end to end */
     float *normed, *d_normed, *d_stream, *d_hidden;
+    float *d_raw;           /* of the input of a post-norm, or of raw_q and raw_k */
+    float *thin;            /* for adapters */
     float *d_heads;         /* the four of a Heads */
     float *scored, *logits; /* (SCORED_PANELS, width, PANEL) */
     float *shared;          /* for projections and normalize_backward */
@@ -24,6 +28,7 @@ typedef struct {
 } Tape;
 
 /* `panels` is that of each sequence. False if memory ran out. */
-bool tape_reserve(Tape *tape, Runtime *runtime, const Shape *shape, int sequences, int panels);
+bool tape_reserve(Tape *tape, Runtime *runtime, const TrainingModel *model, int sequences,
+                  int panels);
 LayerTape layer_tape(const Tape *tape, const Shape *shape, int layer);
 Heads heads_at(float *memory, const Shape *shape, size_t tokens);

@@ -15,6 +15,11 @@ struct Job {
         };
         struct {
             float *gate, *up, *hidden;
+            bool gelu;
+        };
+        struct {
+            const float *base, *term;
+            float factor, *sum;
         };
         struct {
             float *logits, *losses;
@@ -62,34 +67,77 @@ void normalize_backward(const Runtime *runtime, Norm norm, int panels, const flo
               .dy = dy,
               .out = dx,
               .partials = partials});
-    for (int panel = 0; panel < panels; panel++, partials += padded(norm.width))
+    for (int panel = 0; norm.gradient && panel < panels; panel++, partials += padded(norm.width))
         for (int i = 0; i < norm.width; i++) norm.gradient[i] += partials[i];
 }
 
 static void gate_panel(const Job *job, int panel, size_t at) {
     (void)panel;
-    job->kernels->gate_forward(job->hidden + at, job->gate + at, job->up + at, job->width);
+    job->kernels->gate_forward(job->hidden + at, job->gate + at, job->up + at, job->width,
+                               job->gelu);
 }
 
-void apply_gate(const Runtime *runtime, int panels, int width, float *gate, float *up,
+void apply_gate(const Runtime *runtime, const Shape *shape, int panels, float *gate, float *up,
                 float *hidden) {
     run(runtime, panels,
-        (Job){.step = gate_panel, .width = width, .gate = gate, .up = up, .hidden = hidden});
+        (Job){.step = gate_panel,
+              .width = shape->hidden_dim,
+              .gelu = shape->gelu,
+              .gate = gate,
+              .up = up,
+              .hidden = hidden});
 }
 
 static void gate_panel_backward(const Job *job, int panel, size_t at) {
     (void)panel;
-    job->kernels->gate_backward(job->gate + at, job->up + at, job->hidden + at, job->width);
+    job->kernels->gate_backward(job->gate + at, job->up + at, job->hidden + at, job->width,
+                                job->gelu);
 }
 
-void apply_gate_backward(const Runtime *runtime, int panels, int width, float *gate, float *up,
-                         float *d_hidden) {
+void apply_gate_backward(const Runtime *runtime, const Shape *shape, int panels, float *gate,
+                         float *up, float *d_hidden) {
     run(runtime, panels,
         (Job){.step = gate_panel_backward,
-              .width = width,
+              .width = shape->hidden_dim,
+              .gelu = shape->gelu,
               .gate = gate,
               .up = up,
               .hidden = d_hidden});
+}
+
+static void add_scaled_panel(const Job *job, int panel, size_t at) {
+    (void)panel;
+    const float *base = job->base, *term = job->term, factor = job->factor;
+    float *sum = job->sum;
+    for (size_t i = at, end = at + (size_t)job->width * PANEL; i < end; i++)
+        sum[i] = (base ? base[i] : 0) + factor * term[i];
+}
+
+void add_scaled(const Runtime *runtime, int panels, int width, const float *base, float factor,
+                const float *x, float *y) {
+    if (!base && factor == 1 && x == y) return;
+    run(runtime, panels,
+        (Job){.step = add_scaled_panel,
+              .width = width,
+              .base = base,
+              .factor = factor,
+              .term = x,
+              .sum = y});
+}
+
+void add_bias(Parameter bias, int panels, int width, float *y) {
+    for (int panel = 0; bias.values && panel < panels; panel++)
+        for (int i = 0; i < width; i++, y += PANEL)
+            for (int lane = 0; lane < PANEL; lane++) y[lane] += bias.values[i];
+}
+
+void add_bias_backward(Parameter bias, int panels, int width, const float *dy) {
+    for (int panel = 0; bias.gradient && panel < panels; panel++)
+        for (int i = 0; i < width; i++, dy += PANEL) {
+            float sum = 0;
+            for (int lane = 0; lane < PANEL; lane++) sum += dy[lane];
+            bias.gradient[i] += sum;
+        }
 }
 
 static void score_panel(const Job *job, int panel, size_t at) {

@@ -4,7 +4,7 @@
 
 typedef struct {
     const float *gains;
-    float *gradient;
+    float *gradient; /* NULL if they are frozen */
     int width;
     float epsilon;
 } Norm;
@@ -15,11 +15,19 @@ void normalize(const Runtime *runtime, Norm norm, int panels, const float *x, fl
 void normalize_backward(const Runtime *runtime, Norm norm, int panels, const float *x,
                         const float *dy, float *dx, float *partials);
 
-/* hidden = silu(gate) up. Backward, gate and up are replaced by their gradients. */
-void apply_gate(const Runtime *runtime, int panels, int width, float *gate, float *up,
+/* hidden = activation(gate) up. Backward, gate and up are replaced by their gradients. */
+void apply_gate(const Runtime *runtime, const Shape *shape, int panels, float *gate, float *up,
                 float *hidden);
-void apply_gate_backward(const Runtime *runtime, int panels, int width, float *gate, float *up,
-                         float *d_hidden);
+void apply_gate_backward(const Runtime *runtime, const Shape *shape, int panels, float *gate,
+                         float *up, float *d_hidden);
+
+/* y = base + factor x. base may be NULL for zero, and y may be either. */
+void add_scaled(const Runtime *runtime, int panels, int width, const float *base, float factor,
+                const float *x, float *y);
+
+/* y += bias for each token. Backward, its gradient gains the sum of dy. */
+void add_bias(Parameter bias, int panels, int width, float *y);
+void add_bias_backward(Parameter bias, int panels, int width, const float *dy);
 
 /* Each token's cross-entropy goes to `losses`, and its logits become `weight` times its gradient.
  * Both are zero where the target is negative. */

@@ -84,6 +84,13 @@ INLINE vec vec_sigmoid(vec x) {
     return vec_select(x < 0.f, small, vec_all(1)) / (1.f + small);
 }
 
+/* SiLU and GELU's tanh form are both x times this. */
+#define GELU_LINEAR 1.59576912f /* 2 sqrt(2 / pi) */
+#define GELU_CUBIC (0.044715f * GELU_LINEAR)
+INLINE vec vec_openness(vec x, bool gelu) {
+    return vec_sigmoid(gelu ? x * (GELU_LINEAR + GELU_CUBIC * x * x) : x);
+}
+
 /* Into the first-level cache if it is needed soon, and else the second. Any address will do. */
 INLINE void prefetch_line(uintptr_t address, bool soon) {
     if (soon) __builtin_prefetch((void *)address, 0, 3);

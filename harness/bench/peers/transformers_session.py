@@ -62,7 +62,7 @@ def _load(checkpoint: Checkpoint, attention: str) -> Any:
         values = checkpoint.tensors[name].float32()
         if spec.rotated:
             values = values.reshape(-1, config.head_dim // 2, 2, config.dim).swapaxes(1, 2)
-        weights[stored_name(name)] = torch.tensor(values.reshape(spec.shape))
+        weights[stored_name(name, config)] = torch.tensor(values.reshape(spec.shape))
     settings = transformers.LlamaConfig(
         hidden_size=config.dim,
         intermediate_size=config.hidden_dim,

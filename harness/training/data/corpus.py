@@ -63,7 +63,7 @@ class Corpus:
         self.has_records = any(map(_is_json, files))
 
     def _files(self, place: str) -> list[Path]:
-        top, files = from_home(place), []
+        top, files = from_home(place), list[Path]()
         for path in data_files(top, self._skipped, self.first_rules):
             is_foreign = path != top and path.name == RECORD and not self._opens_with_record(path)
             (self._skipped if is_foreign else files).append(path)  # another program's settings

@@ -52,7 +52,8 @@ def prepare(
         with _writing_in(folder):
             tokenizer = choice.keep(tokenizer, for_chats=True)
             streams = [each.tokenise(stems[n], tokenizer) for n, each in enumerate(chats)]
-        notes = [note for each in (*corpora, *chats) for note in each.notes()]
+        notes = [note for corpus in corpora for note in corpus.notes()]
+        notes += [note for each in chats for note in each.notes()]
         return ChatData(tokenizer, streams, context, seed, notes + choice.notes)
 
     def framing(tokenizer: Tokenizer, corpus: Corpus = corpora[0]) -> Framing:
