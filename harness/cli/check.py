@@ -25,24 +25,44 @@ from harness.text.escapes import for_terminal
     help="One of `harness backends`; may be repeated. [default: all that are available]",
 )
 @click.option(
-    "--command", "program", metavar="PROGRAM", help="Check a program with llama2.c's command line."
+    "--command",
+    "program",
+    metavar="PROGRAM",
+    help="Check a llama2.c port. If its flags differ, place {model} or {model_int8}, {tokenizer}, "
+    "{temperature}, {steps}, {prompt}, {seed}, {top_p} and {threads} yourself.",
+)
+@click.option(
+    "--ports",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Check each port that this TOML file lists.",
+)
+@click.option(
+    "--only",
+    type=click.Choice(["maths", "tokenizer", "sampler"]),
+    multiple=True,
+    help="For ports: the part to check; may be repeated. [default: all]",
 )
 @click.option(
     "--timeout",
     type=click.FloatRange(min=0, min_open=True),
     metavar="SECONDS",
-    help="With --command: how long one run of the program may take.",
+    help="For ports: how long one run of the program may take.",
 )
 @click.option(
     "--keep",
     type=click.Path(file_okay=False, path_type=Path),
     metavar="DIR",
-    help="With --command: where to keep the files of failing cases.",
+    help="For ports: where to keep the files of failing cases.",
 )
 def command(
-    names: tuple[str, ...], program: str | None, timeout: float | None, keep: Path | None
+    names: tuple[str, ...],
+    program: str | None,
+    ports: Path | None,
+    only: tuple[str, ...],
+    timeout: float | None,
+    keep: Path | None,
 ) -> None:
-    """Check that backends, or a llama2.c port, compute a Llama rightly.
+    """Check that backends, or llama2.c ports, compute a Llama rightly.
 
     The exit status is 1 if any case fails.
 
@@ -50,15 +70,22 @@ def command(
     Examples:
       harness check --backend c_ref
       harness check --command ./run
+      harness check --command 'python3 llama2.py {model} {temperature} {steps} {prompt}'
+      harness check --ports ports.toml --only maths
     """
+    modes = {"--backend": names or None, "--command": program, "--ports": ports}
+    if len(given := [flag for flag, value in modes.items() if value is not None]) > 1:
+        raise click.UsageError(f"Give {given[0]} or {given[1]}, not both.")
     if program is not None:
-        if names:
-            raise click.UsageError("Give --backend or --command, not both.")
         from harness.cli.check_command import check_command
 
-        passed = check_command(program, timeout, keep)
-    elif timeout is not None or keep is not None:
-        raise click.UsageError("--timeout and --keep need --command.")
+        passed = check_command(program, timeout, keep, only)
+    elif ports is not None:
+        from harness.cli.check_command import check_ports
+
+        passed = check_ports(ports, timeout, keep, only)
+    elif timeout is not None or keep is not None or only:
+        raise click.UsageError("--only, --timeout and --keep need --command or --ports.")
     else:
         backends = [resolve(name) for name in dict.fromkeys(names or _available())]
         verdicts = [_check(backend) for backend in backends]

@@ -1,25 +1,55 @@
-"""The report of ``harness check --command``."""
+"""The report of ``harness check --command`` and ``--ports``."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import click
 
-from harness.ports.check import verdicts
-from harness.ports.invocations import Verdict
+from harness.errors import UsageError
+from harness.ports.check import candidate_for, verdicts
+from harness.ports.crashes import excerpt
+from harness.ports.invocations import Candidate, Verdict
+from harness.ports.listing import read_ports
+from harness.ports.template import Template
 from harness.text.escapes import for_terminal
 
-LAST_LINES, LINE_WIDTH = 3, 200  # how much of a crashed program's output is quoted
+
+def check_command(
+    command: str, timeout: float | None, keep: Path | None, only: Collection[str] = ()
+) -> bool:
+    """Print a verdict on each part of the program, and return whether none of them failed."""
+    template = Template.parse(command, plain_braces=True)
+    return _check(candidate_for(template, timeout, keep), only)
 
 
-def check_command(command: str, timeout: float | None, keep: Path | None) -> bool:
-    """Print a verdict on each part of the program, and return whether all of them passed."""
+def check_ports(
+    file: Path, timeout: float | None, keep: Path | None, only: Collection[str] = ()
+) -> bool:
+    """The same for each port of a file. One that cannot be started does not stop the others."""
+    ports, failed = read_ports(file), []
+    for number, port in enumerate(ports, 1):
+        click.echo(for_terminal(port.name + f" ({port.language})" * bool(port.language)))
+        own = keep and keep / "-".join([str(number), *re.findall(r"[\w.]+", port.name[:40])])
+        try:
+            passed = _check(candidate_for(port.template, timeout, own), only, indent="  ")
+        except UsageError as error:
+            click.echo(for_terminal(f"  not checked: {error}"))
+            passed = False
+        if not passed:
+            failed.append(port.name)
+    others = f" These did not: {', '.join(failed)}." if failed else ""
+    click.echo(f"{len(ports) - len(failed)} of {len(ports)} ports passed.{others}")
+    return not failed
+
+
+def _check(candidate: Candidate, only: Collection[str], indent: str = "") -> bool:
     passed = True
-    for verdict in verdicts(command, timeout, keep):
+    for verdict in verdicts(candidate, only):
         for line in _report(verdict):
-            click.echo(for_terminal(line))
+            click.echo(indent + for_terminal(line))
         passed &= verdict.ok
     return passed
 
@@ -28,16 +58,19 @@ def _report(verdict: Verdict) -> Iterator[str]:
     total = len(verdict.passed) + len(verdict.failures)
     if verdict.failures:
         yield f"{verdict.part}: FAILED ({len(verdict.failures)} of {total} cases)"
+    elif total:
+        yield f"{verdict.part}: passed ({total} cases)"
     else:
-        yield f"{verdict.part}: " + (f"passed ({total} cases)" if total else "not checked")
+        yield f"{verdict.part}: not {'offered' if verdict.not_offered else 'checked'}"
     for failure in verdict.failures:
         yield f"  {failure.case}: {failure.problem}"
         if failure.cause:
             yield f"    likely cause: {failure.cause}"
         else:
-            output = failure.result.stderr.strip() or failure.result.stdout.strip()
-            for line in output.splitlines()[-LAST_LINES:]:
-                yield f"    it said: {line[:LINE_WIDTH]}"
+            yield from (f"    it said: {line}" for line in excerpt(failure.result.last_words))
         yield f"    reproduce: {failure.command}"
+    for reason in dict.fromkeys(verdict.not_offered.values()):
+        cases = [case for case, why in verdict.not_offered.items() if why == reason]
+        yield f"  not offered, as {reason}: {', '.join(cases)}"
     for note in verdict.notes:
         yield f"  {note}"

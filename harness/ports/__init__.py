@@ -1,1 +1,1 @@
-"""Running and checking programs that have llama2.c's command line."""
+"""Running and checking ports of llama2.c."""

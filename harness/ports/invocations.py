@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,9 +15,13 @@ from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.errors import UsageError
 from harness.files.atomic import atomic_write
 from harness.formats.llama2c_writer import write_checkpoint
-from harness.ports.program import Arguments, ProgramResult, run_program
-from harness.text.llama2c import write_vocabulary
+from harness.ports.layouts import Layout, tokenizer_bytes
+from harness.ports.program import ProgramResult, run_program
+from harness.ports.template import Arguments, Template
+from harness.ports.working_folder import TOKENIZER, working_folder
 from harness.text.vocabulary import Vocabulary
+
+DEFAULT_STEPS = 256  # llama2.c's, for a port that cannot be told how many to make
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Invocation:
     vocabulary: Vocabulary
     arguments: Arguments
     expected: str  # what llama2.c's text holds after the prompt
+    needs: tuple[str, ...] = ()  # placeholders, or "scores", besides what its arguments show
+    twins: bool = False  # see tokenizer_bytes
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,12 @@ class Verdict:
     part: str
     passed: list[str] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    not_offered: dict[str, str] = field(default_factory=dict)  # by case, the reason
     notes: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        return bool(self.passed) and not self.failures
+        return bool(self.passed or self.not_offered) and not self.failures
 
     @property
     def hung(self) -> bool:
@@ -63,15 +70,24 @@ Judge = Callable[[str], tuple[str, str] | None]
 class Candidate:
     """The program under test. Failing cases go to ``keep``, or else to a new temporary folder."""
 
-    def __init__(self, words: Sequence[str], timeout: float, keep: Path | None) -> None:
-        self._words, self._timeout, self._keep = words, timeout, keep
+    def __init__(
+        self, template: Template, timeout: float, keep: Path | None, layout: Layout = "current"
+    ) -> None:
+        self.template, self.layout = template, layout
+        self._timeout, self._keep = timeout, keep
+
+    def run(self, invocation: Invocation) -> ProgramResult:
+        with tempfile.TemporaryDirectory(prefix="harness-invocation-") as scratch:
+            words, place = self._prepare(invocation, Path(scratch))
+            return run_program(words, self._timeout, place)
 
     def attempt(self, invocation: Invocation, judge: Judge, verdict: Verdict) -> None:
         """Add the invocation's outcome to the verdict. One hang is enough to wait for."""
-        if verdict.hung:
+        if reason := self._obstacle(invocation):
+            verdict.not_offered[invocation.name] = reason
+        if reason or verdict.hung:
             return
-        with tempfile.TemporaryDirectory(prefix="harness-invocation-") as scratch:
-            result = run_program(self._prepare(invocation, Path(scratch)), self._timeout)
+        result = self.run(invocation)
         fault = (f"the program {result.trouble}", None) if result.trouble else judge(result.stdout)
         if fault is None:
             verdict.passed.append(invocation.name)
@@ -80,11 +96,30 @@ class Candidate:
             command = self._preserve(invocation, result, f"{verdict.part}-{invocation.name}")
             verdict.failures.append(Failure(invocation.name, problem, cause, command, result))
 
-    def _prepare(self, invocation: Invocation, folder: Path) -> list[str]:
-        model, tokenizer = folder / "model.bin", folder / "tokenizer.bin"
-        write_checkpoint(model, invocation.checkpoint)
-        write_vocabulary(tokenizer, invocation.vocabulary)
-        return [*self._words, *invocation.arguments.words(model, tokenizer)]
+    def _obstacle(self, invocation: Invocation) -> str | None:
+        """Why the port has no way to take this case."""
+        arguments = invocation.arguments
+        shown = {
+            "prompt": arguments.prompt is not None,
+            "temperature": arguments.temperature > 0,
+            "top_p": (arguments.top_p or 1) < 1,
+            "steps": arguments.steps > DEFAULT_STEPS,
+        }
+        for need in (*(name for name, needed in shown.items() if needed), *invocation.needs):
+            if need == "scores" and self.layout == "unscored":
+                return "its tokenizer.bin has no scores"
+            if need != "scores" and not self.template.takes(need):
+                return f"the command has no {{{need}}}"
+        return None
+
+    def _prepare(self, invocation: Invocation, folder: Path) -> tuple[list[str], Path]:
+        """Write the files. Return the command, and where to run it."""
+        model, tokenizer, template = folder / "model.bin", folder / TOKENIZER, self.template
+        words = template.fill(model, tokenizer, invocation.arguments)
+        write_checkpoint(model, invocation.checkpoint, 2 if template.precision == "int8" else 0)
+        with atomic_write(tokenizer) as file:
+            file.write(tokenizer_bytes(invocation.vocabulary, self.layout, invocation.twins))
+        return words, working_folder(template, tokenizer, folder)
 
     def _preserve(self, invocation: Invocation, result: ProgramResult, name: str) -> str:
         self._keep = self._keep or Path(tempfile.mkdtemp(prefix="harness-check-"))
@@ -95,7 +130,10 @@ class Candidate:
             raise UsageError(
                 f"Cannot keep a failing case in {folder}: {error.strerror}. Choose another folder."
             ) from error
-        command = shlex.join(self._prepare(invocation, folder))
+        words, place = self._prepare(invocation, folder)
+        command = shlex.join(words)
+        if place != Path.cwd():
+            command = f"(cd {shlex.quote(str(place))} && {command})"
         texts = {"command": command + "\n", "expected": invocation.expected + "\n"}
         for stem, text in (texts | {"stdout": result.stdout, "stderr": result.stderr}).items():
             with atomic_write(folder / f"{stem}.txt") as file:
@@ -111,6 +149,11 @@ def hollow_checkpoint(embedding: NDArray[np.float32], seq_len: int) -> Checkpoin
     vocab_size, dim = embedding.shape
     config = Config(dim, dim, 1, n_heads=1, n_kv_heads=1, vocab_size=vocab_size, seq_len=seq_len)
     arrays = {name: np.zeros(shape, np.float32) for name, shape in config.tensor_shapes().items()}
+    for name, array in arrays.items():  # a port that quantises may divide by a vector's maximum
+        if name.endswith(("attention_norm", "ffn_norm")):
+            array += 1
+        elif name.endswith(("wv", "gate", "up")):
+            np.fill_diagonal(array, 1)
     arrays["embedding"] += embedding
     arrays["final_norm"] += 1 / dim
     return Checkpoint(config, {name: Tensor.from_array(name, a) for name, a in arrays.items()})

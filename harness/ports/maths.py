@@ -2,13 +2,14 @@
 
 Each case adds one thing to the case it builds on, and runs only if that one passed. So a failure
 points at what was added. tests/ports/record.py records the expected tokens from transformers.
+An int8 port is judged by margins instead, and has two more cases.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,10 +18,12 @@ from typing import Any
 import numpy as np
 
 from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.contracts import Precision
 from harness.formats.seeded import seeded_checkpoint
 from harness.ports.invocations import Candidate, Invocation, Verdict
 from harness.ports.labels import BOS, FIRST_PIECE, find_tokens, labelled_vocabulary, spell
-from harness.ports.program import Arguments
+from harness.ports.margins import shortfalls
+from harness.ports.template import Arguments
 from harness.text.tokenizer import SPACE_MARK
 
 RECORDED = Path(__file__).with_name("recorded.json")
@@ -28,8 +31,13 @@ PROMPT = "abcdefghijklm"
 PIECES = dict.fromkeys(SPACE_MARK + PROMPT, 0.0)
 FIRST_LABEL = FIRST_PIECE + len(PIECES)
 SPARE_STEPS = 2  # ports disagree on whether -n counts BOS
+# How far an int8 port's token may trail the best, over the logits' spread. Over 14 seeds of each
+# case, runq reaches 0.15, and 0.23 with sharp attention. A token chosen at random scores about 4.
+MARGIN = 0.2
 # Every width is a multiple of 32, so no vector loop has a tail.
 PLAIN = Config(128, 192, n_layers=2, n_heads=4, n_kv_heads=4, vocab_size=512, seq_len=80)
+
+Mistake = tuple[int, int]  # the index of the first wrong token, and the right token
 
 
 @dataclass(frozen=True)
@@ -41,10 +49,18 @@ class Case:
     gains: Mapping[str, float] = field(default_factory=dict)  # by kind of tensor
     length: int = 48  # tokens compared
     prompt: str | None = None
+    margin: float = MARGIN
+    uneven_groups: int = 0  # the size of the runs of weights that get a gain of their own
 
     @property
     def config(self) -> Config:
         return dataclasses.replace(PLAIN, head_dim=0, **self.shape)
+
+    @property
+    def starts(self) -> list[list[int]]:
+        """A prompt has two right encodings: with the tokenizer's leading space, and without."""
+        spaced = [BOS, *range(FIRST_PIECE, FIRST_LABEL)]
+        return [spaced, [BOS, *spaced[2:]]] if self.prompt else [[BOS]]
 
     def checkpoint(self, seed: int) -> Checkpoint:
         config = self.config
@@ -53,6 +69,9 @@ class Case:
         tensors = {}
         for name, tensor in seeded_checkpoint(config, seed).tensors.items():
             values = tensor.float32() * np.float32(gains.get(name.rpartition(".")[2], 1))
+            if self.uneven_groups and name.endswith(("gate", "up", "down")):
+                groups = values.reshape(-1, self.uneven_groups)
+                groups *= np.resize(np.float32([1, 2, 0.25, 1, 0.5, 2, 0.125]), (len(groups), 1))
             if name == "final_norm":
                 values[::2] *= -1  # or else a shared classifier makes each token predict itself
             if name == ("embedding" if config.tied else "classifier"):
@@ -123,6 +142,7 @@ CASES = (
         {"n_layers": 1},
         {"wq": 40},
         length=16,
+        margin=3 * MARGIN,
     ),
     Case(
         "long_context",
@@ -139,40 +159,94 @@ CASES = (
         prompt=PROMPT,
     ),
 )
+# Even weights give every group nearly the same scale, which would hide a wrong one.
+INT8_CASES = (
+    Case(
+        "group_scales",
+        "feed_forward",
+        "the scales: each group of weights, and of inputs, has its own",
+        gains={"wo": 0},
+        uneven_groups=64,
+    ),
+    Case(
+        "group_size",
+        "group_scales",
+        "the group size: the header gives it, and here it is 32, not 64",
+        {"hidden_dim": 160},
+        {"wo": 0},
+        uneven_groups=32,
+    ),
+)
+
+
+def cases_for(precision: Precision) -> list[Case]:
+    if precision != "int8":
+        return list(CASES)
+    first, *others = CASES
+    first = dataclasses.replace(first, cause=f"the group size, which is 64 here; {first.cause}")
+    return [first, *INT8_CASES, *others]
 
 
 def check_maths(candidate: Candidate) -> Verdict:
-    verdict = Verdict("maths")
+    verdict, precision = Verdict("maths"), candidate.template.precision
     recorded = json.loads(RECORDED.read_text(encoding="utf-8"))["cases"]
-    for case in CASES:
-        if case.builds_on is None or case.builds_on in verdict.passed:
-            # A prompt has two right texts: with the tokenizer's leading space, and without.
-            seed, texts = recorded[case.name]["seed"], recorded[case.name]["tokens"]
-            steps = case.length + SPARE_STEPS + (len(case.prompt) + 1 if case.prompt else 0)
-            invocation = Invocation(
-                case.name,
-                case.checkpoint(seed),
-                labelled_vocabulary(case.config.vocab_size, PIECES),
-                Arguments(steps, prompt=case.prompt),
-                spell(texts[0]),
-            )
-            candidate.attempt(invocation, partial(_judge, case, texts), verdict)
-    if skipped := len(CASES) - len(verdict.passed) - len(verdict.failures):
-        verdict.notes.append(f"{skipped} of {len(CASES)} cases wait for the failures to be fixed.")
+    cases = cases_for(precision)
+    for case in cases:
+        needed = {case.builds_on} - {None}
+        if precision == "int8" and case.name in ("odd_hidden", "odd_dim"):
+            needed.add("group_size")  # their widths force groups of 1 and 2
+        if not needed <= set(verdict.passed):
+            continue
+        record = recorded.get(case.name, {"seed": 0})
+        checkpoint = case.checkpoint(record["seed"])
+        if precision == "int8":
+            expected = f"{case.length} tokens, each the best after those before it, or nearly so"
+            compare = partial(_beyond_margin, case, checkpoint)
+        else:
+            expected = spell(record["tokens"][0])
+            compare = partial(_first_difference, record["tokens"])
+        steps = case.length + SPARE_STEPS + (len(case.prompt) + 1 if case.prompt else 0)
+        vocabulary = labelled_vocabulary(case.config.vocab_size, PIECES)
+        arguments = Arguments(steps, prompt=case.prompt)
+        invocation = Invocation(case.name, checkpoint, vocabulary, arguments, expected)
+        candidate.attempt(invocation, partial(_judge, case, compare), verdict)
+    settled = len(verdict.passed) + len(verdict.failures) + len(verdict.not_offered)
+    if waiting := len(cases) - settled:
+        verdict.notes.append(f"{waiting} of {len(cases)} cases wait for the failures to be fixed.")
     return verdict
 
 
-def _judge(case: Case, texts: Sequence[list[int]], stdout: str) -> tuple[str, str] | None:
+def _judge(
+    case: Case, compare: Callable[[list[int]], Mistake | None], stdout: str
+) -> tuple[str, str] | None:
     found = find_tokens(stdout)[: case.length]
+    if not found and case.builds_on is None:
+        cause = "reading the tokenizer or the checkpoint, or text that is not on stdout"
+        return "it printed none of the model's pieces", cause
+    if (mistake := compare(found)) is None:
+        return None
+    index, expected = mistake
+    printed = spell(found[index : index + 1]) or "missing"
+    return f"token {index + 1} of {case.length} is {printed}, not {spell([expected])}", case.cause
+
+
+def _first_difference(texts: Sequence[list[int]], found: list[int]) -> Mistake | None:
     if found in texts:
         return None
-    if not found and case.builds_on is None:
-        return "it printed none of the model's pieces", "the -z flag, or text that is not on stdout"
-    index, expected = max((_first_difference(found, text), text) for text in texts)
-    printed = spell(found[index : index + 1]) or "missing"
-    problem = f"token {index + 1} of {case.length} is {printed}, not {spell([expected[index]])}"
-    return problem, case.cause
+    return max(
+        next((i, token) for i, token in enumerate(text) if found[i : i + 1] != [token])
+        for text in texts
+    )
 
 
-def _first_difference(found: list[int], expected: list[int]) -> int:
-    return next(i for i, token in enumerate(expected) if found[i : i + 1] != [token])
+def _beyond_margin(case: Case, checkpoint: Checkpoint, found: list[int]) -> Mistake | None:
+    # Token 0 stands for a missing one. It is never near the best.
+    tokens = [token if token < case.config.vocab_size else 0 for token in found]
+    tokens += [0] * (len(tokens) < case.length)
+    mistakes = []
+    for start in case.starts:
+        behind, best = shortfalls(checkpoint, start, tokens)
+        if not (wrong := np.flatnonzero(behind > case.margin).tolist()):
+            return None
+        mistakes.append((wrong[0], best[wrong[0]]))
+    return max(mistakes)

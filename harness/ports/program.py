@@ -1,10 +1,12 @@
-"""Running a program that has llama2.c's command line, with bounded time and output."""
+"""Finding a program, and running it with bounded time and output."""
 
 from __future__ import annotations
 
 import os
+import re
 import selectors
 import shlex
+import shutil
 import signal
 import subprocess
 import time
@@ -17,23 +19,10 @@ from harness.system.processes import describe_exit, signal_group
 
 OUTPUT_LIMIT = 1 << 20  # bytes, stdout and stderr together
 POLL_SECONDS = 0.05
-
-
-@dataclass(frozen=True)
-class Arguments:
-    """What to generate. A flag whose field is None is left out: not every port has them all."""
-
-    steps: int
-    temperature: float = 0.0
-    top_p: float | None = None
-    seed: int | None = None
-    prompt: str | None = None
-
-    def words(self, model: Path, tokenizer: Path) -> list[str]:
-        flags = {"-z": tokenizer, "-n": self.steps, "-t": self.temperature}
-        optional = {"-p": self.top_p, "-s": self.seed, "-i": self.prompt}
-        given = [pair for pair in (flags | optional).items() if pair[1] is not None]
-        return [str(model), *(str(word) for pair in given for word in pair)]
+REMEDY = (
+    "Give the path of an executable, such as './run'. "
+    "No shell is used, so set variables with 'env NAME=VALUE ./run'."
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +33,10 @@ class ProgramResult:
     trouble: str | None  # how it ended, unless that was with status 0
     stopped: bool  # we killed it
 
+    @property
+    def last_words(self) -> str:
+        return self.stderr.strip() or self.stdout.strip()
+
 
 def split_command(command: str) -> list[str]:
     """The words of a command, split as a shell would but with nothing expanded."""
@@ -53,27 +46,40 @@ def split_command(command: str) -> list[str]:
         raise UsageError(
             f"Cannot split the command {command!r}: {error}. Fix its quotes."
         ) from None
+    if "\0" in command:
+        raise UsageError(f"The command {command!r} holds a NUL character. Remove it.")
     if not words:
         raise UsageError("The command is empty. Name a program, such as './run'.")
     return words
 
 
-def run_program(words: Sequence[str], timeout: float) -> ProgramResult:
+def find_program(word: str, folder: Path = Path()) -> str:
+    """The absolute path of the executable that a command's first word names."""
+    name = os.path.expanduser(word)  # noqa: PTH111 - Path would drop "./"
+    if found := shutil.which(str(folder.absolute() / name) if "/" in name else name):
+        return str(Path(found).absolute())
+    raise UsageError(f"Cannot run {word!r}. {REMEDY}")
+
+
+def mentions(words: Sequence[str], pattern: str) -> bool:
+    """Whether the file name in any word starts with this regular expression."""
+    return any(re.match(pattern, Path(word).name) for word in words)
+
+
+def run_program(words: Sequence[str], timeout: float, folder: Path | None = None) -> ProgramResult:
     """Run it to its end or its limits, then kill whatever is left of its process group."""
     started = time.monotonic()
     try:
         process = subprocess.Popen(
             words,
+            cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
         )
     except OSError as error:
-        raise UsageError(
-            f"Cannot run {words[0]!r}: {error.strerror}. Give the path of an executable, such as "
-            "'./run'. No shell is used, so set variables with 'env NAME=VALUE ./run'."
-        ) from error
+        raise UsageError(f"Cannot run {words[0]!r}: {error.strerror}. {REMEDY}") from error
     stdout, stderr = bytearray(), bytearray()
     with process:
         try:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from harness.ports.invocations import Candidate, Invocation, Verdict, hollow_checkpoint
 from harness.ports.labels import find_tokens, labelled_vocabulary, spell
-from harness.ports.program import Arguments
+from harness.ports.template import Arguments
 from harness.sampling.drawing import sample
 from harness.sampling.xorshift import Xorshift
 from harness.text.tokenizer import SPACE_MARK
@@ -24,6 +24,7 @@ PROBABILITIES = {270: 0.12, 281: 0.38, 292: 0.08, 303: 0.24, 319: 0.18}
 VOCABULARY = labelled_vocabulary(320, {SPACE_MARK: 0.0})
 DIM, SEQ_LEN, DRAWS = 64, 512, 500
 SEED = 46  # no draw falls near the edge between two tokens, so rounding cannot change one
+DEFAULT_TOP_P = 0.9  # llama2.c's
 SIGMAS = 5  # a right sampler strays this far in fewer than one check in 10,000
 
 
@@ -68,25 +69,37 @@ def check_sampler(candidate: Candidate) -> Verdict:
     verdict = Verdict("sampler")
     model = hollow_checkpoint(np.repeat(logits()[:, None], DIM, axis=1), SEQ_LEN)
     drawn: dict[Case, list[int]] = {}
+    takes = candidate.template.takes
 
     def invocation(name: str, case: Case, seed: int, expected: str) -> Invocation:
         arguments = Arguments(DRAWS + 2, case.temperature, case.top_p, seed)
-        return Invocation(name, model, VOCABULARY, arguments, expected)
+        needs = ("seed",) if name.endswith("seed") else ()
+        return Invocation(name, model, VOCABULARY, arguments, expected, needs)
 
     def judge(case: Case, stdout: str) -> tuple[str, str] | None:
         drawn[case] = find_tokens(stdout)[:DRAWS]
-        return _judge_shares(case, drawn[case])
+        fault = _judge_shares(case, drawn[case])
+        if takes("top_p") or _judge_shares(replace(case, top_p=DEFAULT_TOP_P), drawn[case]):
+            return fault
+        return None  # it keeps llama2.c's default, and was given no way to turn that off
 
     for case in CASES:
         expected = spell(case.draws())
         candidate.attempt(
             invocation(case.name, case, SEED, expected), partial(judge, case), verdict
         )
-        if not verdict.passed:
+        if verdict.failures and not verdict.passed:
             verdict.notes.append("The other settings wait for plain sampling to work.")
             return verdict
-    if drawn[PLAIN] != PLAIN.draws():
-        verdict.notes.append("Its random generator is not llama2.c's, so seeds give other texts.")
+    if not drawn:
+        return verdict
+    if drawn[PLAIN] != PLAIN.draws() or not takes("seed"):
+        if takes("seed"):
+            verdict.notes.append(
+                "Its random generator is not llama2.c's, so seeds give other texts."
+                if takes("top_p")
+                else "Its draws are not those of llama2.c without top-p."
+            )
         for name, seed, expected in (
             ("same_seed", SEED, spell(drawn[PLAIN])),
             ("other_seed", SEED + 1, f"any text but that of seed {SEED}"),
@@ -107,7 +120,7 @@ def _judge_shares(case: Case, tokens: list[int]) -> tuple[str, str] | None:
     habits = {
         "it ignores the temperature that -t gives": replace(case, temperature=1.0),
         "no top-p: it ignores -p": replace(case, top_p=1.0),
-        "it uses top-p 0.9, whatever -p gives": replace(case, top_p=0.9),
+        "it uses top-p 0.9, whatever -p gives": replace(case, top_p=DEFAULT_TOP_P),
         "it always takes the likeliest token": replace(case, top_p=0.0),
     }
     recognised = (habit for habit, other in habits.items() if _misfit(other, tokens) is None)

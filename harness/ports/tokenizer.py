@@ -15,7 +15,8 @@ import numpy as np
 from harness.checkpoint import Checkpoint
 from harness.ports.invocations import Candidate, Invocation, Verdict, hollow_checkpoint
 from harness.ports.labels import BOS, FIRST_PIECE, find_tokens, labelled_vocabulary, spell
-from harness.ports.program import Arguments
+from harness.ports.layouts import OLDER_LAYOUTS
+from harness.ports.template import Arguments
 
 # Scores do not follow the ids, so merging by id shows.
 PIECES = {
@@ -35,8 +36,10 @@ class Encoding:
     last_piece: str
     rule: str
     habits: dict[str, str] = field(default_factory=dict)  # what another last piece reveals
+    needs: tuple[str, ...] = ()
 
 
+_BY_SCORE = "the pair with the highest score merges first"
 ENCODINGS = (
     Encoding("letters", "nb", "b", "each character that has a piece starts as that piece"),
     Encoding(
@@ -48,8 +51,8 @@ ENCODINGS = (
     ),
     Encoding("inner_space", "b a", "▁a", "a space merges with the word after it"),
     Encoding("repeated_spaces", "b  ", "▁▁", "spaces are neither trimmed nor collapsed"),
-    Encoding("best_pair_right", "bcd", "cd", "the pair with the highest score merges first"),
-    Encoding("best_pair_left", "efg", "g", "the pair with the highest score merges first"),
+    Encoding("best_pair_right", "bcd", "cd", _BY_SCORE, needs=("scores",)),
+    Encoding("best_pair_left", "efg", "g", _BY_SCORE, needs=("scores",)),
     Encoding("tied_pairs", "hhh", "h", "of pairs with equal scores, the leftmost merges first"),
     Encoding("repeated_merges", "ijk", "ijk", "merging goes on until no pair is a piece"),
     Encoding(
@@ -62,6 +65,13 @@ ENCODINGS = (
     Encoding("byte_fallback", "bZ", "<0x5A>", "a character with no piece becomes id 3 + its byte"),
     Encoding("utf8_piece", "bé", "é", "a character of several bytes is looked up whole"),
     Encoding("utf8_fallback", "b€", "<0xAC>", "a character with no piece becomes its UTF-8 bytes"),
+)
+TWINS = Encoding(  # for the older layouts alone
+    "byte_twins",
+    "nb",
+    "b",
+    "a character that has a piece is that piece",
+    {"<0x62>": "it takes the byte token that is spelt like a piece: search from id 259"},
 )
 
 
@@ -78,16 +88,25 @@ def repeating_model(piece: str) -> Checkpoint:
     return hollow_checkpoint(embedding, SEQ_LEN)
 
 
+def reads_pieces(candidate: Candidate) -> bool:
+    """Whether the port finds the last piece in a file of the candidate's layout."""
+    last = len(VOCABULARY) - 1
+    model = repeating_model(spell([last]))
+    result = candidate.run(Invocation("layout", model, VOCABULARY, Arguments(STEPS), ""))
+    return set(find_tokens(result.stdout)) == {last}
+
+
 def check_tokenizer(candidate: Candidate) -> Verdict:
     verdict = Verdict("tokenizer")
     model = naming_model()
-    for case in ENCODINGS:
+    for case in ENCODINGS if candidate.layout == "current" else (*ENCODINGS, TWINS):
         expected = spell([NAMED + VOCABULARY.pieces.index(case.last_piece)])
+        arguments = Arguments(STEPS, prompt=case.prompt)
         invocation = Invocation(
-            case.name, model, VOCABULARY, Arguments(STEPS, prompt=case.prompt), expected
+            case.name, model, VOCABULARY, arguments, expected, case.needs, twins=case is TWINS
         )
         candidate.attempt(invocation, partial(_judge_encoding, case), verdict)
-        if not verdict.passed:
+        if verdict.failures and not verdict.passed:
             verdict.notes.append("The other prompts wait for the simplest one to work.")
             break
     for name, piece, text, judge in (
@@ -96,6 +115,8 @@ def check_tokenizer(candidate: Candidate) -> Verdict:
     ):
         invocation = Invocation(name, repeating_model(piece), VOCABULARY, Arguments(STEPS), text)
         candidate.attempt(invocation, judge, verdict)
+    if difference := OLDER_LAYOUTS.get(candidate.layout):
+        verdict.notes.append(f"It reads an older tokenizer.bin, which {difference}.")
     return verdict
 
 
@@ -109,7 +130,7 @@ def _judge_encoding(case: Encoding, stdout: str) -> tuple[str, str] | None:
         return f"it printed no answer to the prompt {case.prompt!r}", broken_rule
     problem = f"the prompt {case.prompt!r} ends in the token {piece!r}, not {case.last_piece!r}"
     if named[0] == BOS:
-        return problem, "it ignores the prompt that -i gives"
+        return problem, "it ignores the prompt"
     if case.last_piece.startswith("<0x") and named[0] >= FIRST_PIECE:
         return problem, "no byte fallback: it drops a character that has no piece"
     return problem, case.habits.get(piece, broken_rule)
@@ -126,5 +147,6 @@ def _judge_spaces(stdout: str) -> tuple[str, str] | None:
 def _judge_bytes(stdout: str) -> tuple[str, str] | None:
     if "ZZZZ" in stdout:
         return None
-    habit = "prints the names of" if "<0x5A>" in stdout else "drops"
-    return "the token '<0x5A>' was not printed as 'Z'", f"it {habit} byte tokens"
+    names = "it prints the names of byte tokens, or ships an older tokenizer.bin that was not found"
+    cause = names if "<0x5A>" in stdout else "it drops byte tokens"
+    return "the token '<0x5A>' was not printed as 'Z'", cause

@@ -14,6 +14,7 @@ static double keys[DEEPEST][LONGEST][WIDEST], values[DEEPEST][LONGEST][WIDEST], 
 static char pieces[WIDEST][16];
 static float scores[WIDEST];
 static uint64_t state;
+static int group; // of an int8 checkpoint, or else 0
 
 static int quirk(const char *name) { return getenv("QUIRKS") && strstr(getenv("QUIRKS"), name); }
 
@@ -27,28 +28,79 @@ static float *floats(int count, FILE *file) {
     return array;
 }
 
-static void load(const char *model, const char *tokenizer) {
-    FILE *file = fopen(model, "rb");
-    int *fields[] = {&dim, &hidden, &layers, &heads, &kv_heads, &vocab, &context}, length;
+// `count` matrices of `size` int8 weights, each followed by its scales.
+static float *dequantised(int count, int size, FILE *file) {
+    float *array = malloc(4 * count * size);
+    int8_t *codes = malloc(size);
+    int span = quirk("scale_per_64") ? 64 : group, mask = quirk("shared_scale") ? ~1 : ~0;
+    for (float *matrix = array; matrix < array + count * size; matrix += size) {
+        fill(codes, size, file);
+        float *scales = floats(size / group, file);
+        for (int i = 0; i < size; i++) matrix[i] = codes[i] * scales[i / span & mask];
+    }
+    return array;
+}
+
+static void read_shape(FILE *file) {
+    int *fields[] = {&dim, &hidden, &layers, &heads, &kv_heads, &vocab, &context};
     for (int i = 0; i < 7; i++) fill(fields[i], 4, file);
+    head = dim / heads, kv_dim = kv_heads * head;
+}
+
+static void load_floats(FILE *file) {
+    read_shape(file);
     int separate = vocab < 0 && !quirk("always_tied"), rows = layers * dim;
-    vocab = abs(vocab), head = dim / heads, kv_dim = kv_heads * head;
+    vocab = abs(vocab);
     float **arrays[] = {&embedding, &norm1, &wq, &wk, &wv, &wo, &norm2, &gate, &down, &up, &norm3};
     int widths[] = {0, 1, dim, kv_dim, kv_dim, dim, 1, hidden, hidden, hidden, 0};
     for (int i = 0; i < 11; i++)
         *arrays[i] = floats(widths[i] ? rows * widths[i] : i ? dim : vocab * dim, file);
     floats(context * head, file);
     classifier = separate ? floats(vocab * dim, file) : embedding;
-    file = fopen(tokenizer, "rb");
-    fill(&length, 4, file);
+}
+
+static void load_int8(FILE *file) {
+    fseek(file, 8, SEEK_SET);
+    read_shape(file);
+    int tied = fgetc(file) || quirk("always_tied");
+    fill(&group, 4, file);
+    if (quirk("group_64")) group = 64;
+    if (quirk("group_32")) group = 32;
+    fseek(file, 256, SEEK_SET);
+    norm1 = floats(layers * dim, file), norm2 = floats(layers * dim, file);
+    norm3 = floats(dim, file), embedding = dequantised(1, vocab * dim, file);
+    float **arrays[] = {&wq, &wk, &wv, &wo, &gate, &down, &up};
+    int widths[] = {dim, kv_dim, kv_dim, dim, hidden, hidden, hidden};
+    for (int i = 0; i < 7; i++) *arrays[i] = dequantised(layers, dim * widths[i], file);
+    classifier = tied ? embedding : dequantised(1, vocab * dim, file);
+}
+
+static void load(const char *model, const char *tokenizer) {
+    (quirk("int8") ? load_int8 : load_floats)(fopen(model, "rb"));
+    FILE *file = fopen(tokenizer, "rb");
+    unsigned length;
+    if (!quirk("unscored")) fill(&length, 4, file);
     for (int i = 0; i < vocab; i++) {
-        fill(scores + i, 4, file);
+        if (!quirk("unscored")) fill(scores + i, 4, file);
         fill(&length, 4, file);
+        if (length >= sizeof *pieces) exit(4);
         fill(pieces[i], length, file);
     }
 }
 
-static void product(double *out, const float *matrix, const double *in, int rows, int columns) {
+// As runq does to the input of each product.
+static void round_groups(double *x, int count) {
+    for (double *start = x; start < x + count; start += group) {
+        double scale = 0;
+        for (int i = 0; i < group; i++) scale = fmax(scale, fabs(start[i]) / 127);
+        for (int i = 0; i < group; i++) start[i] = round(start[i] / scale) * scale;
+    }
+}
+
+static void product(double *out, const float *matrix, const double *exact, int rows, int columns) {
+    double in[WIDEST];
+    memcpy(in, exact, columns * sizeof *in);
+    if (group) round_groups(in, columns);
     int used = quirk("column_tail") ? columns / 8 * 8 : columns;
     for (int row = 0; row < rows; row++) {
         double sum = 0;
@@ -126,7 +178,7 @@ static void forward(int token, int position) {
 }
 
 static int find(const char *text, int length) {
-    for (int i = 259; i < vocab; i++)
+    for (int i = quirk("first_twin") ? 0 : 259; i < vocab; i++)
         if (!strncmp(pieces[i], text, length) && !pieces[i][length]) return i;
     return 0;
 }
@@ -185,7 +237,12 @@ static int choose(double temperature, double top_p) {
 
 int main(int count, char **words) {
     const char *flags[128] = {['i'] = "", ['p'] = "0.9", ['s'] = "7"};
-    for (int i = 2; i + 1 < count; i += 2) flags[(int)words[i][1]] = words[i + 1];
+    if (quirk("positional")) { // as the first ports: MODEL TEMPERATURE STEPS PROMPT
+        flags['z'] = quirk("in_subfolder") ? "../tokenizer.bin" : "tokenizer.bin";
+        flags['p'] = quirk("default_top_p") ? "0.9" : "1";
+        for (int i = 2; i < count; i++) flags[(int)"tni"[i - 2]] = words[i];
+    } else
+        for (int i = 2; i + 1 < count; i += 2) flags[(int)words[i][1]] = words[i + 1];
     load(words[1], flags['z']);
     srand48(state = quirk("no_seed") ? 7 : atoi(flags['s']));
     int tokens[LONGEST + 1], known = encode(flags['i'], tokens);

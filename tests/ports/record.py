@@ -9,7 +9,6 @@ import json
 import torch
 
 from harness.ports import maths
-from harness.ports.labels import BOS, FIRST_PIECE
 from support.oracle import transformers_model
 
 MARGIN = 0.005  # between the two largest logits; float32 rounding moves them by about 1e-5
@@ -30,9 +29,7 @@ def greedy(model, start, length):
 
 def texts(case, seed):
     model = transformers_model(case.checkpoint(seed))
-    spaced = [BOS, *range(FIRST_PIECE, maths.FIRST_LABEL)]
-    starts = [spaced, [BOS, *spaced[2:]]] if case.prompt else [[BOS]]
-    return [greedy(model, start, case.length) for start in starts]
+    return [greedy(model, start, case.length) for start in case.starts]
 
 
 def is_telling(case, text):

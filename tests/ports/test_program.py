@@ -6,6 +6,7 @@ import pytest
 
 from harness.cli.check_command import check_command
 from harness.errors import UsageError
+from harness.ports.crashes import cause_line, excerpt
 from harness.ports.program import OUTPUT_LIMIT, run_program
 
 
@@ -72,3 +73,22 @@ def test_endless_output_is_cut_off():
 def test_stdin_is_empty_and_no_shell_reads_the_words():
     assert run_program(["cat"], 30).trouble is None
     assert run_program(["echo", "$HOME;", "*"], 30).stdout == "$HOME; *\n"
+
+
+FRAMES = "\tat some.frame(File:1)\n" * 30
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [
+        ("config\n" * 9 + f"panic: index out of range\n\ngoroutine 7:\n{FRAMES}", "panic: index"),
+        (f'WARNING\nException in thread "main" java.io.EOFException\n{FRAMES}', "EOFException"),
+        ("warning\n" * 9 + f"  throw new Error(x)\nError: no piece\n{FRAMES}Node.js", "no piece"),
+        (f"Traceback (most recent call last):\n{FRAMES}struct.error: bad char", "bad char"),
+        (f"thread 'main' panicked at main.rs:3:5:\nshort file\n{FRAMES}", "short file"),
+    ],
+)
+def test_the_cause_of_a_crash_is_found_among_its_stack_frames(output, cause):
+    assert cause in cause_line(output)
+    assert cause in "\n".join(excerpt(output))
+    assert len(excerpt(output)) < 15

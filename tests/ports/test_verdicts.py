@@ -4,16 +4,20 @@ import subprocess
 import pytest
 
 from harness.cli.check_command import check_command
-from harness.ports import invocations
-from harness.ports.check import verdicts
-from harness.ports.invocations import Candidate
+from harness.ports import invocations, maths
+from harness.ports.check import candidate_for, verdicts
 from harness.ports.maths import check_maths
 from harness.ports.program import ProgramResult
 from harness.ports.sampler import check_sampler
+from harness.ports.template import Template
 from harness.ports.tokenizer import check_tokenizer
-from support.commands import harness
+from support.commands import HARNESS, harness
 
 ALL_PASSED = "maths: passed (12 cases)\ntokenizer: passed (14 cases)\nsampler: passed (3 cases)\n"
+
+
+def candidate(words, keep):
+    return candidate_for(Template.parse(shlex.join(words)), 30, keep)
 
 
 def test_a_right_port_passes_despite_banners_and_leaves_nothing(port, tmp_path, capsys):
@@ -23,11 +27,11 @@ def test_a_right_port_passes_despite_banners_and_leaves_nothing(port, tmp_path, 
 
 
 def test_harness_run_passes_as_a_port(monkeypatch, tmp_path, capsys):
-    def in_this_process(words, timeout):
+    def in_this_process(words, timeout, folder):
         return ProgramResult(harness(*words[1:]).stdout, "", 0, None, False)
 
     monkeypatch.setattr(invocations, "run_program", in_this_process)
-    assert check_command("harness run", None, tmp_path)
+    assert check_command(shlex.join([HARNESS[0], "run"]), None, tmp_path)
     assert capsys.readouterr().out == ALL_PASSED
 
 
@@ -57,7 +61,7 @@ def test_harness_run_passes_as_a_port(monkeypatch, tmp_path, capsys):
     ],
 )
 def test_a_fault_fails_its_own_cases_and_is_named(port, tmp_path, check, quirk, cases, cause):
-    verdict = check(Candidate(port(quirk), 30, tmp_path))
+    verdict = check(candidate(port(quirk), tmp_path))
     assert [failure.case for failure in verdict.failures] == cases.split()
     assert all(cause in failure.cause for failure in verdict.failures)
 
@@ -70,11 +74,37 @@ def test_a_fault_fails_its_own_cases_and_is_named(port, tmp_path, check, quirk, 
     ],
 )
 def test_the_verdicts_are_independent(port, tmp_path, quirks, expected):
-    assert [v.ok for v in verdicts(shlex.join(port(quirks)), None, tmp_path)] == expected
+    assert [v.ok for v in verdicts(candidate(port(quirks), tmp_path))] == expected
+
+
+def test_only_the_named_part_is_checked(port):
+    checked = harness("check", "--command", shlex.join(port("rope_halves")), "--only", "sampler")
+    assert checked.stdout == "sampler: passed (3 cases)\n"
+
+
+def test_honest_int8_passes(port, tmp_path):
+    checked = verdicts(candidate([*port("int8"), "{model_int8}"], tmp_path))
+    assert [(len(v.passed), v.failures) for v in checked] == [(14, []), (14, []), (3, [])]
+
+
+@pytest.mark.parametrize(
+    ("quirk", "case"),
+    [
+        ("group_32", "feed_forward"),
+        ("group_64", "group_size"),
+        ("scale_per_64", "group_size"),
+        ("shared_scale", "group_scales"),
+        ("rope_halves", "rope"),
+    ],
+)
+def test_an_int8_fault_is_beyond_the_margin(port, tmp_path, monkeypatch, quirk, case):
+    monkeypatch.setattr(maths, "CASES", maths.CASES[:3])  # for speed
+    verdict = check_maths(candidate([*port(f"int8 {quirk}"), "{model_int8}"], tmp_path))
+    assert [failure.case for failure in verdict.failures] == [case]
 
 
 def test_another_random_generator_passes_with_a_note(port, tmp_path):
-    verdict = check_sampler(Candidate(port("own_random"), 30, tmp_path))
+    verdict = check_sampler(candidate(port("own_random"), tmp_path))
     assert verdict.ok
     assert "random generator is not llama2.c's" in verdict.notes[0]
 
