@@ -20,6 +20,8 @@ from harness.trainer import Trainer
 if TYPE_CHECKING:
     from harness.bench.contracts import Peer, Probe
 
+HOOKS = [name for name in vars(hookspecs) if name.startswith("harness_")]
+
 
 class Registry:
     """What a set of plugins offers. A broken plugin is listed in ``failures`` and left out."""
@@ -27,6 +29,7 @@ class Registry:
     def __init__(self, entry_points: Iterable[metadata.EntryPoint]) -> None:
         self.backends: dict[str, Backend] = {}  # most preferred first
         self.failures: dict[str, str] = {}
+        self.warnings: dict[str, str] = {}  # about plugins that did load
         self._managers: dict[str, pluggy.PluginManager] = {}
         for entry_point in entry_points:
             try:
@@ -38,8 +41,16 @@ class Registry:
         # A manager for each plugin, so that one's failure cannot hide another's results.
         manager = pluggy.PluginManager("harness")
         manager.add_hookspecs(hookspecs)
-        manager.register(entry_point.load(), entry_point.name)
+        manager.register(plugin := entry_point.load(), entry_point.name)
         manager.check_pending()
+        used = [name for name in HOOKS if getattr(manager.hook, name).get_hookimpls()]
+        unmarked = _unmarked(manager, plugin)
+        if not used:
+            raise ValueError(
+                unmarked
+                or f"its entry point, {entry_point.value}, registers nothing. Point it at the "
+                "module that defines harness_backends, with @harness.hookimpl above that."
+            )
         backends = list(self.backends.values())
         for offered in manager.hook.harness_backends():
             for backend in offered:
@@ -48,6 +59,10 @@ class Registry:
                 if any(backend.name == other.name for other in backends):
                     raise ValueError(f"another plugin already offers a backend {backend.name!r}")
                 backends.append(backend)
+        if unmarked:
+            self.warnings[entry_point.name] = unmarked
+        elif used == ["harness_backends"] and len(backends) == len(self.backends):
+            self.warnings[entry_point.name] = "harness_backends gave none. Return [YourBackend()]."
         backends.sort(key=lambda backend: (-backend.priority, backend.name))
         self.backends = {backend.name: backend for backend in backends}
         self._managers[entry_point.name] = manager
@@ -130,6 +145,17 @@ class Registry:
                 f"These can: {', '.join(each.name for each in able) or 'none here'}."
             )
         return backend
+
+
+def _unmarked(manager: pluggy.PluginManager, plugin: object) -> str | None:
+    """pluggy passes over a hook without its mark in silence."""
+    for name in HOOKS:
+        if (
+            callable(getattr(plugin, name, None))
+            and not getattr(manager.hook, name).get_hookimpls()
+        ):
+            return f"{name} is not marked as a hook. Put @harness.hookimpl above it."
+    return None
 
 
 def declared(features: object) -> frozenset[str]:

@@ -32,3 +32,5 @@ def command() -> None:
         click.echo(f"\n{reason}")
     for plugin, error in registry.failures.items():
         remark(f"The plugin {plugin} failed to load. {error}")
+    for plugin, warning in registry.warnings.items():
+        remark(f"The plugin {plugin} has a hook that adds nothing. {warning}")

@@ -14,6 +14,8 @@ BROKEN = {
     HEADER + "@harness.hookimpl\ndef harness_backend(): pass": "unknown hook 'harness_backend'",
     HEADER + "@harness.hookimpl\ndef harness_backends(): return [1]": "not a Backend",
     "from harness_backends.pure_python import harness_backends": "already offers",
+    "def harness_backends(): return []": "Put @harness.hookimpl above it",
+    "class Backend: pass": "registers nothing. Point it at",
 }
 
 
@@ -28,6 +30,22 @@ def test_a_broken_plugin_is_reported_and_the_others_load(tmp_path, monkeypatch, 
     assert message in registry.failures["broken"]
     with pytest.raises(BackendError, match="broken failed to load"):
         registry.backend("theirs")
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "remedy"),
+    [
+        ("half_marked", "def harness_peers(): return []\ndef harness_backends(): 1", "hookimpl"),
+        ("no_return", "def harness_backends(): [1]", "Return [YourBackend()]"),
+    ],
+)
+def test_a_hook_that_adds_nothing_is_named(tmp_path, monkeypatch, name, source, remedy):
+    (tmp_path / f"{name}.py").write_text(f"{HEADER}@harness.hookimpl\n{source}")
+    monkeypatch.syspath_prepend(tmp_path)
+    registry = Registry([PURE_PYTHON, EntryPoint(name, name, "harness")])
+    monkeypatch.setattr("harness.plugins.installed", lambda: registry)
+    [line] = harness("backends").stderr.splitlines()
+    assert name in line and remedy in line and not registry.failures
 
 
 def test_c_ref_is_the_default():
