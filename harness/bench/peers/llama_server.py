@@ -64,10 +64,15 @@ class LlamaServer(Peer):
         flags += (PLAIN.get(setting) or SPECULATION[setting][is_ik]).split()
         if "draft" in setting:
             flags += ["-md", str(gguf_with_tokenizer(subject, "int8")), "-td", str(threads)]
-        return _Server([*self.command.words, *flags], subject)
+        return Server([*self.command.words, *flags], subject)
 
 
-class _Server(Session):
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.wait()
+
+
+class Server(Session):
     def __init__(self, words: list[str], subject: Subject) -> None:
         self._subject, self._guesses = subject, Guesses(0, 0)
         with socket.create_server(("127.0.0.1", 0)) as unused:
@@ -80,7 +85,7 @@ class _Server(Session):
                 stdout=log,
                 stderr=log,
             )
-            weakref.finalize(self, process.kill)
+            self.close = weakref.finalize(self, _end, process)
             while process.poll() is None:  # the benchmark's timeout bounds this
                 with suppress(OSError):
                     if self._request("GET", "/health")[0] == 200:
@@ -90,10 +95,12 @@ class _Server(Session):
             require_success(process.returncode or 1, log.read())
 
     def greedy(self, count: int) -> list[int]:
+        return self.greedy_after([1], count)
+
+    def greedy_after(self, prompt: list[int], count: int, cached: bool = False) -> list[int]:
         """By the one route on which both programs give ids."""
-        [choice] = self._complete("/v1/completions", [1], count, temperature=0, logprobs=1)[
-            "choices"
-        ]
+        settings = {"temperature": 0, "logprobs": 1, "cache_prompt": cached}
+        [choice] = self._complete("/v1/completions", prompt, count, **settings)["choices"]
         return [each["id"] for each in (choice["logprobs"] or {}).get("content", ())][:count]
 
     def run(self, workload: Workload) -> Timing:
