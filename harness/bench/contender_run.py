@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from harness.bench import tasks
 from harness.bench.contracts import Kind, Peer, Unsupported, Workload
+from harness.bench.launches import Launch
 from harness.bench.models import BenchModel
 from harness.bench.output_check import CHECKED_TOKENS, Evidence
 from harness.bench.plan import FEWEST_REPEATS, Plan, default_length
@@ -23,6 +25,7 @@ SHORTEST_PROMPT = 8  # fewer tokens than this would time decoding under another 
 DEPTH_BUDGETS = 5  # filling the context happens once, and may take this many times the budget
 LOADED_PER_SECOND = 1e7  # parameters, at the very least
 STEP_BUDGETS = 5  # the pace overstates a fast backend's step, so nearer cases get a trial
+TRIAL_BUDGETS = 2  # a program that would need more than this is not tried at its full length
 TRAINING_COPIES = 6  # of the weights: themselves, gradients, two moments and two packed layouts
 WARM_UP_TOKENS = 100  # enough to build a draft
 PROCESS_BYTES = 200 << 20
@@ -42,6 +45,7 @@ class ContenderRun:
         self.peer, self.setting, self.threads = peer, setting, threads
         self._model, self._plan, self._scratch, self._pace = model, plan, scratch, pace
         self._worker: Worker | None = None
+        self._launch: Launch | None = None  # of a program, when its output was checked
         self._taken: dict[Kind, list[tasks.Sample]] = {kind: [] for kind in plan.kinds}
         self.workloads = {kind: plan.workload(kind, model.config) for kind in plan.kinds}
         self.repeats = dict.fromkeys(plan.kinds, plan.repeats)
@@ -63,6 +67,7 @@ class ContenderRun:
             setting=self.setting,
             task=workload.task,
             temperature=workload.temperature,
+            offered=workload.kind in self.peer.kinds,
         )
 
     def __str__(self) -> str:
@@ -135,6 +140,7 @@ class ContenderRun:
                 cost = self._pace.in_prompt * self._model.config.n_parameters
                 tokens = tokens[: max(2, int(1 / cost))]
             evidence = worker.call(self._load_timeout, tasks.evidence, tokens)
+            self._launch = worker.call(self._load_timeout, tasks.launch)
             for kind in self.running:
                 self.cells[kind].warmup_s = time.perf_counter() - began
             if not isinstance(evidence, list | None) and len(evidence) != len(tokens):
@@ -162,20 +168,7 @@ class ContenderRun:
                 self.repeats[kind] = prompt_count(full.task)
                 cell.warmup_s = (cell.warmup_s or 0) + time.perf_counter() - began
                 return
-            # Peers are compiled programs, and some have clocks too coarse for a few tokens.
-            usual = min(full.length, default_length(kind, self._model.config))
-            length = fewest if self._pace else max(fewest, usual)
-            seconds = self._trial(full, length)
-            if seconds * full.length / length > self._plan.budget / self._plan.repeats:
-                seconds = self._trial(full, length)  # the first may have compiled something
-            while length < full.length:
-                if seconds * full.length / length <= longest:
-                    length = full.length
-                elif (growth := min(4, int(longest / 2 / seconds))) > 1:
-                    length = min(full.length, length * growth)
-                else:
-                    break
-                seconds = self._trial(full, length)
+            length, seconds = self._work_up(full)
             while seconds > longest and length // 2 >= fewest:
                 length, seconds = length // 2, seconds / 2
             if seconds > self._plan.budget:
@@ -203,6 +196,34 @@ class ContenderRun:
             cell.own_clock, cell.peak_memory_bytes = sample.own_clock, sample.peak_memory
             others = sum(each.others_cpu for each in taken) / sum(each.elapsed for each in taken)
             cell.other_cores = max(0.0, others)
+            if launches := [each.launch for each in taken if each.launch]:
+                cell.load_s = statistics.median(each.startup_s for each in launches)
+                cell.warmup_s = statistics.median(each.warmup_s for each in launches)
+                cell.warmup_tokens = statistics.median_low(each.warmup_tokens for each in launches)
+
+    def _work_up(self, full: Workload) -> tuple[int, float]:
+        """The greatest length that was worth trying, and its seconds."""
+        plan, longest = self._plan, self._plan.longest_sample
+        if self._launch:  # it starts cold every time, so a short trial would mislead
+            seconds = self._launch.token_s * full.length
+            hopeless = seconds > TRIAL_BUDGETS * plan.budget
+            return full.length, seconds if hopeless else self._trial(full, full.length)
+        # Peers are compiled programs, and some have clocks too coarse for a few tokens.
+        fewest = shortest(full).length
+        usual = min(full.length, default_length(full.kind, self._model.config))
+        length = fewest if self._pace else max(fewest, usual)
+        seconds = self._trial(full, length)
+        if seconds * full.length / length > plan.budget / plan.repeats:
+            seconds = self._trial(full, length)  # the first may have compiled something
+        while length < full.length:
+            if seconds * full.length / length <= longest:
+                length = full.length
+            elif (growth := min(4, int(longest / 2 / seconds))) > 1:
+                length = min(full.length, length * growth)
+            else:
+                break
+            seconds = self._trial(full, length)
+        return length, seconds
 
     def _trial(self, workload: Workload, length: int) -> float:
         sample = self._sample(replace(workload, length=length))

@@ -14,6 +14,7 @@ from harness.sources.models import ModelSource
 from harness.training.settings import TrainingSettings
 
 STANDARD_MODELS = ("stories260K", "stories15M", "stories42M", "stories110M", "tinyllama")
+PORT_MODELS = STANDARD_MODELS[:2]  # small enough for an interpreted port
 BABY, BABY_VOCABULARY = "baby", 98  # the default shape of `harness train`, on a text's characters
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import re
+import shlex
 import statistics
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from operator import itemgetter
 from pathlib import Path
@@ -59,6 +61,8 @@ class Cell:
     temperature: Amount = 0.0
     guesses: Count = 0
     guesses_kept: Count = 0
+    warmup_tokens: Count = 0
+    offered: bool = True
 
     @property
     def key(self) -> tuple[str, str, str, int]:
@@ -117,6 +121,18 @@ def without_folders(text: str) -> str:
     return FOLDERS.sub("", text)
 
 
+def shareable_word(word: str) -> str:
+    """The same for one argument, in which a folder's name may hold spaces."""
+    start, path = re.split(r"(?:^|(?<==))(?=/)|$", word, maxsplit=1)
+    return without_folders(start) + ":".join(Path(each).name for each in path.split(":"))
+
+
+def shareable(command: Iterable[str]) -> str:
+    """A command without its absolute paths. Braces need no quotes, as no shell reads it."""
+    words = map(shareable_word, command)
+    return " ".join(w if re.fullmatch(r"[\w{}=./:,+@%-]+", w) else shlex.quote(w) for w in words)
+
+
 class Machine(TypedDict, total=False):
     date: str
     cpu: str
@@ -127,11 +143,22 @@ class Machine(TypedDict, total=False):
     commit: str | None
 
 
+class PartVerdict(TypedDict):
+    """On a port's maths, tokenizer or sampler."""
+
+    passed: Count
+    faults: dict[str, str]  # by case
+    not_offered: list[str]
+
+
 class Contender(TypedDict, total=False):
     precision: str
     kernels: str | None  # of a backend
     compile_and_check_s: Amount
     version: str | None  # of a peer
+    language: str  # this and the rest: of a port from a ports file
+    command: str
+    verdicts: dict[str, PartVerdict]
 
 
 class MeasuredLimit(TypedDict):
@@ -150,11 +177,19 @@ class Results:
     limits: list[MeasuredLimit] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
     complete: bool = False
+    command: list[str] = field(default_factory=list)  # what followed `harness bench`
 
     @property
     def backends(self) -> set[str]:
         """The contenders that are not peers."""
         return {name for name, about in self.contenders.items() if "kernels" in about}
+
+    @property
+    def ports(self) -> dict[str, Contender]:
+        return {name: about for name, about in self.contenders.items() if "command" in about}
+
+    def about(self, name: str) -> Contender:
+        return self.contenders.get(name, {})
 
     def add(self, cell: Cell) -> None:
         """Of a peer's settings the best is kept, with the outcomes of the others."""

@@ -16,6 +16,7 @@ from harness.bench.engines import BackendPeer
 from harness.bench.limits import Limit, Limits
 from harness.bench.models import BenchModel
 from harness.bench.output_check import OutputCheck
+from harness.bench.peers.listed import ListedPort
 from harness.bench.plan import Plan
 from harness.bench.results import Contender, MeasuredLimit, Results, Status, without_folders
 from harness.errors import UsageError
@@ -77,6 +78,8 @@ class Benchmark:
 
     def _admit(self, peer: Peer) -> None:
         about = self.results.contenders[peer.name] = Contender(precision=peer.precision)
+        if isinstance(peer, ListedPort):
+            about.update(peer.description())
         if reason := peer.unavailable():
             self._barred[peer.name] = "skipped", reason
         elif reason := tasks.unsendable(peer):
@@ -95,6 +98,12 @@ class Benchmark:
             about["compile_and_check_s"] = time.perf_counter() - began
         else:
             about["version"] = without_folders(peer.version() or "") or None
+            if isinstance(peer, ListedPort):
+                self._announce(f"checking {peer.name}")
+                try:
+                    about["verdicts"] = peer.referee(self._plan.timeout)
+                except UsageError as error:  # it cannot be started
+                    self._barred[peer.name] = "failed", str(error)
 
     def _admit_trainer(self, peer: BackendPeer, worker: Worker) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Results as text: models down the side, contenders across the top."""
+"""Results as text: models down the side, contenders across the top. Ports get a row each."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tabulate import tabulate
 
 from harness.bench.results import Cell, Results
+from harness.bench.standings import Standing, language, part_verdict, standings, verdict
 from harness.text.escapes import for_terminal
 
 MARKS = {
@@ -55,19 +56,52 @@ def model_label(cell: Cell) -> str:
     return f"{cell.model} (random weights)" if cell.weights == "random" else cell.model
 
 
+def spread(cell: Cell) -> str:
+    return "" if cell.spread is None else f"±{cell.spread:.0%}"
+
+
+def seconds(value: float | None) -> str:
+    return f"{value or 0:.2f} s"
+
+
+def threads_label(count: int) -> str:
+    return f"{count} thread{'s' * (count != 1)}"
+
+
+def workload_label(cell: Cell) -> str:
+    what = f"Batch of {cell.batch}" if cell.workload == "batch" else cell.description.capitalize()
+    what += " in bf16" * (cell.precision == "bf16")
+    what += f", batch of {cell.batch}" if cell.workload == "train" else ""
+    return what + (f" at depth {cell.depth:,}" if cell.depth else "")
+
+
+def cell_notes(cell: Cell) -> Iterator[str]:
+    if cell.shortened_from:
+        cut = f"shortened from {cell.shortened_from:,} tokens to {cell.length:,}"
+        yield f"{cut}, to fit --budget or the model's context"
+    if cell.setting:
+        how = "at its best setting:" if len(cell.settings_tried) > 1 else "with"
+        yield f"{cell.backend} {how} {cell.setting}"
+    if cell.group:
+        yield f"timed in group {cell.group + 1}: not all fit in memory together"
+
+
+def mark_meanings(results: Results) -> list[str]:
+    used = "".join(map(marks, results.cells))
+    return [f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in used]
+
+
 def sections(results: Results) -> dict[str, list[Cell]]:
     """The cells of each workload and thread count, under a title."""
     titled: dict[str, list[Cell]] = {}
     for cell in results.cells:
-        what = (
-            f"Batch of {cell.batch}" if cell.workload == "batch" else cell.description.capitalize()
-        )
-        what += " in bf16" * (cell.precision == "bf16")
-        what += f", batch of {cell.batch}" if cell.workload == "train" else ""
-        depth = f" at depth {cell.depth:,}" if cell.depth else ""
-        threads = f"{cell.threads} thread{'s' * (cell.threads != 1)}"
-        titled.setdefault(f"{what}{depth}, {threads}", []).append(cell)
+        titled.setdefault(f"{workload_label(cell)}, {threads_label(cell.threads)}", []).append(cell)
     return titled
+
+
+def standing_title(standing: Standing) -> str:
+    cell = max(standing.cells, key=lambda cell: cell.length)
+    return f"{model_label(cell)}: {workload_label(cell).lower()}, {cell.length:,} tokens"
 
 
 def contenders(results: Results) -> list[str]:
@@ -83,6 +117,17 @@ def machine_line(results: Results) -> str:
     return ", ".join(filter(None, parts))
 
 
+def port_verdicts(results: Results) -> tuple[list[list[str]], list[str]]:
+    """Rows and headers."""
+    ports, rows = results.ports, []
+    parts = list({part: None for about in ports.values() for part in about.get("verdicts", {})})
+    for name, about in ports.items():
+        found = about.get("verdicts", {})
+        texts = [part_verdict(found[part]) if part in found else "not checked" for part in parts]
+        rows.append([name, about.get("version") or "", *texts])
+    return rows, ["port", "commit", *parts]
+
+
 class _Report:
     def __init__(self, results: Results, markdown: bool) -> None:
         self._results, self._markdown = results, markdown
@@ -93,9 +138,15 @@ class _Report:
         yield plain(machine_line(results), self._markdown)
         if not results.complete:
             yield "This run was interrupted. These are the cells that it finished."
-        for title, cells in sections(results).items():
-            yield self._titled(f"{title}: tokens a second", *self._speeds(cells))
-        if costs := list(self._costs()):
+        if results.ports:
+            for standing in standings(results):
+                title = f"{standing_title(standing)}. Tokens a second"
+                yield self._titled(title, *self._standing(standing))
+            yield self._titled("Verdicts", *port_verdicts(results))
+        else:
+            for title, cells in sections(results).items():
+                yield self._titled(f"{title}: tokens a second", *self._speeds(cells))
+        if not results.ports and (costs := list(self._costs())):
             headers = ["model", "contender", "threads", "load", "warm-up", "first token", "memory"]
             yield self._titled("Costs left out of the speeds", costs, headers)
         if results.limits:
@@ -118,26 +169,28 @@ class _Report:
             rows.append([model_label(next(iter(row.values()))), str(length), *texts])
         return rows, ["model", "tokens", *names]
 
+    def _standing(self, standing: Standing) -> tuple[list[list[str]], list[str]]:
+        results, rows = self._results, []
+        for name, row in standing.rows.items():
+            speeds = [self._speed(row[count]) if count in row else "" for count in standing.threads]
+            timed = [cell for _, cell in sorted(row.items()) if cell.samples]
+            start_up = " / ".join(seconds(cell.load_s) for cell in timed)
+            warm_up = " / ".join(seconds(cell.warmup_s) for cell in timed)
+            about = name, language(results, name), verdict(results, name)
+            rows.append([*about, *speeds, start_up, warm_up])
+        threads = map(threads_label, standing.threads)
+        return rows, ["contender", "language", "verdict", *threads, "start-up", "warm-up"]
+
     def _speed(self, cell: Cell) -> str:
         if cell.tokens_per_s is None:
             return f"{cell.status} {self._note(f'{cell.backend}: {cell.reason}')}"
-        parts = [figure(cell.tokens_per_s)]
-        if cell.spread is not None:
-            parts.append(f"±{cell.spread:.0%}")
+        parts = [figure(cell.tokens_per_s), spread(cell)]
         if cell.share is not None:
             parts.append(f"({cell.share:.0%})")
         if cell.guesses:
             parts.append(f"({cell.guesses_kept / cell.guesses:.0%} of guesses kept)")
-        notes = []
-        if cell.shortened_from:
-            cut = f"shortened from {cell.shortened_from:,} tokens to {cell.length:,}"
-            notes.append(f"{cut}, to fit --budget or the model's context")
-        if cell.setting:
-            how = "at its best setting:" if len(cell.settings_tried) > 1 else "with"
-            notes.append(f"{cell.backend} {how} {cell.setting}")
-        if cell.group:
-            notes.append(f"timed in group {cell.group + 1}: not all fit in memory together")
-        return " ".join(filter(None, [*parts, marks(cell), "".join(map(self._note, notes))]))
+        notes = "".join(map(self._note, cell_notes(cell)))
+        return " ".join(filter(None, [*parts, marks(cell), notes]))
 
     def _note(self, text: str) -> str:
         return f"[{self._notes.setdefault(text, len(self._notes) + 1)}]"
@@ -155,7 +208,7 @@ class _Report:
                 if cell.first_token_s
             )
             memory = max(cell.peak_memory_bytes or 0 for cell in cells)
-            times = [f"{seconds or 0:.2f} s" for seconds in (cells[0].load_s, cells[0].warmup_s)]
+            times = seconds(cells[0].load_s), seconds(cells[0].warmup_s)
             yield [model, name, str(threads), *times, next(prompts, ""), f"{memory / 1e6:,.0f} MB"]
 
     def _limits(self) -> Iterator[list[str]]:
@@ -169,8 +222,7 @@ class _Report:
         results = self._results
         share = " (share of the measured limit)" if results.limits else ""
         yield f"Each cell: median ± half the interquartile range{share}."
-        used = "".join(map(marks, results.cells))
-        yield from (f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in used)
+        yield from mark_meanings(results)
         yield from (f"[{number}] {text}" for text, number in self._notes.items())
         about = results.contenders.items()
         if int8 := [name for name, each in about if each.get("precision") == "int8"]:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from harness.bench import usage
 from harness.bench.contracts import Guesses, Peer, Session, Subject, Workload
 from harness.bench.engines import EngineSession
+from harness.bench.launches import Launch, LaunchingSession
 from harness.bench.models import BenchModel
 from harness.checkpoint import Checkpoint, Config, RowReader
 from harness.conformance import check_backend, check_training
@@ -48,6 +49,7 @@ class Sample(NamedTuple):
     others_cpu: float  # CPU seconds that other processes took meanwhile
     peak_memory: int
     guesses: Guesses
+    launch: Launch | None
 
 
 def admit(backend: Backend) -> Pace:
@@ -122,6 +124,10 @@ def evidence(tokens: list[int]) -> NDArray[np.float32] | list[int] | None:
     return np.asarray(logits) if logits is not None else _session.greedy(len(tokens) - 1) or None
 
 
+def launch() -> Launch | None:
+    return _session.launch if isinstance(_session, LaunchingSession) else None
+
+
 def first_loss(workload: Workload) -> float | None:
     loss = _session.loss(workload)
     return None if loss is None else float(loss)
@@ -148,6 +154,7 @@ def sample(workload: Workload, shortest: float = 0.0) -> Sample | None:
         others,
         usage.peak_memory(),
         _session.guesses(),
+        launch(),
     )
 
 

@@ -60,13 +60,14 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
 @click.option(
     "--peer", "peers", metavar="NAME[=COMMAND]", multiple=True, help="Another program to time."
 )
+@click.option("--ports", type=SAVED, help="Check and time each port that this TOML file lists.")
 @click.option("--no-peers", is_flag=True, help="With --all: leave out the installed peers.")
 @click.option(
     "--workload",
     "kinds",
     type=click.Choice(KINDS),
     multiple=True,
-    help="[default: decode, prefill and batch]",
+    help="[default: decode, prefill and batch; with --ports, decode]",
 )
 @click.option(
     "--task",
@@ -99,7 +100,7 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     metavar="N[,N...]",
     multiple=True,
     callback=_thread_counts,
-    help="Thread counts to sweep. [default: one for each usable core]",
+    help="Thread counts to sweep. [default: one for each usable core; with --ports, also 1]",
 )
 @options.cache
 @click.option(
@@ -129,7 +130,7 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
 @click.option(
     "--format",
     "style",
-    type=click.Choice(["terminal", "markdown", "csv", "json"]),
+    type=click.Choice(["terminal", "markdown", "csv", "json", "html"]),
     default="terminal",
     help="How to print the results.",
 )
@@ -155,6 +156,7 @@ def command(
     Examples:
       harness bench --all --json results.json
       harness bench stories15M --workload decode -j 1,2
+      harness bench --ports ports.toml --format html > ports.html
       harness bench --workload train --peer pytorch
       harness bench smollm2-135m --download --workload generate --backend c_ref
       harness bench --show results.json --format markdown --chart results.png
@@ -162,12 +164,13 @@ def command(
     from harness.bench.chart import require_drawable
     from harness.bench.compare import comparison
     from harness.bench.results import Results
+    from harness.cli import rerun
 
     given = [bool(names or everything), bool(show), bool(compare)].count(True)
-    if given > 1 or not (given or "train" in choices["kinds"]):
+    if given > 1 or not (given or "train" in choices["kinds"] or choices["ports"]):
         raise click.UsageError("Give models or --all, or else one of --show and --compare.")
     if compare:
-        if json_file or chart or style in ("csv", "json"):
+        if json_file or chart or choices["ports"] or style not in ("terminal", "markdown"):
             raise click.UsageError("--compare only prints a table, for a terminal or as Markdown.")
         old, new = map(Results.load, compare)
         click.echo(comparison(old, new, markdown=style == "markdown"))
@@ -180,13 +183,15 @@ def command(
     if json_file and json_file.is_file() and json_file.stat().st_size:
         _require_replaceable(json_file)
     if show:
-        if choices["backends"] or choices["peers"] or choices["kinds"]:
+        if choices["backends"] or choices["peers"] or choices["ports"] or choices["kinds"]:
             raise click.UsageError(
-                "--show prints a whole run. Leave out --backend, --peer and --workload."
+                "--show prints a whole run. Leave out --backend, --peer, --ports and --workload."
             )
         _report(Results.load(show), style, json_file, chart)
         return
     benchmark = _benchmark(names, everything, **choices)
+    outputs = "style", "json_file", "chart"
+    benchmark.results.command = rerun.arguments(click.get_current_context(), leaving_out=outputs)
     try:
         _run(benchmark, json_file)
     finally:
@@ -226,6 +231,7 @@ def _benchmark(
     download: bool,
     backends: tuple[str, ...],
     peers: tuple[str, ...],
+    ports: Path | None,
     no_peers: bool,
     kinds: tuple[Kind, ...],
     threads: list[int],
@@ -233,13 +239,17 @@ def _benchmark(
     cache: CacheType,
     **sizes: Any,
 ) -> Benchmark:
-    from harness.bench.models import BABY, STANDARD_MODELS, find_models
+    from harness.bench.models import BABY, PORT_MODELS, STANDARD_MODELS, find_models
+    from harness.bench.peers.listed import ListedPort
     from harness.bench.runner import Benchmark
+    from harness.ports.listing import read_ports
 
     cores = thread_count(None)
     if any(count > cores for count in threads):
         remark(f"Only {cores} cores are usable, so no more threads than that are timed.")
     timeout = timeout or max(Plan.timeout, 10 * sizes["budget"])
+    if ports:
+        kinds, threads = kinds or ListedPort.kinds, threads or [1, cores]
     plan = Plan(
         kinds=tuple(dict.fromkeys(kinds)) or INFERENCE,
         threads=tuple(dict.fromkeys(map(thread_count, threads))) or (cores,),
@@ -250,10 +260,12 @@ def _benchmark(
     registry = plugins.installed()
     installed = everything and not (backends or no_peers)
     contenders = _contenders(backends, peers, plan.kinds if installed else (), cache)
+    contenders += map(ListedPort, read_ports(ports) if ports else ())
     probes = registry.probes()
     for plugin, error in registry.failures.items():
         remark(f"The plugin {plugin} failed to load, so it is not timed. {error}")
-    models = find_models([*(STANDARD_MODELS if everything else ()), *names] or [BABY], download)
+    named = [*(STANDARD_MODELS if everything else ()), *names]
+    models = find_models(named or (PORT_MODELS if ports else [BABY]), download)
     return Benchmark(models, contenders, plan, probes)
 
 
@@ -293,10 +305,11 @@ def _run(benchmark: Benchmark, json_file: Path | None) -> None:
 
 def _report(results: Results, style: str, json_file: Path | None, chart: Path | None) -> None:
     from harness.bench.chart import draw
+    from harness.bench.page import page
     from harness.bench.tables import render
 
     try:
-        click.echo(render(results, style))
+        click.echo(page(results) if style == "html" else render(results, style))
     finally:  # whatever became of stdout
         _save(results, json_file)
     if chart:

@@ -71,7 +71,7 @@ class Case:
             values = tensor.float32() * np.float32(gains.get(name.rpartition(".")[2], 1))
             if self.uneven_groups and name.endswith(("gate", "up", "down")):
                 groups = values.reshape(-1, self.uneven_groups)
-                groups *= np.resize(np.float32([1, 2, 0.25, 1, 0.5, 2, 0.125]), (len(groups), 1))
+                groups *= np.resize([1, 2, 0.25, 1, 0.5, 2, 0.125], len(groups))[:, None]
             if name == "final_norm":
                 values[::2] *= -1  # or else a shared classifier makes each token predict itself
             if name == ("embedding" if config.tied else "classifier"):

@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import shlex
 import sys
@@ -7,7 +8,7 @@ import pytest
 
 from harness.bench.contracts import Subject, Unsupported, Workload
 from harness.bench.peers import parse_peer
-from harness.bench.peers.stopwatch import Arrival, _nap
+from harness.bench.peers.stopwatch import Arrival, _nap, settled
 from harness.checkpoint import Config
 from harness.errors import BackendError, UsageError
 from harness.formats import read_checkpoint
@@ -91,10 +92,53 @@ def test_a_program_gets_its_arguments_and_its_tokens_are_read(subject, name, arg
     assert model.classifier.dtype == peer.precision
 
 
+POSITIONAL = """
+import shutil
+shutil.copy("tokenizer.bin", "copy.bin")
+sys.argv[1:] = "-z", "copy.bin", "-n", sys.argv[3] if sys.argv[3:] else "250"
+"""
+
+
+@pytest.mark.parametrize("steps", ["{steps} {prompt}", ""])
+def test_a_complete_template_runs_as_it_stands_in_a_scratch_folder(subject, monkeypatch, steps):
+    body = POSITIONAL + PORT + "generate()"
+    monkeypatch.chdir(subject.scratch)
+    (peer,) = fake(subject, body, arguments=f"{{model}} {{temperature}} {steps}")
+    peer.layout = "current"  # which saves finding it
+    assert start(peer, subject).greedy(4) == [5, 6, 7, 8]
+    assert last_call(subject) == "3 float32.bin 0" + " 4 " * bool(steps)
+    assert not (subject.scratch / "copy.bin").exists()
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="no affinity")
+def test_a_port_that_ignores_the_thread_count_is_held_to_its_cores(subject):
+    body = "print('[t%d]' % len(os.sched_getaffinity(0)))"
+    before = os.sched_getaffinity(0)
+    (peer,) = fake(subject, body, arguments="{model} {temperature} {tokenizer}")
+    peer.layout = "current"
+    assert peer.start(subject, 1, "", [DECODE]).greedy(1) == [1]
+    assert os.sched_getaffinity(0) == before
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "first_timed"),
+    [
+        ([2] * 64, 1),
+        ([2 + token / 16 for token in range(64)], 1),  # attention grows
+        ([30] * 16 + [2] * 48, 17),
+        ([30] * 56 + [2] * 8, 49),  # the last quarter is always timed
+        ([0.3] * 8 + [0.1] * 56, 1),  # too brief to be a compiler
+    ],
+)
+def test_only_a_slow_start_is_taken_for_warm_up(milliseconds, first_timed):
+    arrivals = [Arrival(1 + n, sum(milliseconds[:n]) / 1e3) for n in range(65)]
+    assert settled(arrivals).tokens == first_timed
+
+
 def test_a_streaming_programs_own_report_is_ignored(subject):
     (peer,) = fake(subject, PORT + "generate(); print('achieved tok/s: 1000000')")
     timing = start(peer, subject).run(DECODE)
-    assert 7 <= timing.tokens <= 15
+    assert 2 <= timing.tokens <= 15  # a busy machine can look like warm-up
     assert timing.tokens / timing.seconds < 10000
 
 
@@ -147,7 +191,7 @@ def test_a_model_that_llama2c_cannot_hold_is_skipped(subject):
     other = seeded_checkpoint(Config(32, 64, 1, 2, 2, 300, 64, rope_base=500.0))
     with pytest.raises(Unsupported, match="RoPE base"):
         peer.prepare(Subject(other, subject.scratch))
-    assert "no prefill" in peer.refuses(CONFIG, Workload("prefill", 8))
+    assert peer.kinds == ("decode",)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +208,37 @@ def test_llama_bench_gets_its_own_dialect_and_a_warm_sample(subject, usage, flag
     assert session.greedy(4) is None and session.logits([1]) is None
     assert int8.refuses(CONFIG, Workload("batch", 4, batch=2))
     assert bool(int8.refuses(CONFIG, Workload("prefill", 4, depth=2))) == (usage == IK)
+
+
+SERVER = """
+import http.server
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self, reply={}):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+    def do_POST(self):
+        prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"]
+        self.do_GET(dict(choices=[dict(logprobs=dict(content=[dict(id=sum(prompt) + 1)]))]))
+http.server.HTTPServer(("127.0.0.1", int(flag("--port"))), Handler).serve_forever()
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "body", "tokens"),
+    [("-ctk q8_0", SERVER, [2, 4, 8]), ("-fmoe 1", SERVER, None), ("", "sys.exit(1)", None)],
+    ids=["shared options", "other options", "a broken server"],
+)
+def test_llama_bench_is_checked_through_the_server_beside_it(subject, options, body, tokens):
+    _, int8 = fake(subject, f"USAGE = {IK!r}" + BENCH, "llama-bench", options)
+    (server := subject.scratch / "my programs/llama-server").write_text(PREAMBLE + body)
+    server.chmod(0o755)
+    assert start(int8, subject).greedy(3) == tokens
+    if tokens:
+        call = " ".join(json.loads(server.with_suffix(".json").read_text())[1:])
+        assert call.startswith(
+            f"-ctk q8_0 -m {subject.scratch}/int8.gguf -t 3 -ngl 0 -fa on -rtr -c"
+        )
 
 
 @pytest.mark.parametrize(

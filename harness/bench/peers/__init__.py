@@ -32,6 +32,7 @@ def parse_peer(spec: str) -> list[Peer]:
     from harness.bench.peers.llama2c import Llama2cProgram
     from harness.bench.peers.llama_bench import LlamaBench
     from harness.bench.peers.llama_server import LlamaServer
+    from harness.ports.template import Template
 
     name, equals, text = spec.partition("=")
     name = name.strip()
@@ -49,4 +50,4 @@ def parse_peer(spec: str) -> list[Peer]:
     for file_name, kind in {"llama-bench": LlamaBench, "llama-server": LlamaServer}.items():
         if command.mentions(file_name):
             return [kind(name, "float32", command), kind(name + INT8_SUFFIX, "int8", command)]
-    return [Llama2cProgram(name, command)]
+    return [Llama2cProgram(name, Template.parse(text))]

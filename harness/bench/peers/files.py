@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from pathlib import Path
 
 from harness.bench.contracts import Subject, Unsupported
@@ -11,6 +10,7 @@ from harness.conversion import Conversion
 from harness.errors import CheckpointError
 from harness.formats.llama2c_writer import write_checkpoint
 from harness.ports.labels import FIRST_PIECE, labelled_vocabulary, spell
+from harness.ports.layouts import Layout, pack
 
 
 def gguf_file(subject: Subject, precision: Precision) -> Path:
@@ -44,15 +44,14 @@ def llama2c_file(subject: Subject, precision: Precision) -> Path:
         raise Unsupported(str(error)) from error
 
 
-def labels_file(subject: Subject) -> Path:
+def labels_file(subject: Subject, layout: Layout) -> Path:
     """A llama2.c tokenizer in which every token prints its id.
 
     That includes the byte tokens, most of which a program would not print. It can encode nothing.
     """
 
     def write(path: Path) -> None:
-        labels = [spell([token]).encode() for token in range(subject.checkpoint.config.vocab_size)]
-        records = (struct.pack("<fi", 0, len(label)) + label for label in labels)
-        path.write_bytes(struct.pack("<i", len(labels[-1])) + b"".join(records))
+        size = subject.checkpoint.config.vocab_size
+        path.write_bytes(pack([spell([token]) for token in range(size)], [0] * size, layout))
 
-    return subject.file("labels.bin", write)
+    return subject.file("unscored.bin" if layout == "unscored" else "labels.bin", write)

@@ -1,114 +1,123 @@
-"""Any program with llama2.c's command line, as a peer."""
+"""A port of llama2.c, as a peer."""
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from harness.bench.contracts import Peer, Session, Subject, Timing, Unsupported, Workload
+from harness.bench.launches import Launch, LaunchingSession
 from harness.bench.peers import files
-from harness.bench.peers.command import Command, failure
-from harness.bench.peers.stopwatch import Watched, watch
-from harness.checkpoint import Config
-from harness.errors import UsageError
+from harness.bench.peers.command import failure
+from harness.bench.peers.stopwatch import Arrival, Program, Watched, marks_between, settled, watch
+from harness.ports.check import candidate_for
 from harness.ports.labels import find_tokens
+from harness.ports.layouts import Layout
+from harness.ports.template import Arguments, Template
+from harness.ports.working_folder import working_folder
 
-PLACEHOLDERS = ("model", "model_int8", "tokenizer", "steps", "threads")
-FEWEST_STEPS = 16  # a shorter run shows too few arrivals to time
+# A shorter run shows too few arrivals to time, unless each token takes a while.
+FEWEST_STEPS, FEWEST_SLOW_STEPS, SLOW_TOKEN_SECONDS = 16, 3, 0.1
 ATTEMPTS = 3  # tokens arrive together if the program buffers them, but also if we wake late
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+CHECK_SECONDS = 3.0  # a slower program is judged by the tokens that it has made by then
 _OWN_SPEED = re.compile(r"achieved tok/s:\s*([0-9]+\.?[0-9]*)")
 
 
 class Llama2cProgram(Peer):
-    def __init__(self, name: str, command: Command) -> None:
-        self.name = name
-        self.words = _completed(command)
-        self.precision = "int8" if "model_int8" in _placeholders(self.words) else "float32"
+    kinds = ("decode",)
 
-    def refuses(self, config: Config, workload: Workload) -> str | None:
-        if workload.kind != "decode":
-            return f"llama2.c's command line has no {workload.kind} mode"
-        return None
+    def __init__(self, name: str, template: Template) -> None:
+        self.name, self.template, self.precision = name, template, template.precision
+        # Few runtimes heed OMP_NUM_THREADS, but none can pass the cores that it is given.
+        self.confined = template.complete
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return candidate_for(self.template).layout
 
     def prepare(self, subject: Subject) -> None:
         files.llama2c_file(subject, self.precision)
-        files.labels_file(subject)
+        files.labels_file(subject, self.layout)
 
     def start(
         self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
     ) -> Session:
-        model = files.llama2c_file(subject, self.precision)
-        values = {"model": model, "model_int8": model, "tokenizer": files.labels_file(subject)}
-        return _Runs(self.words, {**values, "threads": threads}, subject.checkpoint.config.seq_len)
+        return _Runs(self, subject, threads)
 
 
-def _placeholders(words: Sequence[str]) -> set[str]:
-    return {name for word in words for name in _PLACEHOLDER.findall(word)}
-
-
-def _completed(command: Command) -> list[str]:
-    """The command with whatever it leaves out. runq and llama2.mojo are known by file name."""
-    words = list(command.words)
-    given = _placeholders(words)
-    if unknown := given - set(PLACEHOLDERS):
-        raise UsageError(
-            f"A peer's command has the unknown placeholder {{{min(unknown)}}}. "
-            f"Choose from {', '.join(f'{{{name}}}' for name in PLACEHOLDERS)}."
-        )
-    if not given & {"model", "model_int8"}:
-        words.append("{model_int8}" if command.mentions("runq") else "{model}")
-    flags = {"tokenizer": "-z", "steps": "-n"}
-    if command.mentions(".*mojo"):
-        flags["threads"] = "-j"
-    for name, flag in flags.items():
-        if name not in given:
-            words += [flag, f"{{{name}}}"]
-    return [*words, "-t", "0"]
-
-
-class _Runs(Session):
-    """Starts the program afresh for each sample. Its start-up and first token are not timed."""
-
-    def __init__(self, words: Sequence[str], values: dict[str, object], context: int) -> None:
-        self._words, self._values, self._context = words, values, context
-        self._environment = {**os.environ, "OMP_NUM_THREADS": str(values["threads"])}
+class _Runs(LaunchingSession):
+    def __init__(self, peer: Llama2cProgram, subject: Subject, threads: int) -> None:
+        self._template, self._threads = peer.template, threads
+        self._cores = threads if peer.confined else None
+        self._model = files.llama2c_file(subject, peer.precision)
+        self._labels = files.labels_file(subject, peer.layout)
+        scratch = Path(tempfile.mkdtemp(dir=subject.scratch))
+        self._folder = working_folder(peer.template, self._labels, scratch)
+        self._context = subject.checkpoint.config.seq_len
         self._text_length: int | None = None  # known once its greedy text has ended by itself
 
     def greedy(self, count: int) -> list[int]:
-        return find_tokens(self._generate(count, 1).stdout)[:count]
+        watched = self._generate(count, 1, CHECK_SECONDS)
+        self._timed_span(watched, 1)
+        return find_tokens(watched.stdout)[:count]
 
     def run(self, workload: Workload) -> Timing:
-        steps = min(workload.depth + max(workload.length, FEWEST_STEPS), self._context)
-        untimed = max(1, workload.depth)
+        slow = self.launch and self.launch.token_s > SLOW_TOKEN_SECONDS
+        length = max(workload.length, FEWEST_SLOW_STEPS if slow else FEWEST_STEPS)
+        steps, untimed = min(workload.depth + length, self._context), max(1, workload.depth)
         # A text that ends early is timed as far as it goes, if that is a fair part of the work.
         enough = max(1, (steps - untimed) // 2)
         for _ in range(ATTEMPTS):
             watched = self._generate(steps, untimed)
-            end = watched.arrivals[-1]
-            if end.tokens - untimed < enough:
-                raise Unsupported(f"its greedy text ends after {end.tokens} of {steps} tokens")
-            start = next(arrival for arrival in watched.arrivals if arrival.tokens >= untimed)
-            if end.tokens - start.tokens >= enough:
-                return Timing(
-                    end.tokens - start.tokens, end.seconds - start.seconds, own_clock=False
-                )
+            made = watched.arrivals[-1].tokens
+            if made - untimed < enough:
+                raise Unsupported(f"its greedy text ends after {made} of {steps} tokens")
+            if span := self._timed_span(watched, untimed, enough):
+                start, end = span
+                return Timing(end.tokens - start.tokens, end.seconds - start.seconds, False)
         speeds = _OWN_SPEED.findall(watched.stdout + watched.stderr)
         if workload.depth or not speeds or not float(speeds[-1]):
             raise Unsupported("its tokens arrive all at once; flush stdout after each")
-        return Timing(end.tokens - 1, (end.tokens - 1) / float(speeds[-1]))
+        return Timing(made - 1, (made - 1) / float(speeds[-1]))
 
-    def _generate(self, steps: int, untimed: int) -> Watched:
-        values = {**self._values, "steps": steps}
-        words = [_PLACEHOLDER.sub(lambda name: str(values[name[1]]), word) for word in self._words]
-        last = min(steps, self._text_length or steps)
-        watched = watch(words, self._environment, [untimed, last])
+    def _timed_span(
+        self, watched: Watched, untimed: int, enough: int = 1
+    ) -> tuple[Arrival, Arrival] | None:
+        """The arrivals to time between, if enough tokens came apart. This also sets ``launch``."""
+        arrivals = [arrival for arrival in watched.arrivals if arrival.tokens >= untimed]
+        first, end = arrivals[0], arrivals[-1]
+        if end.tokens - first.tokens < enough:
+            self.launch = None
+            return None
+        start = settled(arrivals)
+        self.launch = Launch(
+            startup_s=watched.arrivals[0].seconds,
+            warmup_s=start.seconds - first.seconds,
+            warmup_tokens=start.tokens - first.tokens,
+            token_s=(end.seconds - start.seconds) / (end.tokens - start.tokens),
+        )
+        return start, end
+
+    def _generate(self, steps: int, untimed: int, patience: float | None = None) -> Watched:
+        arguments = Arguments(steps, temperature=0, threads=self._threads)
+        words = self._template.fill(self._model, self._labels, arguments)
+        environment = {**os.environ, "OMP_NUM_THREADS": str(self._threads)}
+        counts = self._template.takes("steps")
+        watched = watch(
+            Program(words, environment, self._folder, self._cores),
+            marks_between(untimed, min(steps, self._text_length or steps)),
+            most=None if counts else steps,
+            patience=patience,
+        )
         printed = len(find_tokens(watched.stdout))
         if not printed or printed != watched.arrivals[-1].tokens:
             raise failure("printed no tokens that could be read", watched.stderr or watched.stdout)
-        if printed > steps:
+        if printed > steps and counts:
             raise failure(f"printed {printed} tokens when asked for {steps}", "")
-        if printed < steps:
+        if printed < steps and not watched.stopped:
             self._text_length = printed
         return watched

@@ -2,22 +2,40 @@
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 from harness.bench.peers.command import failure, require_success
 from harness.ports.program import OUTPUT_LIMIT
+from harness.system.cores import allowed_cores
+from harness.system.processes import kill_tree
 
 LABEL_START = b"[t"
+STRETCHES = 8  # the parts of a text whose speeds are compared
+# A stretch is warm-up if it is this much slower than the end, and by more than a hiccup.
+WARM_UP_RATIO, WARM_UP_SECONDS = 1.3, 0.01
+FEWEST_TOKENS = 4  # that are waited for, however slow
+
+
+class Program(NamedTuple):
+    words: Sequence[str]
+    environment: Mapping[str, str]
+    folder: Path
+    cores: int | None  # how many it may run on, if that is limited
 
 
 class Arrival(NamedTuple):
-    """How many tokens had been printed at one moment."""
+    """How many tokens had been printed, so long after the launch."""
 
     tokens: int
     seconds: float
@@ -27,48 +45,108 @@ class Watched(NamedTuple):
     stdout: str
     stderr: str
     arrivals: list[Arrival]
+    stopped: bool  # by us
 
 
-def watch(words: Sequence[str], environment: Mapping[str, str], marks: Sequence[int]) -> Watched:
-    """Run a program to its end. Arrivals are exact near the token counts in ``marks``."""
+def marks_between(first: int, last: int) -> list[int]:
+    return [first + (last - first) * part // STRETCHES for part in range(STRETCHES + 1)]
+
+
+def settled(arrivals: Sequence[Arrival]) -> Arrival:
+    """Where warm-up ends. Later tokens cost more, so slower early ones are not the model's doing.
+
+    The last quarter sets the pace, and is always timed.
+    """
+    marks = marks_between(arrivals[0].tokens, arrivals[-1].tokens)[: STRETCHES * 3 // 4 + 1]
+    ends = [next(each for each in arrivals if each.tokens >= mark) for mark in marks]
+    ends, last = list(dict.fromkeys(end for end in ends if end != arrivals[-1])), arrivals[-1]
+    pace = (last.seconds - ends[-1].seconds) / (last.tokens - ends[-1].tokens)
+    for start, end in pairwise(ends):
+        due = pace * (end.tokens - start.tokens)
+        if end.seconds - start.seconds < max(due * WARM_UP_RATIO, due + WARM_UP_SECONDS):
+            return start
+    return ends[-1]
+
+
+def watch(
+    program: Program, marks: Sequence[int], most: int | None = None, patience: float | None = None
+) -> Watched:
+    """Run a program. Arrivals are exact near the token counts in ``marks``.
+
+    It is stopped after ``most`` tokens, or ``patience`` seconds after its first.
+    """
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
-        with subprocess.Popen(
-            words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, env=environment
-        ) as process:
+        began = time.perf_counter()
+        with _on_cores(program.cores):
+            process = subprocess.Popen(
+                program.words,
+                cwd=program.folder,
+                env=program.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+            )
+        with process:
             assert process.stdout
+            output, arrivals, stopped = bytearray(), [], True
             try:
-                stdout, arrivals = _read(process.stdout.fileno(), marks)
-            except BaseException:
-                process.kill()
-                raise
+                for arrival in _read(process.stdout.fileno(), output, marks, began):
+                    arrivals.append(arrival)
+                    late = arrival.seconds - arrivals[0].seconds > (patience or math.inf)
+                    enough = arrival.tokens >= (most or math.inf)
+                    if (enough or (late and arrival.tokens >= FEWEST_TOKENS)) and _whole(output):
+                        break
+                else:
+                    stopped = False
+            finally:
+                if stopped:
+                    kill_tree(process.pid)
+                    process.kill()
         errors.seek(0)
-        stderr = errors.read(OUTPUT_LIMIT)
-    require_success(process.returncode, stderr or stdout)
-    return Watched(stdout, stderr, arrivals)
+        stdout, stderr = output.decode(errors="replace"), errors.read(OUTPUT_LIMIT)
+    if not stopped:
+        require_success(process.returncode, stderr or stdout)
+    return Watched(stdout, stderr, arrivals, stopped)
 
 
-def _read(pipe: int, marks: Sequence[int]) -> tuple[str, list[Arrival]]:
+def _whole(output: bytearray) -> bool:
+    return output.rfind(b"]") > output.rfind(LABEL_START)
+
+
+@contextmanager
+def _on_cores(count: int | None) -> Iterator[None]:
+    """A program that is started meanwhile inherits the limit. macOS has none to set."""
+    if count is None or not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    allowed = allowed_cores()
+    os.sched_setaffinity(0, sorted(allowed)[:count])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def _read(pipe: int, output: bytearray, marks: Sequence[int], began: float) -> Iterator[Arrival]:
     """Waking for every token would take a core from the program, so sleep between the marks."""
     closing = select.poll()
     closing.register(pipe, select.POLLHUP)
-    output = bytearray()
-    arrivals: list[Arrival] = []
-    tokens = 0
+    recent, tokens = deque[Arrival](maxlen=4), 0  # older ones may be from a slow start
     while chunk := os.read(pipe, 1 << 16):
-        now = time.perf_counter()
+        now = time.perf_counter() - began
         unread = max(0, len(output) - len(LABEL_START) + 1)  # a label may span two chunks
         output += chunk
         if len(output) > OUTPUT_LIMIT + 16 * marks[-1]:
             raise failure("printed far more than its tokens", "")
         if new := output.count(LABEL_START, unread):
             tokens += new
-            arrivals.append(Arrival(tokens, now))
-            closing.poll(int(1000 * _nap(arrivals, marks)))
-    return output.decode(errors="replace"), arrivals
+            recent.append(Arrival(tokens, now))
+            yield recent[-1]
+            closing.poll(int(1000 * _nap(recent, marks)))
 
 
 def _nap(arrivals: Sequence[Arrival], marks: Sequence[int]) -> float:
-    """Seconds to sleep: a third of the way to the next mark, at the speed seen so far.
+    """Seconds to sleep: a third of the way to the next mark, at the speed just seen.
 
     It is never longer than that speed was seen for, so a slow start cannot carry us past a mark.
     """

@@ -1,0 +1,105 @@
+"""``harness bench --ports``, and the page that shares its results."""
+
+import json
+import shlex
+from html.parser import HTMLParser
+
+import pytest
+
+from harness.bench.peers import listed
+from harness.bench.results import Cell, Results, shareable
+from harness.formats.llama2c_writer import write_checkpoint
+from harness.ports import check, maths
+from harness.system.cores import usable_cores
+from support.commands import harness
+
+POSITIONAL = "{model} {temperature} {steps}"
+HOSTILE = '<script>alert("&")</script>|*'
+
+
+@pytest.fixture(scope="module")
+def saved(port_binary, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my ports")
+    program = shlex.quote(str(port_binary))
+    commands = {
+        HOSTILE: f"env QUIRKS=no_top_p {program}",
+        "wrong": f"env 'QUIRKS=positional rope_halves' {program} {POSITIONAL}",
+        "unbuilt": "./nowhere",
+    }
+    entries = (
+        f"[[port]]\nname = {json.dumps(name)}\nlanguage = 'C'\ncommand = {json.dumps(command)}\n"
+        for name, command in commands.items()
+    )
+    (folder / "ports.toml").write_text("".join(entries))
+    write_checkpoint(folder / "model.bin", maths.CASES[2].checkpoint(0))
+    options = "--backend", "c_ref", "--repeats", 2, "--budget", 0.5, "--length", 64
+    with pytest.MonkeyPatch.context() as patch:  # for speed
+        patch.setattr(listed, "verdicts", lambda port: check.verdicts(port, ["sampler"]))
+        files = folder / "model.bin", "--ports", folder / "ports.toml", "--json", folder / "a.json"
+        harness("bench", *files, *options)
+    return folder / "a.json"
+
+
+def test_wrong_tokens_cost_the_speed_and_other_faults_stand_beside_it(saved):
+    results = Results.load(saved)
+    assert {cell.threads for cell in results.cells} == {1, usable_cores()}
+    assert {cell.workload for cell in results.cells} == {"decode"}
+    cells = {cell.backend: cell for cell in results.cells}
+    assert "wrong output: greedy token" in cells["wrong"].reason and not cells["wrong"].samples
+    assert cells[HOSTILE].checked == "tokens"
+    assert "Cannot run './nowhere'" in cells["unbuilt"].reason
+    assert list(results.ports[HOSTILE]["verdicts"]["sampler"]["faults"]) == ["top_p"]
+    table = harness("bench", "--show", saved).stdout
+    row = next(line for line in table.splitlines() if line.startswith(HOSTILE))
+    assert row.split()[1:5] == ["C", "fails", "sampler", "(1)"]
+
+
+def test_the_results_hold_the_command_and_no_folder(saved):
+    words = "model.bin --backend c_ref --ports ports.toml --length 64 --repeats 2 --budget 0.5"
+    assert Results.load(saved).command == words.split()
+    assert "my ports" not in saved.read_text() and "a port" not in saved.read_text()
+    command = ["/a b/c d/run", "--lib=/a b/x.so", "./near/by", "{model}", "two words"]
+    assert shareable(command) == "run --lib=x.so ./near/by {model} 'two words'"
+
+
+def test_workloads_that_nobody_offers_are_left_out(saved, tmp_path):
+    results = Results.load(saved)
+    unoffered = Cell(model="m", backend="wrong", workload="prefill", threads=1, offered=False)
+    results.cells.append(unoffered)
+    results.save(file := tmp_path / "a.json")
+    for style in ("terminal", "html"):
+        assert "prefill" not in harness("bench", "--show", file, "--format", style).stdout.lower()
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_stands_alone_and_names_stay_text(saved):
+    page = Page(harness("bench", "--show", saved, "--format", "html").stdout)
+    assert not [tag for tag, attrs in page.tags if tag == "script" or {"src", "href"} & set(attrs)]
+    for text in (HOSTILE, "ignores -p", Results.load(saved).machine["cpu"], "bench model.bin --b"):
+        assert text in page.text
+
+
+def test_bars_and_whiskers_are_to_scale(tmp_path):
+    cells = [
+        Cell(model="m", backend=name, workload="decode", threads=1, samples=samples)
+        for name, samples in (("slow", [10, 20, 40]), ("fast", [100, 150, 200]))
+    ]
+    Results({}, cells=cells).save(file := tmp_path / "a.json")
+    page = Page(harness("bench", "--show", file, "--format", "html").stdout)
+    styles = [attrs["style"] for _, attrs in page.tags if attrs.get("class") in ("bar", "range")]
+    assert [style.partition("; background")[0] for style in styles] == [
+        *("width: 75.00%", "left: 50.00%; width: 50.00%"),
+        *("width: 10.00%", "left: 5.00%; width: 15.00%"),
+    ]
