@@ -98,7 +98,7 @@ def check_sampler(candidate: Candidate) -> Verdict:
             verdict.notes.append(
                 "Its random generator is not llama2.c's, so seeds give other texts."
                 if takes("top_p")
-                else "Its draws are not those of llama2.c without top-p."
+                else "Its seeds give other texts than llama2.c's do with -p 1."
             )
         for name, seed, expected in (
             ("same_seed", SEED, spell(drawn[PLAIN])),
