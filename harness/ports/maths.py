@@ -119,7 +119,7 @@ CASES = (
         "odd_vocabulary",
         "feed_forward",
         _TAIL.format("the vocabulary"),
-        {"vocab_size": 319},
+        {"vocab_size": 383},  # a tokenizer file under 4 kB is unlike any real one, and trips ports
         {"wo": 0},
     ),
     Case(

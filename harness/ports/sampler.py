@@ -20,8 +20,8 @@ from harness.sampling.drawing import sample
 from harness.sampling.xorshift import Xorshift
 from harness.text.tokenizer import SPACE_MARK
 
-PROBABILITIES = {270: 0.12, 281: 0.38, 292: 0.08, 303: 0.24, 319: 0.18}
-VOCABULARY = labelled_vocabulary(320, {SPACE_MARK: 0.0})
+PROBABILITIES = {270: 0.12, 281: 0.38, 292: 0.08, 303: 0.24, 383: 0.18}
+VOCABULARY = labelled_vocabulary(384, {SPACE_MARK: 0.0})
 DIM, SEQ_LEN, DRAWS = 64, 512, 500
 SEED = 46  # no draw falls near the edge between two tokens, so rounding cannot change one
 DEFAULT_TOP_P = 0.9  # llama2.c's
