@@ -27,7 +27,8 @@ Status = Literal["ok", "skipped", "failed"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Rate = Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
-FOLDERS = re.compile(r"(?<![\w.~/])/(?:[^/\s:'\"]+/)+|/(?:[^/\s:'\"]+/){3,}")
+ABSOLUTE_FOLDERS = re.compile(r"(?<![\w.~/])/(?:[^/\s:'\"]+/)+")
+FOLDERS = re.compile(ABSOLUTE_FOLDERS.pattern + r"|/(?:[^/\s:'\"]+/){3,}")
 
 
 @dataclass(kw_only=True)
@@ -123,8 +124,8 @@ def without_folders(text: str) -> str:
 
 def shareable_word(word: str) -> str:
     """The same for one argument, in which a folder's name may hold spaces."""
-    start, path = re.split(r"(?:^|(?<==))(?=/)|$", word, maxsplit=1)
-    return without_folders(start) + ":".join(Path(each).name for each in path.split(":"))
+    start, path = re.split(r"(?:^|(?<==)|(?<=^-\w))(?=/)|$", word, maxsplit=1)
+    return ABSOLUTE_FOLDERS.sub("", start) + ":".join(Path(each).name for each in path.split(":"))
 
 
 def shareable(command: Iterable[str]) -> str:

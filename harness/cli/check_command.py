@@ -41,7 +41,7 @@ def check_ports(
         if not passed:
             failed.append(port.name)
     others = f" These did not: {', '.join(failed)}." if failed else ""
-    click.echo(f"{len(ports) - len(failed)} of {len(ports)} ports passed.{others}")
+    click.echo(for_terminal(f"{len(ports) - len(failed)} of {len(ports)} ports passed.{others}"))
     return not failed
 
 

@@ -44,9 +44,9 @@ def read_ports(path: Path) -> list[Port]:
         raise UsageError(f"{path} lists no port. {REMEDY}")
     ports: dict[str, Port] = {}
     for entry in entries:
-        name = entry.name.strip()
-        if not name or not name.isprintable() or name in ports:
-            raise UsageError(f"{path} has a port named {name!r}. Give each its own printable name.")
+        name = " ".join(entry.name.split())
+        if not name or name in ports:
+            raise UsageError(f"{path} has a port named {name!r}. Give each its own name.")
         try:
             folder = path.parent / Path(entry.folder).expanduser()
             template = Template.parse(entry.command, folder)

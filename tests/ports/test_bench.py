@@ -58,8 +58,8 @@ def test_the_results_hold_the_command_and_no_folder(saved):
     words = "model.bin --backend c_ref --ports ports.toml --length 64 --repeats 2 --budget 0.5"
     assert Results.load(saved).command == words.split()
     assert "my ports" not in saved.read_text() and "a port" not in saved.read_text()
-    command = ["/a b/c d/run", "--lib=/a b/x.so", "./near/by", "{model}", "two words"]
-    assert shareable(command) == "run --lib=x.so ./near/by {model} 'two words'"
+    command = ["/a b/c d/run", "--lib=/a b/x.so", "-L/a/b", "../a/b/c/d", "{model}", "two words"]
+    assert shareable(command) == "run --lib=x.so -Lb ../a/b/c/d {model} 'two words'"
 
 
 def test_workloads_that_nobody_offers_are_left_out(saved, tmp_path):

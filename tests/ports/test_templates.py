@@ -141,7 +141,7 @@ def test_a_ports_file_as_windows_saves_it(checkout, monkeypatch):
         ("[[port]\n", "not valid TOML"),
         ('[[port]]\nname = "a"', "`command`"),
         ('[[port]]\nname = "a"\ncommand = "b"\ncwd = "c"', "unknown field `cwd`"),
-        ('[[port]]\nname = "a"\ncommand = "b"\n' * 2, "its own printable name"),
+        ('[[port]]\nname = "a"\ncommand = "b"\n' * 2, "its own name"),
         ('[[port]]\nname = "a"\ncommand = "b {modle}"', "port a: The command has the unknown"),
     ],
 )
