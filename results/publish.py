@@ -8,17 +8,18 @@ A page marks each table's place with ``<!-- table: NAME -->`` and ``<!-- end of 
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from harness.bench import chart, tables
+from harness.bench import chart, page, tables
 from harness.bench.contracts import INFERENCE
 from harness.bench.results import Cell, Results
 from harness.files.atomic import atomic_write
 
 FOLDER = Path(__file__).parent
-PAGES = [FOLDER.parent / "README.md", FOLDER.parent / "docs/performance.md"]
+PAGES = [FOLDER.parent / name for name in ("README.md", "docs/performance.md", "docs/ports.md")]
 PLACE = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end of table -->)", re.DOTALL)
 OURS = {"float32": "c_ref", "int8": "quant_int8"}
 COLUMNS = [text for name in OURS.values() for text in (name, "Best peer", "Ratio")]
@@ -112,6 +113,14 @@ def replies(*files: str) -> str:
     return tables.table(body, [*headers, "Best peer", "Ratio"], markdown=True)
 
 
+def port_commands() -> str:
+    body = [
+        f"| {tables.plain(name, True)} | `{about['command']}` |"
+        for name, about in load("ports").ports.items()
+    ]
+    return "\n".join(["| Port | Command |", "|---|---|", *body])
+
+
 TABLES: dict[str, Callable[[], str]] = {
     "machine": lambda: tables.machine_line(load("standard")) + ".",
     "headline": lambda: inference("decode", "standard", "16-bit", share=False),
@@ -125,15 +134,20 @@ TABLES: dict[str, Callable[[], str]] = {
     "replies-machine": lambda: tables.machine_line(load("replies-135m")) + ".",
     "avx2": lambda: every_workload("avx2"),
     "training": lambda: training("train-1", "train-8", "train-4", "train-16"),
+    "port-verdicts": lambda: tables.table(*tables.port_verdicts(load("ports")), markdown=True),
+    "port-commands": port_commands,
+    "port-run": lambda: f"```sh\nharness bench {shlex.join(load('ports').command)}\n```",
 }
 
 
 def pages() -> Iterator[tuple[Path, str]]:
     """Each page, and what it should hold."""
-    for page in PAGES:
-        text = page.read_text(encoding="utf-8")
-        yield page, PLACE.sub(lambda place: f"{place[1]}{TABLES[place[2]]()}\n{place[3]}", text)
-    yield FOLDER / "standard.md", tables.render(load("standard"), "markdown") + "\n"
+    for path in PAGES:
+        text = path.read_text(encoding="utf-8")
+        yield path, PLACE.sub(lambda place: f"{place[1]}{TABLES[place[2]]()}\n{place[3]}", text)
+    for name in ("standard", "ports"):
+        yield FOLDER / f"{name}.md", tables.render(load(name), "markdown") + "\n"
+    yield FOLDER / "ports.html", page.page(load("ports")) + "\n"
 
 
 if __name__ == "__main__":
