@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from numbers import Integral
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,20 +14,27 @@ from harness import drafting, plugins
 from harness.checkpoint import Config
 from harness.contracts import CacheType
 from harness.errors import UsageError
-from harness.generation.cached_tokens import CachedTokens
-from harness.generation.continuation import Completion, Continuation, Prompt
+from harness.generation.cached_tokens import CachedTokens, shared_length
+from harness.generation.continuation import Completion, Continuation, Prompt, prompt_ids
+from harness.generation.dispatcher import Dispatcher
 from harness.generation.feeding import feed_in_chunks, require_fit
 from harness.generation.scheduler import Scheduler
 from harness.generation.sequence import Sequence, step
-from harness.generation.settings import GenerationSettings, checked
+from harness.generation.settings import CONSTRAINTS, GenerationSettings, checked, is_constrained
 from harness.generation.stream import TextStream
+from harness.sampling import rules
 from harness.sources.model_files import ModelFiles, PathLike
 from harness.system.closing import Closable
 from harness.text.tokenizer import Tokenizer
 
-Messages = Iterable[Mapping[str, str]]
+if TYPE_CHECKING:
+    from harness.text.chat import ChatPrompt
+    from harness.text.replies import ReplyForm
+
+Messages = Iterable[Mapping[str, Any]]
 
 BATCH_SIZE = 16
+UNLIMITED = 1 << 30
 
 
 def load(
@@ -73,6 +80,29 @@ class Model(Closable):
         if draft_files and chosen.chunk_invariant:
             smaller = drafting.load_draft(draft_files, files, self.threads)
         self._speculator = drafting.speculator_for(chosen, self._engine, smaller)
+        self._cache_type = cache
+        self._dispatcher = Dispatcher(Scheduler(self._engine, UNLIMITED, 0, self._speculator))
+
+    def share(self, *, parallel: int = BATCH_SIZE, prefix_memory: int = 0) -> None:
+        """Set how later streams share the model, as a server would.
+
+        At most ``parallel`` run at once, and the rest wait. Each runs to its end however slowly it
+        is read. Finished ones leave up to ``prefix_memory`` bytes of cache for prompts to reuse.
+        """
+        rules.COUNT.require("prefix_memory", prefix_memory)
+        if not (isinstance(parallel, Integral) and parallel > 0):
+            raise UsageError(f"parallel must be a whole number from 1 up, not {parallel!r}.")
+        token_bytes = (
+            2 * self.config.n_layers * self.config.kv_dim * np.dtype(self._cache_type).itemsize
+        )
+        scheduler = Scheduler(
+            self._engine,
+            parallel,
+            prefix_memory // token_bytes,
+            self._speculator,
+            strict_budget=True,
+        )
+        self._dispatcher = Dispatcher(scheduler, ahead=UNLIMITED)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -95,14 +125,37 @@ class Model(Closable):
         messages: Messages,
         *,
         template: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
         **settings: Unpack[GenerationSettings],
     ) -> TextStream:
-        """The reply to messages such as ``{"role": "user", "content": "Hi"}``, piece by piece."""
-        from harness.text.chat import chat_ids
+        """The reply to messages such as ``{"role": "user", "content": "Hi"}``, piece by piece.
+
+        ``variables`` are the template's, such as ``enable_thinking``. Messages, ``tools`` and
+        ``tool_choice`` are as in OpenAI's API.
+        """
+        from harness.text.chat import ChatTemplate
 
         settings = checked(settings, reply=True)
-        ids = chat_ids(self.tokenizer, _listed(messages), template, self.config.seq_len)
-        return self._stream(self._continue(ids, settings, reply=True))
+        chosen, context = ChatTemplate(self.tokenizer, template, variables), self.config.seq_len
+        prompt = chosen.prompt(_listed(messages), context, _listed(tools), tool_choice)
+        return self._stream(self._reply(prompt, settings))
+
+    def score(self, prompt: Prompt, continuation: Prompt) -> list[float]:
+        """The natural log-probability of each token that ``continuation`` adds to ``prompt``."""
+        before = prompt_ids(prompt, self.tokenizer, self.config)
+        if not isinstance(continuation, str):
+            ids = before + self.config.token_ids(continuation)
+        elif isinstance(prompt, str) and prompt:
+            ids = prompt_ids(prompt + continuation, self.tokenizer, self.config)
+        else:
+            ids = before + self.tokenizer.encode_parts([continuation], continues=prompt != "")
+        stream = self.generate(ids, max_tokens=0, prompt_logprobs=0)
+        for _ in stream:
+            pass
+        first = max(1, shared_length(before, ids))  # a token may span the join
+        return [entry["logprob"] for entry in (stream.prompt_logprobs or [])[first - 1 :]]
 
     def generate_batch(
         self,
@@ -120,18 +173,24 @@ class Model(Closable):
         conversations: Iterable[Messages],
         *,
         template: str | None = None,
+        variables: Mapping[str, Any] | None = None,
         batch_size: int = BATCH_SIZE,
         **settings: Unpack[GenerationSettings],
     ) -> list[Completion]:
         """Reply to many conversations at once. A final answer is held back, as ``reference``."""
         rows = ({"messages": messages} for messages in _many(conversations))
-        return list(self.stream_batch(rows, template=template, batch_size=batch_size, **settings))
+        return list(
+            self.stream_batch(
+                rows, template=template, variables=variables, batch_size=batch_size, **settings
+            )
+        )
 
     def stream_batch(
         self,
         rows: Iterable[Mapping[str, Any]],
         *,
         template: str | None = None,
+        variables: Mapping[str, Any] | None = None,
         batch_size: int = BATCH_SIZE,
         **settings: Unpack[GenerationSettings],
     ) -> Iterator[Completion]:
@@ -145,8 +204,8 @@ class Model(Closable):
         plain, chatting = (checked(settings, reply) for reply in (False, True))
         # A fault in the settings is raised here, rather than once in every row.
         first_seed = self._continue([0], plain).seed
-        chat_template = lru_cache(lambda: ChatTemplate(self.tokenizer, template))
-        if template is not None:
+        chat_template = lru_cache(lambda: ChatTemplate(self.tokenizer, template, variables))
+        if template is not None or variables is not None:
             chat_template()
 
         def start(row: Row, seed: int) -> Continuation:
@@ -156,8 +215,8 @@ class Model(Closable):
                 return self._continue(row.prompt, plain | {"seed": seed})
             if row.messages == [] and row.reference is not None:
                 raise UsageError("The row holds only an answer. Put the user's message before it.")
-            ids = chat_template().ids(row.messages, self.config.seq_len)
-            return self._continue(ids, chatting | {"seed": seed}, reply=True)
+            prompt = chat_template().prompt(row.messages, self.config.seq_len, row.tools)
+            return self._reply(prompt, chatting | {"seed": seed})
 
         return run_batch(self._engine, self._speculator, _many(rows), start, first_seed, batch_size)
 
@@ -171,12 +230,30 @@ class Model(Closable):
         return step(self._engine, feeds)
 
     def _stream(self, continuation: Continuation) -> TextStream:
-        return TextStream(Scheduler(self._engine, speculator=self._speculator), continuation)
+        dispatcher = self._dispatcher
+        if continuation.settings["samplers"]:  # a user's code runs in the thread that reads
+            dispatcher = Dispatcher(Scheduler(self._engine, speculator=self._speculator))
+        return TextStream(dispatcher, continuation)
+
+    def _reply(self, prompt: ChatPrompt, settings: GenerationSettings) -> Continuation:
+        if is_constrained(settings) and prompt.form and prompt.form.calls and not prompt.schema:
+            raise UsageError(
+                "A constrained reply could never call a tool. Leave out the constraint, or make "
+                'tool_choice "none" or "required".'
+            )
+        if prompt.schema:
+            unconstrained = dict.fromkeys((*CONSTRAINTS, "stop"))
+            settings = checked({**settings, **unconstrained, "schema": prompt.schema})
+        return self._continue(prompt.ids, settings, reply=True, form=prompt.form)
 
     def _continue(
-        self, prompt: Prompt, settings: GenerationSettings, reply: bool = False
+        self,
+        prompt: Prompt,
+        settings: GenerationSettings,
+        reply: bool = False,
+        form: ReplyForm | None = None,
     ) -> Continuation:
-        return Continuation(prompt, settings, self.tokenizer, self.config, reply=reply)
+        return Continuation(prompt, settings, self.tokenizer, self.config, reply=reply, form=form)
 
     def close(self) -> None:
         """Free the weights, caches and threads. This also happens when the model is collected."""

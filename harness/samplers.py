@@ -22,9 +22,11 @@ from harness.sampling.probabilities import Logits, Transform, log_softmax, nucle
 
 __all__ = [
     "Chain",
+    "FrequencyPenalty",
     "LogitBias",
     "MinP",
     "Mirostat",
+    "PresencePenalty",
     "RepetitionPenalty",
     "Sampler",
     "Temperature",
@@ -206,6 +208,40 @@ class Mirostat(Sampler):
 
     def reset(self) -> None:
         self._cut_off = 2.0 * self.target
+
+
+@dataclass
+class FrequencyPenalty(Sampler):
+    """Lowers a token's logit by ``penalty`` for each time that it has been generated."""
+
+    penalty: float
+
+    def __post_init__(self) -> None:
+        rules.ADDED_PENALTY.require("The penalty", self.penalty)
+        self.reset()
+
+    def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits:
+        lowered, counts = logits.copy(), np.fromiter(self._counts.values(), np.float32)
+        lowered[list(self._counts)] -= np.float32(self.penalty) * counts
+        return lowered
+
+    def accept(self, token: int) -> None:
+        self._counts[token] = self._counts.get(token, 0) + 1
+
+    def reset(self) -> None:
+        self._counts: dict[int, int] = {}
+
+    def __copy__(self) -> FrequencyPenalty:
+        other = type(self)(self.penalty)
+        other._counts = dict(self._counts)
+        return other
+
+
+class PresencePenalty(FrequencyPenalty):
+    """The same, but only once however often it has been generated."""
+
+    def accept(self, token: int) -> None:
+        self._counts[token] = 1
 
 
 def _surprise(logits: Logits) -> Logits:

@@ -165,7 +165,9 @@ class NumbaTrainer(Trainer):
         if name + "_bias" in self._weights or name + "_bias" in self.frozen:
             out += self._weight(name + "_bias")
         if self.adapters and name + ".lora_a" in self._weights:
-            self._project(name + ".lora_a", x, thin := self._rows(name + ".thin", self.adapters.rank))
+            self._project(
+                name + ".lora_a", x, thin := self._rows(name + ".thin", self.adapters.rank)
+            )
             thin *= np.float32(self.adapters.scale)
             self._project(name + ".lora_b", thin, out, add=True)
 

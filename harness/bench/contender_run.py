@@ -67,6 +67,7 @@ class ContenderRun:
             setting=self.setting,
             task=workload.task,
             temperature=workload.temperature,
+            rank=workload.rank,
             offered=workload.kind in self.peer.kinds,
         )
 
@@ -93,7 +94,8 @@ class ContenderRun:
         if "train" in self.running:
             layers = config.n_layers * (10 * config.dim + 4 * config.hidden_dim)
             activations = positions * (layers + 3 * config.vocab_size) * 4
-            return TRAINING_COPIES * self.peer.memory(config) + activations + PROCESS_BYTES
+            copies = 1 if self._plan.rank else TRAINING_COPIES
+            return copies * self.peer.memory(config) + activations + PROCESS_BYTES
         caches = positions * config.n_layers * config.kv_dim * 2 * 4
         draft = 1.2 * config.n_parameters * ("generate" in self.running)
         return self.peer.memory(config) + int(draft) + caches + PROCESS_BYTES
@@ -109,9 +111,10 @@ class ContenderRun:
                 if workload.training_precision not in self.peer.training_precisions():
                     raise Unsupported(f"it cannot train in {workload.training_precision} here")
                 offered = self.peer.training_features if kind == "train" else self.peer.features
-                if missing := config.features - declared(offered):
+                needs = config.features | ({"lora"} if workload.rank else set())
+                if missing := needs - declared(offered):
                     raise Unsupported(f"it lacks {' and '.join(sorted(missing))}")
-                if kind == "generate" and not self._model.path:
+                if kind in ("generate", "serve") and not self._model.path:
                     raise Unsupported("random weights would flatter guessing; add --download")
                 if not workload.length:
                     raise Unsupported(f"the model's context is only {config.seq_len:,} tokens")
@@ -121,7 +124,7 @@ class ContenderRun:
                     step = self._pace.seconds(config, workload)
                     if step > STEP_BUDGETS * self._plan.budget:
                         raise _too_slow(step)
-                elif self._pace and kind == "generate":
+                elif self._pace and kind in ("generate", "serve"):
                     if (reply := self._pace.seconds(config, workload)) > self._plan.timeout:
                         raise _too_slow(reply)
                 elif self._pace:
@@ -168,6 +171,10 @@ class ContenderRun:
                 self.repeats[kind] = prompt_count(full.task)
                 cell.warmup_s = (cell.warmup_s or 0) + time.perf_counter() - began
                 return
+            if kind == "serve":  # a shorter reply would be other work
+                self._sample(replace(full, length=min(full.length, WARM_UP_TOKENS)))
+                cell.warmup_s = (cell.warmup_s or 0) + time.perf_counter() - began
+                return
             length, seconds = self._work_up(full)
             while seconds > longest and length // 2 >= fewest:
                 length, seconds = length // 2, seconds / 2
@@ -191,6 +198,7 @@ class ContenderRun:
                 return
             cell.guesses += sample.guesses.made
             cell.guesses_kept += sample.guesses.kept
+            cell.waits_s += sample.waits
             taken.append(sample)
             cell.samples.append(sample.tokens_per_s)
             cell.own_clock, cell.peak_memory_bytes = sample.own_clock, sample.peak_memory

@@ -17,13 +17,14 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.adapters import Adapters
 from harness.checkpoint import Checkpoint, Config
 from harness.contracts import Precision, TrainingPrecision
 from harness.errors import HarnessError
 from harness.text.loading import load_tokenizer
 from harness.text.tokenizer import Tokenizer
 
-Kind = Literal["decode", "prefill", "batch", "train", "generate"]
+Kind = Literal["decode", "prefill", "batch", "train", "generate", "serve"]
 Task = Literal["questions", "copying"]  # a set of prompts to generate from
 INFERENCE: tuple[Kind, ...] = ("decode", "prefill", "batch")
 
@@ -41,6 +42,7 @@ class Workload:
     prefill   one prompt of ``length`` tokens, and the greedy choice from its last logits
     train     one step on ``batch`` sequences of ``length`` tokens, as ``harness.bench.steps`` says
     generate  a reply of up to ``length`` tokens, after its first, as ``harness.bench.replies`` says
+    serve     ``batch`` clients get ``length`` tokens, as ``harness.bench.serving`` says
     """
 
     kind: Kind
@@ -51,6 +53,11 @@ class Workload:
     task: Task | None = None
     prompt: int | None = None  # which of the task's; None is the one for warming up
     temperature: float = 0.0
+    rank: int = 0  # of the adapters that a train workload trains, or 0 for every weight
+
+    @property
+    def adapters(self) -> Adapters | None:
+        return Adapters(self.rank, 2.0 * self.rank) if self.rank else None
 
     @property
     def seed(self) -> int:
@@ -75,7 +82,13 @@ class Subject:
 
     checkpoint: Checkpoint
     scratch: Path  # shared by all who run this model, and removed afterwards
-    tokenizer_path: Path | None = None  # given for the generate workload
+    tokenizer_path: Path | None = None  # given for the generate and serve workloads
+    path: Path | None = None  # of its weights, unless they are random
+
+    @property
+    def packed_file(self) -> Path | None:
+        """Its own file, if that is GGUF of under 8 bits."""
+        return self.path if any(it.packed for it in self.checkpoint.tensors.values()) else None
 
     def tokenizer(self) -> Tokenizer:
         assert self.tokenizer_path
@@ -118,6 +131,10 @@ class Session(ABC):
     def guesses(self) -> Guesses:
         """Those of the latest ``run``."""
         return Guesses(0, 0)
+
+    def waits(self) -> list[float]:
+        """For each client of the latest ``run``, the seconds until its first token."""
+        return []
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32] | None:
         """The best evidence of right answers: (len(tokens), vocab), from an empty context."""

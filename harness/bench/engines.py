@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import copy
+import os
+import subprocess
+import sys
+import weakref
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.bench.contracts import Guesses, Peer, Session, Subject, Timing, Workload, prompt_tokens
 from harness.bench.replies import timed_reply
+from harness.bench.serving import Clients
 from harness.bench.steps import TrainerSession
 from harness.contracts import Backend, Cache, CacheType, Engine, Options, TrainingPrecision
 from harness.drafting import speculator_for
 from harness.generation.feeding import feed_in_chunks
 from harness.generation.speculation import Speculator
 from harness.plugins import declared, open_engine, open_trainer
+from harness.system.worker import Failure
 from harness.text.tokenizer import Tokenizer
 
 PLAIN_SUFFIX = " --no-speculate"
@@ -86,6 +93,34 @@ class ReplySession(EngineSession):
         return self._guesses
 
 
+class ServerSession(Clients):
+    """``harness serve``, in a process of its own as any server would be."""
+
+    def __init__(self, backend: Backend, subject: Subject, options: Options, clients: int) -> None:
+        self._open = partial(open_engine, backend, subject.checkpoint, options)
+        flags = f"--port 0 -j {options.threads} --cache {options.cache} --parallel {clients}"
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "harness",
+            "serve",
+            str(subject.path),
+            *flags.split(),
+        ]
+        command += ["--backend", backend.name]
+        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        weakref.finalize(self, self._process.kill)
+        assert self._process.stdout
+        if not (base_url := self._process.stdout.readline().strip()):
+            raise Failure(f"harness serve ended with status {self._process.wait()}")
+        super().__init__(base_url, os.environ.get("HARNESS_API_KEY"))
+
+    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        with self._open() as engine:
+            return EngineSession(engine).logits(tokens)
+
+
 class BackendPeer(Peer):
     def __init__(self, backend: Backend, cache: CacheType = "float32") -> None:
         """A backend that lacks that type of cache keeps its own."""
@@ -94,7 +129,7 @@ class BackendPeer(Peer):
         self.features, self.training_features = map(
             declared, (backend.features, backend.training_features)
         )
-        self.kinds = (*self.kinds, "generate")
+        self.kinds = (*self.kinds, "generate", "serve")
         if backend.trains:
             self.kinds += ("train",)
         self._speculates = True
@@ -117,8 +152,13 @@ class BackendPeer(Peer):
         self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
     ) -> Session:
         options = Options(
-            threads=threads, cache=self._cache, training_precision=workloads[0].training_precision
+            threads=threads,
+            cache=self._cache,
+            training_precision=workloads[0].training_precision,
+            adapters=workloads[0].adapters,
         )
+        if workloads[0].kind == "serve":
+            return ServerSession(self.backend, subject, options, workloads[0].batch)
         if workloads[0].kind == "train":
             return TrainerSession(open_trainer(self.backend, subject.checkpoint, options))
         engine = open_engine(self.backend, subject.checkpoint, options)

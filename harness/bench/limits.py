@@ -23,7 +23,8 @@ class Limit(NamedTuple):
     def ceiling(self, config: Config, workload: Workload) -> float:
         """Tokens a second, if nothing but the matrix products took time."""
         if workload.kind == "train" and self.flops:
-            return self.flops / training_operations(config, workload.length)
+            share = 2 / 3 if workload.rank else 1  # frozen weights need no gradient
+            return self.flops / (share * training_operations(config, workload.length))
         prefill = workload.kind == "prefill"
         by_memory = self.bytes_per_s / self.weight_bytes
         by_memory *= workload.length if prefill else workload.batch
@@ -45,6 +46,16 @@ def _weights_read(config: Config) -> int:
     return config.n_parameters - (0 if config.tied else config.vocab_size * config.dim)
 
 
+def _stored_bytes(checkpoint: Checkpoint) -> int:
+    """Of the matrices that a token reads, counting a byte a weight where one is not packed."""
+    specs = checkpoint.config.tensor_specs()
+    matrices = [checkpoint.tensors[name] for name in specs if specs[name].role == "matrix"]
+    return sum(
+        it.shape[0] * (it.packed.read_rows(0, 1).size if it.packed else it.shape[1])
+        for it in [*matrices, checkpoint.classifier]
+    )
+
+
 class Limits:
     """Keeps the highest reading of each limit: on a shared machine, any one may be too low."""
 
@@ -57,6 +68,8 @@ class Limits:
         # The fewest bytes that a contender could keep, so that the limit is a true ceiling.
         halved = checkpoint.layer(0, "up").dtype in ("float16", "bfloat16")
         size = _weights_read(checkpoint.config) * (1 if precision == "int8" else 2 if halved else 4)
+        if precision == "int8" and any(tensor.packed for tensor in checkpoint.tensors.values()):
+            size = _stored_bytes(checkpoint)
         buffer = min(size, LARGEST_BUFFER, available_bytes() // 2)
         bandwidth = self._bandwidth[size, threads] = max(
             self._bandwidth.get((size, threads), 0),

@@ -17,7 +17,8 @@ FEWEST_REPEATS = 3  # what a slow cell is cut down to, before its length is
 # (fewest tokens, most tokens, tokens times parameters: up to a second on two cores)
 DEFAULT_LENGTHS = {"decode": (8, 128, 1e10), "prefill": (32, 256, 8e10), "batch": (4, 32, 2.5e9)}
 TRAINING_LENGTH = REPLY_LENGTH = 256
-DEFAULT_BATCHES = {"batch": 8, "train": 1}
+SERVED_LENGTH = 128
+DEFAULT_BATCHES = {"batch": 8, "train": 1, "serve": 8}
 
 
 def default_length(kind: Kind, config: Config) -> int:
@@ -25,6 +26,8 @@ def default_length(kind: Kind, config: Config) -> int:
         return TRAINING_LENGTH
     if kind == "generate":
         return REPLY_LENGTH
+    if kind == "serve":
+        return SERVED_LENGTH
     fewest, length, work = DEFAULT_LENGTHS[kind]
     while length > fewest and length * config.n_parameters > work:
         length //= 2
@@ -39,6 +42,7 @@ class Plan:
     depth: int = 0
     batch: int | None = None
     training_precision: TrainingPrecision = "float32"
+    rank: int = 0
     tasks: tuple[Task, ...] = get_args(Task)
     temperatures: tuple[float, ...] = (0.0, 0.8)
     repeats: int = 5
@@ -58,7 +62,7 @@ class Plan:
             for task, temperature in itertools.product(self.tasks, self.temperatures):
                 one = replace(self, tasks=(task,), temperatures=(temperature,))
                 parts.append(replace(one, kinds=("generate",)))
-        return parts + [replace(self, kinds=("train",))] * ("train" in self.kinds)
+        return parts + [replace(self, kinds=(it,)) for it in self.kinds if it in ("serve", "train")]
 
     def workload(self, kind: Kind, config: Config) -> Workload:
         """Cut to the model's context. Its length is 0 if the depth leaves no room."""
@@ -69,4 +73,4 @@ class Plan:
             return Workload(kind, length, task=self.tasks[0], temperature=self.temperatures[0])
         batch = (self.batch or DEFAULT_BATCHES[kind]) if kind in DEFAULT_BATCHES else 1
         precision = self.training_precision if kind == "train" else "float32"
-        return Workload(kind, length, depth, batch, precision)
+        return Workload(kind, length, depth, batch, precision, rank=self.rank * (kind == "train"))

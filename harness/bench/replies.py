@@ -26,6 +26,10 @@ def _prompts() -> dict[str, Any]:
     return tomllib.loads(resources.files(__package__).joinpath("prompts.toml").read_text("utf-8"))
 
 
+def questions() -> list[str]:
+    return list(_prompts()["questions"])
+
+
 def prompt_count(task: Task) -> int:
     return len(_prompts()[task])
 

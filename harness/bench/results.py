@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import shlex
 import statistics
@@ -64,6 +65,8 @@ class Cell:
     guesses_kept: Count = 0
     warmup_tokens: Count = 0
     offered: bool = True
+    rank: Count = 0
+    waits_s: list[Amount] = field(default_factory=list)
 
     @property
     def key(self) -> tuple[str, str, str, int]:
@@ -106,6 +109,10 @@ class Cell:
     def first_token_s(self) -> float | None:
         speed = self.tokens_per_s
         return self.length / speed if speed and self.workload == "prefill" else None
+
+    def wait(self, share: float) -> float:
+        """The seconds within which this share of the clients had their first token."""
+        return sorted(self.waits_s)[math.ceil(share * len(self.waits_s)) - 1]
 
     def end(self, status: Status, reason: str) -> None:
         """Leave the cell with a reason and no speed."""

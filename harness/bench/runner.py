@@ -156,7 +156,7 @@ class Benchmark:
 
     def _measure_limits(self, model: BenchModel, group: list[ContenderRun]) -> None:
         """Take another reading, and bring the ceilings of the cells timed so far up to date."""
-        if "generate" in group[0].cells:  # speculation is bound by neither limit
+        if {"generate", "serve"} & group[0].cells.keys():  # speculation is bound by neither limit
             return
         self._announce(f"{model.name}: measuring the machine's limits")
         for precision, threads in dict.fromkeys((e.peer.precision, e.threads) for e in group):

@@ -10,6 +10,7 @@ import numpy as np
 from harness.bench.contracts import Session, Workload
 from harness.checkpoint import Config
 from harness.trainer import Tokens, Trainer
+from harness.training.lora import start_adapters
 from harness.training.optimizer import AdamW
 
 RATE, CLIP, WEIGHT_DECAY = 3e-4, 1.0, 0.1
@@ -44,6 +45,7 @@ class TrainingSession(Session):
 class TrainerSession(TrainingSession):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer.config)
+        start_adapters(trainer, seed=0)
         self._trainer, self._optimizer = trainer, AdamW(trainer, CLIP, WEIGHT_DECAY)
 
     def step(self, tokens: Tokens, targets: Tokens) -> float:

@@ -72,6 +72,8 @@ def workload_label(cell: Cell) -> str:
     what = f"Batch of {cell.batch}" if cell.workload == "batch" else cell.description.capitalize()
     what += " in bf16" * (cell.precision == "bf16")
     what += f", batch of {cell.batch}" if cell.workload == "train" else ""
+    what += f", LoRA rank {cell.rank}" if cell.rank else ""
+    what += f", {cell.batch} at once" if cell.workload == "serve" else ""
     return what + (f" at depth {cell.depth:,}" if cell.depth else "")
 
 
@@ -189,6 +191,9 @@ class _Report:
             parts.append(f"({cell.share:.0%})")
         if cell.guesses:
             parts.append(f"({cell.guesses_kept / cell.guesses:.0%} of guesses kept)")
+        if cell.waits_s:
+            median, slow = (figure(1e3 * cell.wait(share)) for share in (0.5, 0.95))
+            parts.append(f"(first token: median {median} ms, 95% by {slow})")
         notes = "".join(map(self._note, cell_notes(cell)))
         return " ".join(filter(None, [*parts, marks(cell), notes]))
 

@@ -50,6 +50,7 @@ class Sample(NamedTuple):
     peak_memory: int
     guesses: Guesses
     launch: Launch | None
+    waits: list[float]
 
 
 def admit(backend: Backend) -> Pace:
@@ -96,8 +97,8 @@ def start(
     checkpoint, inventing = model.open(), list[float]()
     if model.path is None:
         checkpoint = _with_timed_reads(checkpoint, inventing)
-    generates = workloads[0].kind == "generate"
-    subject = Subject(checkpoint, scratch, model.tokenizer_path() if generates else None)
+    has_text = workloads[0].kind in ("generate", "serve")
+    subject = Subject(checkpoint, scratch, model.tokenizer_path() if has_text else None, model.path)
     peer.prepare(subject)
     inventing.clear()
     began = time.perf_counter()
@@ -155,6 +156,7 @@ def sample(workload: Workload, shortest: float = 0.0) -> Sample | None:
         usage.peak_memory(),
         _session.guesses(),
         launch(),
+        _session.waits(),
     )
 
 

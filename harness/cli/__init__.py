@@ -19,6 +19,7 @@ from harness.text.escapes import for_terminal
 COMMANDS = [
     "run",
     "chat",
+    "serve",
     "train",
     "bench",
     "check",

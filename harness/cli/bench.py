@@ -58,7 +58,11 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
 @click.option("--download", is_flag=True, help="Fetch missing models, not time random weights.")
 @click.option("--backend", "backends", metavar="NAME", multiple=True, help="[default: all]")
 @click.option(
-    "--peer", "peers", metavar="NAME[=COMMAND]", multiple=True, help="Another program to time."
+    "--peer",
+    "peers",
+    metavar="NAME[=COMMAND]",
+    multiple=True,
+    help="Another program to time, or a server's URL.",
 )
 @click.option("--ports", type=SAVED, help="Check and time each port that this TOML file lists.")
 @click.option("--no-peers", is_flag=True, help="With --all: leave out the installed peers.")
@@ -92,7 +96,15 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
 @_count(
     "--batch",
     type=click.IntRange(1, 1024),
-    help="Sequences in a batch. [default: 8, or 1 for train]",
+    help="Sequences in a batch, or clients to serve. [default: 8, or 1 for train]",
+)
+@click.option(
+    "--lora",
+    "rank",
+    type=click.IntRange(0, 1024),
+    default=0,
+    metavar="RANK",
+    help="In the train workload, train only adapters.",
 )
 @click.option(
     "-j",
@@ -159,6 +171,7 @@ def command(
       harness bench --ports ports.toml --format html > ports.html
       harness bench --workload train --peer pytorch
       harness bench smollm2-135m --download --workload generate --backend c_ref
+      harness bench smollm2-135m --workload serve --peer theirs=http://localhost:8080/v1
       harness bench --show results.json --format markdown --chart results.png
     """
     from harness.bench.chart import require_drawable

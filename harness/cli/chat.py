@@ -20,7 +20,9 @@ from harness.generation.conversation import Conversation
 from harness.generation.stream import TextStream
 from harness.model import Model
 from harness.sources.model_files import ModelFiles
-from harness.text.chat import MAX_CHAT_LENGTH, ChatTemplate, is_chat_model
+from harness.text.chat import ChatTemplate, is_chat_model
+from harness.text.escapes import for_terminal
+from harness.text.messages import MAX_CHAT_LENGTH
 
 PROMPT = "> "
 
@@ -30,6 +32,7 @@ PROMPT = "> "
 @options.prompt
 @click.option("-y", "--system", help="The system prompt, with escapes as in -i.")
 @options.template
+@options.variables
 @sampling_options
 @options.backend
 @options.tokenizer
@@ -44,6 +47,7 @@ def command(
     no_escape: bool,
     system: str | None,
     template: str | None,
+    variables: dict[str, Any] | None,
     backend: str | None,
     tokenizer: str | None,
     threads: int | None,
@@ -71,6 +75,7 @@ def command(
             message=message,
             system=system,
             template=template,
+            variables=variables,
             as_json=as_json,
             settings=settings,
         )
@@ -82,11 +87,12 @@ def converse(
     message: str | None,
     system: str | None,
     template: str | None,
+    variables: dict[str, Any] | None,
     as_json: bool,
     settings: dict[str, Any],
 ) -> None:
     """Reply to ``message``, to what is typed, or to each line that is piped in."""
-    chosen = ChatTemplate(model.tokenizer, template)
+    chosen = ChatTemplate(model.tokenizer, template, variables)
     if template is None and not is_chat_model(model.tokenizer):
         remark("This model has no chat template, and may not be tuned for chat. Using Llama 2's.")
     with model.sequence() as sequence:
@@ -144,7 +150,7 @@ def _turn(conversation: Conversation, message: str, as_json: bool) -> None:
         turns = "turn" if dropped == 1 else f"{dropped} turns"
         remark(f"The context is nearly full: dropped the oldest {turns}.")
     try:
-        print_pieces(("" for _ in reply) if as_json else reply)
+        print_pieces(("" for _ in reply) if as_json else _answer(reply))
     except KeyboardInterrupt:  # what was made so far is the reply
         reply.close()
         click.echo(_described(reply, dropped) if as_json else "")
@@ -156,6 +162,20 @@ def _turn(conversation: Conversation, message: str, as_json: bool) -> None:
     click.echo(_described(reply, dropped) if as_json else "")
     if reply.finish_reason == "context":
         remark("The reply stopped because the model's context is full.")
+
+
+def _answer(reply: TextStream) -> Iterator[str]:
+    """Reasoning goes to stderr, dimmed, so that stdout holds the answer alone."""
+    is_thinking = False
+    for text, reasoning, _ in reply.deltas():
+        if reasoning:
+            label = "" if is_thinking else "Thinking: "
+            click.secho(label + for_terminal(reasoning), nl=False, err=True, dim=True)
+            is_thinking = True
+        if text and is_thinking:
+            remark("\n")
+            is_thinking = False
+        yield text
 
 
 def _described(reply: TextStream, dropped: int) -> str:

@@ -14,7 +14,7 @@ import click
 
 from harness import plugins
 from harness.cli import options
-from harness.cli.output import remark
+from harness.cli.output import remark, remark_on_default
 from harness.cli.progress import progress_bar
 from harness.contracts import CacheType
 from harness.errors import UsageError
@@ -81,7 +81,8 @@ def command(
     for each in names:  # a mistyped one is refused before any download
         plugins.installed().backend(each)
     files = ModelFiles(name, tokenizer)
-    backends = [plugins.installed().backend(each, files.config.features) for each in names]
+    backends = [plugins.installed().backend_for(files.checkpoint, each) for each in names]
+    remark_on_default(backends[0].name, backend)
     hows = [plugins.options_for(backends[0], threads, cache)]
     hows += [plugins.options_for(reference, threads) for reference in backends[1:]]
     context = context or min(DEFAULT_CONTEXT, max(2, files.config.seq_len))

@@ -27,12 +27,13 @@ def command(context: click.Context) -> None:
             model.name,
             f"{model.config.n_parameters:,}",
             f"{model.size / 1e6:,.0f} MB" if model.size else "-",
+            "real weights" if model.tested else "random weights",
             str(find_on_disk(model) or "not downloaded"),
         )
         for model in load_catalogue().models
     ]
-    headers = ("name", "parameters", "size", "on disk")
-    align = ("left", "right", "right", "left")
+    headers = ("name", "parameters", "size", "tested on", "on disk")
+    align = ("left", "right", "right", "left", "left")
     click.echo(tabulate(rows, headers, colalign=align, disable_numparse=True))
 
 

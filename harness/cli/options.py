@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 from collections.abc import Callable
 from typing import Any, BinaryIO, get_args
 
@@ -45,6 +46,30 @@ template = click.option(
     "--template",
     metavar="chatml|llama2|FILE",
     help="The chat template; a file holds Jinja. [default: the model's own]",
+)
+
+
+def _variables(
+    context: click.Context, option: click.Parameter, pairs: list[str]
+) -> dict[str, Any] | None:
+    variables = {}
+    for name, equals, value in (pair.partition("=") for pair in pairs):
+        if not (equals and name.isidentifier()):
+            raise click.BadParameter("give a name and a value, such as enable_thinking=false")
+        try:
+            variables[name] = json.loads(value.lower() if value in ("True", "False") else value)
+        except (ValueError, RecursionError):
+            variables[name] = value
+    return variables or None
+
+
+variables = click.option(
+    "--variable",
+    "variables",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_variables,
+    help="Set a variable of the chat template, such as enable_thinking=false. May be repeated.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 

@@ -44,6 +44,7 @@ def as_record(done: Completion | TextStream) -> dict[str, Any]:
     fields = ["prompt_tokens", "text", "tokens", "finish_reason", "seed"]
     if done.logprobs is not None:
         fields.append("logprobs")
+    fields += [field for field in ("reasoning", "tool_calls") if getattr(done, field)]
     if isinstance(done, TextStream):
         fields.append("tokens_per_s")
     return {field: getattr(done, field) for field in fields}

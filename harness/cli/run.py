@@ -51,6 +51,7 @@ from harness.sources.models import demo_folder
     "-y", "--system", help="The system prompt, with escapes as in -i. It implies -m chat."
 )
 @options.template
+@options.variables
 @options.backend
 @options.tokenizer
 @options.threads
@@ -77,6 +78,7 @@ def command(
     mode: str | None,
     system: str | None,
     template: str | None,
+    variables: dict[str, Any] | None,
     backend: str | None,
     tokenizer: str | None,
     threads: int | None,
@@ -104,8 +106,8 @@ def command(
         raise click.UsageError("--prompts cannot go with -i, -f, -n, -y, -m chat or --samples.")
     if mode == "generate" and system is not None:
         raise click.UsageError("-y is for -m chat.")
-    if template is not None and not (chatting or rows):
-        raise click.UsageError("--template is for -m chat and --prompts.")
+    if (template is not None or variables) and not (chatting or rows):
+        raise click.UsageError("--template and --variable are for -m chat and --prompts.")
     if chatting and samples and not has_prompt:
         raise click.UsageError("--samples in a chat needs a message: give -i or -f.")
     if "logprobs" in settings and not (as_json or rows):
@@ -133,7 +135,7 @@ def command(
         if rows or samples:
             from harness.cli import batches
 
-            settings |= {"template": template, "batch_size": batch_size}
+            settings |= {"template": template, "variables": variables, "batch_size": batch_size}
             if rows:
                 batches.run_prompts(model, rows, **settings)
             elif samples:
@@ -150,6 +152,7 @@ def command(
                 message=message,
                 system=system,
                 template=template,
+                variables=variables,
                 as_json=as_json,
                 settings=settings,
             )

@@ -51,7 +51,7 @@ VERSION_KEY, VERSION = "llama_harness_format", 1  # in the folders that we write
 def read_config(path: Path) -> Config:
     given = read_json(path, CheckpointError)
     try:
-        return _parsed(given)
+        return parsed(given)
     except KeyError as error:
         raise CheckpointError(f"{path} lacks {error}. Add it, or download it again.") from error
     except CheckpointError as error:
@@ -61,7 +61,7 @@ def read_config(path: Path) -> Config:
 def family_of(config: Config) -> Architecture:
     """The one that a folder of this model names."""
     layer_settings(config, ARCHITECTURES[0])  # says why, if none could hold its RoPE
-    return architecture_for(config, lambda family: _parsed(_settings(config, family)))
+    return architecture_for(config, lambda family: parsed(_settings(config, family)))
 
 
 def config_settings(config: Config, dtype: str) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def _settings(config: Config, family: Architecture) -> dict[str, Any]:
     }
 
 
-def _parsed(given: dict[str, Any]) -> Config:
+def parsed(given: dict[str, Any]) -> Config:
     if given.get(VERSION_KEY) not in (None, VERSION):
         raise CheckpointError(
             f"its format is version {given[VERSION_KEY]}, and only {VERSION} can be read. "

@@ -6,7 +6,7 @@ import copy
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import numpy as np
@@ -27,9 +27,14 @@ if TYPE_CHECKING:
     from harness.generation.choosing import Chooser
     from harness.generation.constraint import Constraint
     from harness.generation.stops import StopStrings
+    from harness.text.replies import ReplyForm, ReplyParser, ToolCall
 
 Prompt = str | Sequence[int]
 FinishReason = Literal["stop", "length", "context", "error"]  # the last only in a batch
+
+
+class CutShort(UsageError):
+    """A limit ended a text before it matched its constraint."""
 
 
 class Logprob(TypedDict):
@@ -53,6 +58,9 @@ class Completion:
     error: str | None = None
     id: Any = None  # the row's own
     reference: str | None = None  # the assistant's answer that ended the row, and was held back
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] | None = None
 
 
 def prompt_ids(prompt: Prompt, tokenizer: Tokenizer, config: Config) -> list[int]:
@@ -79,12 +87,19 @@ class Continuation:
         *,
         reply: bool = False,  # decoded as the start of a text, not as more of the prompt
         capacity: int | None = None,  # of its cache, if that is less than the context
+        form: ReplyForm | None = None,
     ) -> None:
         self.prompt = prompt_ids(prompt, tokenizer, config)
         seed = settings["seed"]
         self.seed = int.from_bytes(os.urandom(4)) >> 1 if seed is None else int(seed)
         self.tokens: list[int] = []  # new ones, without the stop token
-        self.pieces: list[str] = []
+        self.pieces: list[str] = []  # one for each step, added as its last act
+        self.thoughts: list[str] = []  # beside them, if the reply has a form
+        self.prompt_logprobs: list[Logprob] | None = None  # of all its tokens but the first
+        if settings["prompt_logprobs"] is not None:
+            self.prompt_logprobs = []
+        self.stop_logprob: Logprob | None = None
+        self.cached_tokens = 0  # of the prompt, which were not computed again
         self.logprobs: list[Logprob] | None = None if settings["logprobs"] is None else []
         self.finish_reason: FinishReason | None = None
         self.guesses = self.guesses_kept = 0  # that a pass checked
@@ -110,8 +125,15 @@ class Continuation:
             for token in self.prompt:
                 self._decoder.push(token)
         self._prepare_extras(tokenizer, config)
-        if most == 0:
-            self._reach_limit()
+        self._parser: ReplyParser | None = None
+        if form and (form.starts_calling or not self.constrained):
+            from harness.text import replies
+
+            self._parser = replies.ReplyParser(form, self.seed)
+        if most == 0 and self.prompt_logprobs is None:
+            self.finish_reason = self._at_limit
+            if self._constraint:
+                raise self._cut_short()
 
     def _prepare_extras(self, tokenizer: Tokenizer, config: Config) -> None:
         """What only some settings need. The others pay nothing for it, not even an import."""
@@ -146,6 +168,17 @@ class Continuation:
         """The most tokens that it may still make."""
         return math.inf if self._limit is None else self._limit - len(self.tokens)
 
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self._parser.tool_calls if self._parser else []
+
+    def read_prompt(self, rows: Logits) -> None:
+        """Take the logits after each of the prompt's next tokens, for ``prompt_logprobs``."""
+        assert self.prompt_logprobs is not None
+        following = self.prompt[len(self.prompt_logprobs) + 1 :]
+        for logits, token in zip(rows, following, strict=False):
+            self.prompt_logprobs.append(_logprob(logits, token, self.settings["prompt_logprobs"]))
+
     def ends_at(self, token: int) -> bool:
         return token in self._stop_ids
 
@@ -166,6 +199,9 @@ class Continuation:
 
     def advance(self, logits: Logits) -> str:
         """Choose the next token, and return the text that it completes."""
+        if self._limit == 0:  # only its prompt was to be read
+            self.finish_reason = self._at_limit
+            return ""
         if self._chooser is None:
             token = sample(logits, self._temperature, self._top_p, self._random)
         else:
@@ -174,22 +210,29 @@ class Continuation:
         piece = ""
         if token in self._stop_ids:
             self.finish_reason = "stop"
+            if self.logprobs is not None:
+                self.stop_logprob = _logprob(logits, token, self.settings["logprobs"])
         else:
             self.tokens.append(token)
             piece = self._decoder.push(token)
             if self.logprobs is not None:
-                self.logprobs.append(_logprob(logits, token, self.settings["logprobs"] or 0))
+                self.logprobs.append(_logprob(logits, token, self.settings["logprobs"]))
             if self._constraint and self._constraint.complete:
                 self.finish_reason = "stop"
             elif len(self.tokens) == self._limit:
-                self._reach_limit()
+                self.finish_reason = self._at_limit
         if self.finish_reason:
             piece += self._decoder.finish()
         if self._stops:
             piece, found = self._stops.push(piece, last=self.finish_reason is not None)
             if found:
                 self.finish_reason = "stop"
+        if self._parser:
+            thought, piece = self._parser.push(piece, token, self.finish_reason is not None)
+            self.thoughts.append(thought)
         self.pieces.append(piece)
+        if self._constraint and self.finish_reason == self._at_limit:
+            raise self._cut_short()
         return piece
 
     def completion(self, error: str | None = None) -> Completion:
@@ -201,21 +244,22 @@ class Continuation:
             seed=self.seed,
             logprobs=self.logprobs,
             error=error,
+            reasoning="".join(self.thoughts),
+            tool_calls=self.tool_calls,
+            prompt_logprobs=self.prompt_logprobs,
         )
 
-    def _reach_limit(self) -> None:
-        self.finish_reason = self._at_limit
-        if self._constraint:
-            remedy = "Raise max_tokens" if self._at_limit == "length" else "Shorten the prompt"
-            raise UsageError(
-                f"The constrained output was cut short by the {self._at_limit} limit, after "
-                f"{len(self.tokens):,} tokens. {remedy}, or bound its strings and lists."
-            )
+    def _cut_short(self) -> CutShort:
+        remedy = "Raise max_tokens" if self._at_limit == "length" else "Shorten the prompt"
+        return CutShort(
+            f"The constrained output was cut short by the {self._at_limit} limit, after "
+            f"{len(self.tokens):,} tokens. {remedy}, or bound its strings and lists."
+        )
 
 
-def _logprob(logits: Logits, token: int, n_top: int) -> Logprob:
+def _logprob(logits: Logits, token: int, n_top: int | None) -> Logprob:
     values = log_softmax(logits)
-    n_top = min(int(n_top), len(values))
+    n_top = min(int(n_top or 0), len(values))
     best = np.argpartition(values, -n_top)[-n_top:].tolist() if n_top else []
     top = [(each, float(values[each])) for each in sorted(best, key=lambda at: (-values[at], at))]
     return {"token": token, "logprob": float(values[token]), "top": top}

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.errors import UsageError
-from harness.generation.sequence import Sequence
+from harness.generation.sequence import Sequence, generate_in
+from harness.generation.settings import checked
 from harness.generation.stream import TextStream
-from harness.text.chat import ChatTemplate, Message
+from harness.text.chat import ChatPrompt, ChatTemplate
+from harness.text.messages import Message
 
 REPLY_SHARE = 4  # a reply may count on one part in this many of the context
 
@@ -38,7 +40,7 @@ class Conversation:
 
         A message that is refused changes nothing.
         """
-        alone = len(self._prompt(message, dropped=len(self._turns)))
+        alone = len(self._prompt(message, dropped=len(self._turns)).ids)
         if alone >= self._context:
             raise UsageError(
                 f"The message takes {alone:,} tokens with its template and any system prompt, "
@@ -46,22 +48,24 @@ class Conversation:
             )
         dropped, prompt = 0, self._prompt(message, dropped=0)
         room = min(self._context // REPLY_SHARE, self._settings.get("max_tokens") or self._context)
-        if len(prompt) > self._context - room:
+        if len(prompt.ids) > self._context - room:
             # Dropping spoils the cache, so free half the context and it will not soon recur.
             dropped = bisect_left(
                 range(len(self._turns)),
                 True,
-                key=lambda count: len(self._prompt(message, count)) <= self._context // 2,
+                key=lambda count: len(self._prompt(message, count).ids) <= self._context // 2,
             )
             prompt = self._prompt(message, dropped)
-        reply = self._sequence.generate(prompt, reply=True, **self._settings)
+        reply = generate_in(
+            self._sequence, prompt.ids, checked(self._settings, reply=True), True, prompt.form
+        )
         self._turns = [*self._turns[dropped:], (message, reply)]
         return reply, dropped
 
-    def _prompt(self, message: str, dropped: int) -> list[int]:
+    def _prompt(self, message: str, dropped: int) -> ChatPrompt:
         messages: list[Message] = [*self._system]
         for question, reply in self._turns[dropped:]:
             messages.append({"role": "user", "content": question})
             messages.append({"role": "assistant", "content": reply.text})
         limit = self._context if dropped == len(self._turns) else None  # else turns can be dropped
-        return self._template.ids([*messages, {"role": "user", "content": message}], limit)
+        return self._template.prompt([*messages, {"role": "user", "content": message}], limit)

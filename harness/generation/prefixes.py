@@ -61,10 +61,16 @@ class PrefixPool:
     def cache_for(self, prompt: list[int], positions: int) -> CachedTokens:
         """A new cache with room for ``positions``, holding as much of the prompt as any other."""
         engine, resizes = self._engine, self._engine.resizes_caches
+        if self._max_tokens and resizes:  # they grow with use, so any can be taken over whole
+            positions = engine.config.seq_len
         sources = [it for _, it in self._near(prompt) if resizes or it.capacity >= positions]
         source = max(sources, key=lambda other: other.shared(prompt), default=None)
         if source and source.shared(prompt) >= WORTH_SHARING:
             if source in self._kept:
+                if source.shared(prompt) >= source.length and source.capacity >= positions:
+                    self._charge -= self._kept.pop(source)  # it goes on from there: no copy
+                    self.remove(source)
+                    return source
                 self._kept.move_to_end(source)
             return source.copy(positions if resizes else None)
         if self._max_tokens and not resizes:  # so that longer requests can start from a copy

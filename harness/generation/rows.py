@@ -13,6 +13,7 @@ class Row(NamedTuple):
     messages: Any = None
     id: Any = None
     reference: Any = None
+    tools: Any = None
 
     @classmethod
     def read(cls, row: object) -> Row:
@@ -25,4 +26,4 @@ class Row(NamedTuple):
             last = messages[-1] if messages else None
             if isinstance(last, Mapping) and last.get("role") == "assistant":
                 reference = messages.pop().get("content")
-        return cls(row.get("prompt"), messages, row.get("id"), reference)
+        return cls(row.get("prompt"), messages, row.get("id"), reference, row.get("tools"))

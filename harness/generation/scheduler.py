@@ -1,4 +1,4 @@
-"""The decode loop. Streams, sequences and batches are its clients, each with a Scheduler."""
+"""The decode loop. Streams, sequences and batches are its clients."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from harness.contracts import Engine, Feed
+from harness.contracts import Engine, Feed, Wanted
 from harness.generation.cached_tokens import CachedTokens
 from harness.generation.continuation import Continuation
 from harness.generation.feeding import chunk_size
@@ -27,10 +27,12 @@ class Request:
         self.pending = pending  # tokens to feed before its next logits
         self.owns_cache = False
         self.speculation: Speculation | None = None
+        self.paused = False  # set by its client: it keeps its cache, but is in no pass
         self.finished = False
         self.logits: Logits | None = None
         self.error: Exception | None = None
         self.engine_failed = False  # the error is the engine's, and not the request's own
+        self.scores_prompt = bool(continuation and continuation.prompt_logprobs is not None)
 
     def take_error(self) -> Exception:
         """Its traceback leads back here, and that circle would keep the model in memory."""
@@ -55,8 +57,10 @@ class Scheduler:
         max_running: int = 1,
         max_cached_tokens: int = 0,
         speculator: Speculator | None = None,
+        strict_budget: bool = False,  # or else each free place may keep a cache of any size
     ) -> None:
         self._engine, self._max_running, self._speculator = engine, max_running, speculator
+        self._strict_budget = strict_budget
         self._chunk_size = chunk_size(engine.config)
         self._prefixes = PrefixPool(engine, max_cached_tokens)
         self._waiting: deque[Request] = deque()
@@ -68,6 +72,11 @@ class Scheduler:
     @property
     def _free_places(self) -> int:
         return self._max_running - len(self._running) - len(self._queued)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Of the requests that have started, and of those that wait for a place."""
+        return self._max_running - self._free_places, len(self._waiting)
 
     def submit(self, continuation: Continuation, cached: CachedTokens | None = None) -> Request:
         """Generate a text: in ``cached``, which stays the caller's, or in a cache of its own."""
@@ -104,19 +113,17 @@ class Scheduler:
         self._unread.discard(request.cached)
         self._prefixes.remove(request.cached)
         if request.owns_cache:
-            self._prefixes.keep(request.cached, self._free_places)
+            self._prefixes.keep(request.cached, 0 if self._strict_budget else self._free_places)
 
     def step(self) -> list[Event]:
         """At most one pass. An exception ends only the requests that it concerns, as ``error``."""
         events: list[Event] = []
         if self._waiting:
             self._admit(events)
-        if self._speculator and len(self._running) == 1 and not self._queued:
-            [request] = self._running
-            if _can_speculate(request):
-                self._speculate(request, events)
-                return events
-        if planned := self._plan():
+        active = [request for request in self._running if not request.paused]
+        if self._speculator and len(active) == 1 and not self._queued and _can_speculate(active[0]):
+            self._speculate(active[0], events)
+        elif planned := self._plan(active):
             self._run(planned, events)
         return events
 
@@ -138,9 +145,12 @@ class Scheduler:
             request.cached.truncate(request.cached.length)
             return
         prompt, positions = request.pending, request.continuation.positions
+        known = prompt[:1] if request.scores_prompt else prompt  # a score needs every logit
         if request.owns_cache:
-            request.cached = self._prefixes.cache_for(prompt, positions)
-        request.pending = request.cached.seek(prompt)
+            request.cached = self._prefixes.cache_for(known, positions)
+        request.cached.seek(known)
+        request.pending = prompt[request.cached.length :]
+        request.continuation.cached_tokens = request.cached.length
         if self._speculator and request.continuation.settings["speculate"]:
             request.speculation = self._speculator.begin(request.continuation, request.cached)
         self._prefixes.add(request.cached, prompt)
@@ -155,11 +165,11 @@ class Scheduler:
         else:
             self._advance(request, logits, events)
 
-    def _plan(self) -> dict[Request, Feed]:
+    def _plan(self, active: list[Request]) -> dict[Request, Feed]:
         """Every single token goes in, so that no text stalls. Prompts share the room left."""
         planned: dict[Request, Feed] = {}
         reading = []
-        for request in self._running:
+        for request in active:
             cached, tokens = request.cached, request.pending
             if request.speculation:
                 request.speculation.drop_guesses()
@@ -180,7 +190,8 @@ class Scheduler:
                 request.pending = cached.seek(request.continuation.recent())
             tokens, request.pending = request.pending[:room], request.pending[room:]
             cached.tokens += tokens
-            planned[request] = cached.cache, tokens, "none" if request.pending else "last"
+            wanted: Wanted = "none" if request.pending else "last"
+            planned[request] = cached.cache, tokens, "all" if request.scores_prompt else wanted
             if not (room := room - len(tokens)):
                 return
 
@@ -199,10 +210,14 @@ class Scheduler:
                 self._fail(request, error, events, engine_failed=True)
             return
         row = 0
-        for request, feed in planned.items():
-            if feed[2] != "none":
-                self._advance(request, logits[row], events)
-                row += 1
+        for request, (_, tokens, wanted) in planned.items():
+            if wanted == "all":
+                assert request.continuation
+                request.continuation.read_prompt(logits[row : row + len(tokens)])
+            row += len(tokens) if wanted == "all" else wanted == "last"
+            if wanted == "last" or (wanted == "all" and not request.pending):
+                request.scores_prompt = False
+                self._advance(request, logits[row - 1], events)
 
     def _advance(self, request: Request, logits: Logits, events: list[Event]) -> None:
         continuation = request.continuation

@@ -14,6 +14,7 @@ from harness.contracts import Engine
 from harness.errors import UsageError
 from harness.generation.cached_tokens import CachedTokens
 from harness.generation.continuation import Continuation, Prompt
+from harness.generation.dispatcher import Dispatcher
 from harness.generation.scheduler import Scheduler
 from harness.generation.settings import GenerationSettings, checked
 from harness.generation.stream import TextStream
@@ -23,6 +24,7 @@ from harness.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from harness.generation.speculation import Speculator
+    from harness.text.replies import ReplyForm
 
 
 class Sequence(Closable):
@@ -80,14 +82,7 @@ class Sequence(Closable):
 
         A ``reply`` is decoded as the start of a text, and has no default length limit.
         """
-        engine, capacity = self._cached.engine, self._cached.cache.capacity
-        settings = checked(settings, reply)
-        continuation = Continuation(
-            prompt, settings, self._tokenizer(), engine.config, reply=reply, capacity=capacity
-        )
-        return TextStream(
-            Scheduler(engine, speculator=self._speculator), continuation, self._cached
-        )
+        return generate_in(self, prompt, checked(settings, reply), reply)
 
     def close(self) -> None:
         """Free the memory. This also happens when the sequence is collected."""
@@ -97,6 +92,27 @@ class Sequence(Closable):
 
     def _moment(self) -> tuple[int, int]:
         return self._cached.edits, self._cached.length
+
+
+def generate_in(
+    sequence: Sequence,
+    prompt: Prompt,
+    settings: GenerationSettings,
+    reply: bool,
+    form: ReplyForm | None = None,
+) -> TextStream:
+    cached, tokenizer = sequence._cached, sequence._tokenizer()
+    continuation = Continuation(
+        prompt,
+        settings,
+        tokenizer,
+        cached.engine.config,
+        reply=reply,
+        capacity=cached.capacity,
+        form=form,
+    )
+    scheduler = Scheduler(cached.engine, speculator=sequence._speculator)
+    return TextStream(Dispatcher(scheduler), continuation, cached)
 
 
 def step(engine: Engine, feeds: Iterable[tuple[Sequence, Iterable[int]]]) -> NDArray[np.float32]:

@@ -29,7 +29,9 @@ _TEXT = Rule("non-empty text", _is_text)
 _TEXTS = Rule("one or more non-empty strings", lambda it: _is_text(it) or _is_list_of(it, _is_text))
 _BIASES = Rule("a dict from token ids to numbers", lambda it: isinstance(it, Mapping))
 _STEPS = Rule("a list of samplers or functions", lambda it: _is_list_of(it, callable))
-_SCHEMA = Rule("a JSON schema, as a dict or text", lambda it: isinstance(it, Mapping | str))
+_SCHEMA = Rule(
+    "a JSON schema, as a dict, text or a Pydantic class", lambda it: isinstance(it, Mapping | str)
+)
 _SWITCH = Rule("True or False", lambda it: isinstance(it, bool))
 
 
@@ -56,6 +58,24 @@ class GenerationSettings(TypedDict, total=False):
             rules.PENALTY,
             "Above 1 discourages tokens already used.",
             sampler="RepetitionPenalty",
+        ),
+    ]
+    frequency_penalty: Annotated[
+        float,
+        Setting(
+            0.0,
+            rules.ADDED_PENALTY,
+            "Lower a token's logit by X each time it is generated.",
+            sampler="FrequencyPenalty",
+        ),
+    ]
+    presence_penalty: Annotated[
+        float,
+        Setting(
+            0.0,
+            rules.ADDED_PENALTY,
+            "Lower a token's logit by X once it has been generated.",
+            sampler="PresencePenalty",
         ),
     ]
     samplers: Annotated[Sequence[Transform], Setting((), _STEPS, sampler="copied_chain")]
@@ -105,8 +125,9 @@ class GenerationSettings(TypedDict, total=False):
         int | None,
         Setting(None, rules.COUNT, "Add log-probabilities to --json, with N alternatives."),
     ]
+    prompt_logprobs: Annotated[int | None, Setting(None, rules.COUNT)]
     schema: Annotated[
-        Mapping[str, Any] | str | None,
+        Mapping[str, Any] | str | type | None,
         Setting(None, _SCHEMA, "Write JSON that follows this JSON schema."),
     ]
     regex: Annotated[
@@ -130,6 +151,8 @@ DRAWN = ("temperature", "top_p")  # the draw applies these itself, faster than t
 
 def checked(keywords: Mapping[str, Any], reply: bool = False) -> GenerationSettings:
     """Every setting, checked. A chat ``reply`` has no length limit unless it is given one."""
+    if hasattr(schema := keywords.get("schema"), "model_json_schema"):
+        keywords = {**keywords, "schema": cast(Any, schema).model_json_schema()}
     for name, value in keywords.items():
         if name not in SETTINGS:
             raise UsageError(f"There is no setting {name!r}. Choose from {', '.join(SETTINGS)}.")

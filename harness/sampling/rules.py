@@ -35,6 +35,7 @@ SHARE = number("a number from 0 to 1", 0, 1)
 TEMPERATURE = number("0 or more, up to 1e30", 0, 1e30)
 TOP_P = number(SHARE.expected, -math.inf, math.inf)  # as in llama2.c, anything outside is off
 PENALTY = number("a number from 0.001 to 1,000", 1e-3, 1e3)
+ADDED_PENALTY = number("a number from -2 to 2", -2, 2)
 SURPRISE = number("a surprise from 0 to 100 bits", 0, 100)
 TOKEN_ID = number("a token id", 0, 2**31, Integral)
 BIAS = number("a number up to 1e30", -math.inf, 1e30)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from harness.checkpoint import Config
+from harness.formats.huggingface_config import parsed
 
 
 class RemoteFile(NamedTuple):
@@ -45,6 +46,7 @@ class CatalogueModel(NamedTuple):
     config: Config
     weights: RemoteFile | RemoteFolder
     tokenizer: RemoteFile | None  # a folder holds its own
+    tested: bool = False  # on its real weights, and not only on random ones of its kind
 
     @property
     def name(self) -> str:
@@ -91,10 +93,13 @@ def _parse(content: bytes) -> Catalogue:
 
 
 def _model(name: str, fields: dict[str, Any], files: dict[str, RemoteFile]) -> CatalogueModel:
-    names, config = (name, *fields.get("aliases", ())), Config(**fields["shape"])
+    names, tested = (name, *fields.get("aliases", ())), fields.get("tested", False)
+    config = Config(**fields["shape"]) if "shape" in fields else parsed(fields["config"])
     if "weights" in fields:
         weights = files[fields["weights"]]
-        return CatalogueModel((*names, weights.name), config, weights, files[fields["tokenizer"]])
+        return CatalogueModel(
+            (*names, weights.name), config, weights, files[fields["tokenizer"]], tested
+        )
     pins = tuple(RemoteFile(file, **pin) for file, pin in fields.get("pins", {}).items())
     folder = RemoteFolder(fields["repo"], fields.get("revision", "main"), pins)
-    return CatalogueModel((*names, folder.repo), config, folder, None)
+    return CatalogueModel((*names, folder.repo), config, folder, None, tested)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from typing import Any
 
 from harness.errors import UsageError
 from harness.system.closing import Closable
@@ -17,7 +18,10 @@ class SharedResource(Closable):
         """``once_closed`` is the message for a call that comes too late."""
         self._closed, self._once_closed = False, once_closed
         self._lock = threading.RLock()
-        _resources[id(self)] = self
+        renew_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
 
     def release(self) -> None:
         """Drop the memory and any threads. Called once, on closing."""
@@ -34,13 +38,18 @@ class SharedResource(Closable):
 
 
 # By id, since a plugin's subclass may not be hashable.
-_resources: weakref.WeakValueDictionary[int, SharedResource] = weakref.WeakValueDictionary()
+_resources: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def renew_after_fork(resource: Any) -> None:
+    """Have its ``after_fork`` called in a child process."""
+    _resources[id(resource)] = resource
 
 
 def _renew_locks() -> None:
     # A thread that held a lock at the fork does not exist in the child, and would never free it.
     for resource in _resources.values():
-        resource._lock = threading.RLock()
+        resource.after_fork()
 
 
 os.register_at_fork(after_in_child=_renew_locks)

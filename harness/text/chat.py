@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from harness.errors import UsageError
+from harness.text import tool_calls
 from harness.text.description import Spacing
 from harness.text.long_texts import refuse_if_far_over
+from harness.text.messages import Message, Tool, checked_messages, checked_tools, plain
+from harness.text.replies import AROUND_ANSWER, THINK, ReplyForm
 from harness.text.tokenizer import Tokenizer, any_of, split_at
 
-Message = Mapping[str, str]  # a role and its content
-
-ROLES = ("system", "user", "assistant")
 MAX_TEMPLATE_LENGTH = 1 << 18  # characters; long published templates have under 20,000
-MAX_CHAT_LENGTH = 1 << 24  # characters; several times what the longest context holds
 MAX_SPECIAL_LENGTH = 256  # characters; _Disguise's pattern grows with the square of it
 
 CHATML = """\
@@ -64,10 +65,26 @@ def chat_ids(
     return ChatTemplate(tokenizer, template).ids(messages, context)
 
 
+class ChatPrompt(NamedTuple):
+    ids: list[int]
+    form: ReplyForm | None  # None if the reply is all answer
+    schema: dict[str, Any] | None = None  # that a demanded tool call must follow
+
+
 class ChatTemplate:
     """One template, chosen and read once, for one tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer, choice: str | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        choice: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(variables, Mapping | None) or {"messages", "tools"} & {
+            *(variables or ())
+        }:
+            raise UsageError("Template variables must be a dict, without messages or tools.")
+        self._variables = plain(variables or {})
         if choice is None and tokenizer.chat_template is not None:
             self._name, self._source = "The model's chat template", tokenizer.chat_template
         else:
@@ -80,6 +97,7 @@ class ChatTemplate:
                 f"{self._name} is over {MAX_TEMPLATE_LENGTH:,} characters long. Choose another."
             )
         self._tokenizer = tokenizer
+        self._calls = tool_calls.format_in(self._source)
         self._specials = {text: token for text, token in tokenizer.special_tokens.items() if text}
         if len(longest := max(self._specials, key=len, default="")) > MAX_SPECIAL_LENGTH:
             raise UsageError(
@@ -102,32 +120,43 @@ class ChatTemplate:
             settings = replace(settings, spacing=spacing)
         return self._tokenizer.with_settings(settings.with_template(self._source))
 
-    def ids(self, messages: Sequence[Message], context: int | None = None) -> list[int]:
+    def ids(
+        self,
+        messages: Sequence[Message],
+        context: int | None = None,
+        tools: Sequence[Tool] | None = None,
+    ) -> list[int]:
+        return self.prompt(messages, context, tools).ids
+
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        context: int | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: object = None,
+    ) -> ChatPrompt:
         """Special tokens come from the template's own text alone, never from a message.
 
         A chat that is far too long for the ``context`` is refused before it is all encoded.
+        A demanded call is begun in the prompt, so that only its JSON is left to write.
         """
-        from harness.text.chat_sandbox import render
-
-        _check(messages)
-        tokenizer, settings = self._tokenizer, self._tokenizer.description.settings
+        tokenizer, calls = self._tokenizer, self._calls or tool_calls.TAGGED
+        turns, functions = checked_messages(messages), checked_tools(tools)
+        demanded = tool_calls.chosen_tools(functions, tool_choice)
         if context:
-            asked = (it["content"] for it in messages if it["role"] != "assistant")
+            asked = (it["content"] for it in turns if it["role"] != "assistant")
             refuse_if_far_over(tokenizer, " ".join(asked), context)
-        disguise = _Disguise(self._specials, [self._source, *(m["content"] for m in messages)])
-        ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
-        variables = {
-            "messages": [
-                {"role": message["role"], "content": disguise.put_on(message["content"])}
-                for message in messages
-            ],
-            "add_generation_prompt": True,
-            "tools": None,
-            "documents": None,
-            **({} if settings.first_rules else settings.named),
-            **{name: "" if end is None else tokenizer.piece(end) for name, end in ends.items()},
-        }
-        text = render(self._name, self._source, variables)
+        given = [turns, functions, self._variables]
+        try:
+            disguise = _Disguise(
+                self._specials, [self._source, json.dumps(given, ensure_ascii=False)]
+            )
+            text = self._text(*disguise.put_on_all(given))
+        except RecursionError:
+            raise UsageError("The tools or their calls nest too deeply. Flatten them.") from None
+        is_thinking = THINK in self._source and text.rstrip().endswith(THINK)
+        if demanded:
+            text += "\n</think>\n\n" * is_thinking + calls.opening
         if context:
             refuse_if_far_over(tokenizer, text, context)
         parts = split_at(text, re.compile(f"({any_of(self._specials)})"), self._specials)
@@ -136,7 +165,50 @@ class ChatTemplate:
         )
         if not ids:
             raise UsageError(f"{self._name} gave no text for these messages. Choose another.")
-        return ids if self._bos is None or ids[0] == self._bos else [self._bos, *ids]
+
+        may_call = bool(functions) and tool_choice != "none"
+        form = ReplyForm(
+            thinks=THINK in self._source,
+            starts_thinking=is_thinking and not demanded,
+            dropped_tags=tuple(tag for tag in AROUND_ANSWER if tag in self._source),
+            calls=calls if may_call else None,
+            opening_token=self._specials.get(calls.opening) if may_call else None,
+            tool_names={tool["function"]["name"] for tool in functions},
+            starts_calling=bool(demanded),
+        )
+        return ChatPrompt(
+            ids if self._bos is None or ids[0] == self._bos else [self._bos, *ids],
+            form if form.thinks or may_call else None,
+            calls.schema(demanded) if demanded else None,
+        )
+
+    def _text(self, turns: list[Message], tools: list[Tool], variables: Mapping[str, Any]) -> str:
+        from harness.text.chat_sandbox import render
+
+        tokenizer, settings = self._tokenizer, self._tokenizer.description.settings
+        ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+        usual = {
+            "add_generation_prompt": True,
+            "tools": (tools or None) if self._calls else None,
+            "documents": None,
+            **({} if settings.first_rules else settings.named),
+            **{name: "" if end is None else tokenizer.piece(end) for name, end in ends.items()},
+            **variables,
+        }
+
+        def text(messages: Sequence[Message]) -> str:
+            return render(self._name, self._source, usual | {"messages": messages})
+
+        if self._calls:
+            if "tool_calls" not in self._source:
+                return text([tool_calls.with_calls_in_content(it, self._calls) for it in turns])
+            return text(tool_calls.with_short_ids(turns) if self._calls.listed else turns)
+        try:
+            return text(tool_calls.as_plain_turns(turns, tools, system_role=True))
+        except UsageError:
+            if not tools:
+                raise
+            return text(tool_calls.as_plain_turns(turns, tools, system_role=False))
 
 
 class _Disguise:
@@ -162,6 +234,14 @@ class _Disguise:
     def put_on(self, text: str) -> str:
         return self._pattern.sub(lambda first: self._stand_ins[first[0]], text)
 
+    def put_on_all(self, value: Any) -> Any:
+        """Every string in a value of JSON."""
+        if isinstance(value, dict):
+            return {self.put_on(key): self.put_on_all(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self.put_on_all, value))
+        return self.put_on(value) if isinstance(value, str) else value
+
     def take_off(self, text: str) -> str:
         return text.translate(self._originals)
 
@@ -177,22 +257,3 @@ def _read(path: Path) -> str:
         ) from None
     except UnicodeDecodeError:
         raise UsageError(f"The chat template {path} is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def _check(messages: object) -> None:
-    example = '{"role": "user", "content": "Hi"}'
-    if not isinstance(messages, list | tuple) or not messages:
-        raise UsageError(f"A chat needs a list of one or more messages, such as [{example}].")
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-            raise UsageError(f"Message {number} needs a role and a content, as in {example}.")
-        if message["role"] not in ROLES:
-            raise UsageError(
-                f"Message {number} has the role {message['role']!r:.40}. "
-                f"Use one of {', '.join(ROLES)}."
-            )
-        if not isinstance(message["content"], str):
-            kind = type(message["content"]).__name__
-            raise UsageError(f"The content of message {number} is of type {kind}. Give a string.")
-    if sum(len(message["content"]) for message in messages) > MAX_CHAT_LENGTH:
-        raise UsageError(f"The messages hold over {MAX_CHAT_LENGTH:,} characters. Shorten them.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from harness.contracts import Backend, Options
 from harness.generation.continuation import Continuation
+from harness.generation.dispatcher import Dispatcher
 from harness.generation.scheduler import Scheduler
 from harness.generation.settings import checked
 from harness.generation.stream import TextStream
@@ -93,7 +94,7 @@ class Run:
         with open_engine(self.backend, self.trainer.checkpoint(), self.options) as engine:
             continuation = Continuation(prompt, settings, tokenizer, engine.config)
             asked = tokenizer.decode(prompt) if len(prompt) > 1 else ""
-            return asked + "".join(TextStream(Scheduler(engine), continuation))
+            return asked + "".join(TextStream(Dispatcher(Scheduler(engine)), continuation))
 
 
 def _finite(loss: float) -> float:

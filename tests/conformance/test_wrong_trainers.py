@@ -132,7 +132,8 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_wrong_trainer_fails_with_the_right_cause(fault):
+def test_a_wrong_trainer_fails_with_the_right_cause(fault, monkeypatch):
+    monkeypatch.setattr(Faulty, "training_features", frozenset())  # the faults are a Llama's
     report = check_training(Faulty(fault))
     assert report.causes() == FAULTS[fault], report
     assert not any(outcome.crashed for outcome in report.outcomes), report

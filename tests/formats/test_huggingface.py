@@ -139,7 +139,7 @@ def test_a_stored_classifier_outranks_the_tied_flag(tmp_path):
 @pytest.mark.parametrize(
     "settings, cause",
     [
-        ({"model_type": "qwen2"}, "qwen2"),
+        ({"model_type": "phi3"}, "phi3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"attention_bias": True}, "attention_bias"),
         ({"mlp_bias": True}, "mlp_bias"),

@@ -15,23 +15,25 @@ INT8_SUFFIX = "-int8"
 
 @hookimpl
 def harness_peers() -> list[Peer]:
-    from harness.bench.peers.libraries import LlamaCpp, PyTorch, Transformers
+    from harness.bench.peers.libraries import LlamaCpp, Peft, PyTorch, Transformers
 
     return [
         LlamaCpp("llama.cpp", "float32"),
         LlamaCpp("llama.cpp" + INT8_SUFFIX, "int8"),
         Transformers(),
         PyTorch(),
+        Peft(),
     ]
 
 
 def parse_peer(spec: str) -> list[Peer]:
-    """The peers that a ``--peer`` value names: ``NAME`` if installed, or ``NAME=COMMAND``."""
+    """A ``--peer`` value is ``NAME`` if installed, ``NAME=COMMAND`` or ``NAME=URL``."""
     from harness import plugins
     from harness.bench.peers.command import Command
     from harness.bench.peers.llama2c import Llama2cProgram
     from harness.bench.peers.llama_bench import LlamaBench
     from harness.bench.peers.llama_server import LlamaServer
+    from harness.bench.peers.url import RunningServer
     from harness.ports.template import Template
 
     name, equals, text = spec.partition("=")
@@ -46,6 +48,8 @@ def parse_peer(spec: str) -> list[Peer]:
         )
     if not name or not name.isprintable():
         raise UsageError(f"The peer {spec!r} needs a printable name, as in llama2.c=./run.")
+    if text.startswith(("http://", "https://")):
+        return [RunningServer(name, text)]
     command = Command.parse(text)
     for file_name, kind in {"llama-bench": LlamaBench, "llama-server": LlamaServer}.items():
         if command.mentions(file_name):

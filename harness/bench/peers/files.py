@@ -4,16 +4,36 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from harness.bench.contracts import Subject, Unsupported
+from harness.bench.contracts import Peer, Subject, Unsupported, Workload
+from harness.checkpoint import Config
 from harness.contracts import Precision
 from harness.conversion import Conversion
 from harness.errors import CheckpointError
+from harness.formats.architectures import ARCHITECTURES
+from harness.formats.gguf_settings import settings_for
 from harness.formats.llama2c_writer import write_checkpoint
 from harness.ports.labels import FIRST_PIECE, labelled_vocabulary, spell
 from harness.ports.layouts import Layout, pack
 
 
+class GgufPeer(Peer):
+    """One that is built on llama.cpp."""
+
+    rounds_inputs = True
+    features = frozenset().union(*(family.features for family in ARCHITECTURES))
+
+    def refuses(self, config: Config, workload: Workload) -> str | None:
+        try:
+            ignored = settings_for(config)[2]
+        except CheckpointError as error:
+            return str(error)
+        return f"it ignores {' and '.join(ignored)}" if ignored else None
+
+
 def gguf_file(subject: Subject, precision: Precision) -> Path:
+    if subject.packed_file and precision == "int8":
+        return subject.packed_file
+
     def write(path: Path) -> None:
         from harness.formats.gguf_writer import write_gguf
 
@@ -27,6 +47,9 @@ def gguf_file(subject: Subject, precision: Precision) -> Path:
 
 
 def gguf_with_tokenizer(subject: Subject, precision: Precision) -> Path:
+    if subject.packed_file and precision == "int8":
+        return subject.packed_file
+
     def write(path: Path) -> None:
         kind = "gguf-q8_0" if precision == "int8" else "gguf"
         Conversion(subject.checkpoint, subject.tokenizer(), path, kind).write(lambda *_: None)

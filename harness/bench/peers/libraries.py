@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from harness.bench.contracts import Peer, Session, Subject, Workload
-from harness.bench.peers.files import gguf_file
+from harness.bench.peers.files import GgufPeer, gguf_file
+from harness.checkpoint import Config
 from harness.contracts import Precision, TrainingPrecision
 
 
@@ -23,9 +24,8 @@ class _Library(Peer):
             return None
 
 
-class LlamaCpp(_Library):
+class LlamaCpp(_Library, GgufPeer):
     distributions = ("llama-cpp-python",)
-    rounds_inputs = True
     SETTINGS = {  # noqa: RUF012 - flash attention, and the cache's type
         "flash attention, f16 cache": (True, "F16"),
         "plain attention, f16 cache": (False, "F16"),
@@ -67,7 +67,7 @@ class Transformers(_Library):
 
 class PyTorch(_Library):
     name = "pytorch"
-    distributions = ("torch",)
+    distributions: tuple[str, ...] = ("torch",)
     kinds = ("train",)
     compile_timeout = 900.0
 
@@ -85,3 +85,23 @@ class PyTorch(_Library):
         tune_process(threads)
         bf16 = workloads[0].training_precision == "bf16"
         return PyTorchSession(subject.checkpoint, compiled=setting == "compiled", bf16=bf16)
+
+
+class Peft(PyTorch):
+    name = "peft"
+    distributions = ("peft", "transformers", "torch")
+    training_features = frozenset({"lora"})
+
+    def refuses(self, config: Config, workload: Workload) -> str | None:
+        return None if workload.rank else "it trains only adapters; add --lora"
+
+    def start(
+        self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
+    ) -> Session:
+        from harness.bench.peers.peft_session import PeftSession
+        from harness.bench.peers.pytorch_session import tune_process
+
+        tune_process(threads)
+        adapters, bf16 = workloads[0].adapters, workloads[0].training_precision == "bf16"
+        assert adapters
+        return PeftSession(subject.checkpoint, adapters, setting == "compiled", bf16)

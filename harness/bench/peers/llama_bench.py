@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from harness.bench.contracts import Peer, Session, Subject, Timing, Unsupported, Workload
+from harness.bench.contracts import Session, Subject, Timing, Unsupported, Workload
 from harness.bench.peers.command import Command, failure, require_success
-from harness.bench.peers.files import gguf_file
+from harness.bench.peers.files import GgufPeer, gguf_file
 from harness.bench.peers.llama_server import Server
 from harness.checkpoint import Config
 from harness.contracts import Precision
@@ -24,9 +24,7 @@ SHARED_OPTIONS = {"-ctk", "-ctv", "--cache-type-k", "--cache-type-v", "-b", "-ub
 SERVER_SPELLINGS = {"-fa 1": "-fa on", "-fa 0": "-fa off", "-rtr 1": "-rtr"}
 
 
-class LlamaBench(Peer):
-    rounds_inputs = True
-
+class LlamaBench(GgufPeer):
     def __init__(self, name: str, precision: Precision, command: Command) -> None:
         self.name, self.precision, self.command = name, precision, command
 
@@ -45,7 +43,7 @@ class LlamaBench(Peer):
             self.workload_flags(workload)
         except Unsupported as reason:
             return str(reason)
-        return None
+        return super().refuses(config, workload)
 
     def workload_flags(self, workload: Workload) -> str:
         if workload.kind == "batch":

@@ -14,10 +14,11 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-from harness.bench.contracts import Guesses, Peer, Session, Subject, Timing, Workload
+from harness.bench.contracts import Guesses, Session, Subject, Timing, Workload
 from harness.bench.peers.command import Command, failure, require_success
-from harness.bench.peers.files import gguf_with_tokenizer
+from harness.bench.peers.files import GgufPeer, gguf_with_tokenizer
 from harness.bench.replies import TOP_P, prompt_for
+from harness.bench.serving import Clients
 from harness.contracts import Precision
 
 # Flags for each way to speculate: llama.cpp's, then ik_llama.cpp's.
@@ -34,9 +35,8 @@ SPECULATION = {
 PLAIN = {"flash attention": "-fa on", "plain attention": "-fa off"}
 
 
-class LlamaServer(Peer):
-    kinds = ("generate",)
-    rounds_inputs = True
+class LlamaServer(GgufPeer):
+    kinds = ("generate", "serve")
 
     def __init__(self, name: str, precision: Precision, command: Command) -> None:
         self.name, self.precision, self.command = name, precision, command
@@ -59,8 +59,9 @@ class LlamaServer(Peer):
     ) -> Session:
         is_ik = "--run-time-repack" in self._usage
         context = min(subject.checkpoint.config.seq_len, 1024 + max(it.length for it in workloads))
+        slots = workloads[0].batch
         flags = ["-m", str(gguf_with_tokenizer(subject, self.precision))]
-        flags += f"-t {threads} -c {context} -np 1 -ngl 0{' -rtr' * is_ik}".split()
+        flags += f"-t {threads} -c {context * slots} -np {slots} -ngl 0{' -rtr' * is_ik}".split()
         flags += (PLAIN.get(setting) or SPECULATION[setting][is_ik]).split()
         if "draft" in setting:
             flags += ["-md", str(gguf_with_tokenizer(subject, "int8")), "-td", str(threads)]
@@ -75,6 +76,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 class Server(Session):
     def __init__(self, words: list[str], subject: Subject) -> None:
         self._subject, self._guesses = subject, Guesses(0, 0)
+        self._clients: Clients | None = None
         with socket.create_server(("127.0.0.1", 0)) as unused:
             self._port = unused.getsockname()[1]
         with tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -104,12 +106,18 @@ class Server(Session):
         return [each["id"] for each in (choice["logprobs"] or {}).get("content", ())][:count]
 
     def run(self, workload: Workload) -> Timing:
+        if workload.kind == "serve":
+            self._clients = self._clients or Clients(f"http://127.0.0.1:{self._port}/v1")
+            return self._clients.run(workload)
         subject = self._subject
         prompt = prompt_for(workload, subject.tokenizer(), subject.checkpoint.config)
         sampling = {"temperature": workload.temperature, "seed": workload.seed, "top_p": TOP_P}
         timings = self._complete("/completion", prompt, workload.length, **sampling)["timings"]
         self._guesses = Guesses(timings.get("draft_n", 0), timings.get("draft_n_accepted", 0))
         return Timing(timings["predicted_n"] - 1, timings["predicted_ms"] / 1e3)
+
+    def waits(self) -> list[float]:
+        return self._clients.waits() if self._clients else []
 
     def guesses(self) -> Guesses:
         return self._guesses

@@ -21,7 +21,7 @@ class TransformersSession(Session):
     def __init__(self, checkpoint: Checkpoint, threads: int, attention: str) -> None:
         torch.set_num_threads(threads)
         self._config = checkpoint.config
-        self._model = _load(checkpoint, attention)
+        self._model = load_llama(checkpoint, attention)
         self._prefixes = {0: transformers.DynamicCache()}  # one sequence's cache, by depth
 
     def ready(self, workload: Workload) -> None:
@@ -55,7 +55,7 @@ class TransformersSession(Session):
         return output.logits.argmax(-1)
 
 
-def _load(checkpoint: Checkpoint, attention: str) -> Any:
+def load_llama(checkpoint: Checkpoint, attention: str) -> Any:
     config = checkpoint.config
     weights = {}
     for name, spec in config.tensor_specs().items():

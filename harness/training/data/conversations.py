@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from harness.errors import UsageError
-from harness.text.chat import _check as check_messages
+from harness.text.messages import checked_messages as check_messages
 from harness.text.tokenizer import Tokenizer
 from harness.training.data import documents
 from harness.training.data.cache import Stream, TokenCache

@@ -1,0 +1,139 @@
+"""``harness serve``."""
+
+from __future__ import annotations
+
+import ipaddress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from harness.cli import options
+from harness.cli.output import remark
+from harness.cli.sampling import open_model
+from harness.contracts import CacheType
+from harness.errors import UsageError
+from harness.model import BATCH_SIZE
+from harness.sources.model_files import ModelFiles
+from harness.sources.models import DEMO, demo_folder
+from harness.system.control_groups import available_bytes
+
+PREFIX_MEGABYTES = 1024  # or a quarter of what is free
+
+
+@click.command("serve")
+@click.argument("name", metavar="[MODEL]", required=False)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    metavar="N",
+    help="0 takes any free one. [default: 8000]",
+)
+@click.option(
+    "--api-key",
+    metavar="KEY",
+    envvar="HARNESS_API_KEY",
+    help="Require this key. HARNESS_API_KEY sets it too.",
+)
+@click.option(
+    "--allow-host",
+    "hosts",
+    metavar="NAME",
+    multiple=True,
+    help="A name besides localhost that clients may use. May be repeated.",
+)
+@click.option(
+    "--allow-origin",
+    "origins",
+    metavar="URL",
+    multiple=True,
+    help="A site whose pages may call the server. May be repeated.",
+)
+@click.option(
+    "--parallel",
+    type=click.IntRange(min=1),
+    default=BATCH_SIZE,
+    metavar="N",
+    help=f"Replies in progress at once. [default: {BATCH_SIZE}]",
+)
+@click.option(
+    "--queue",
+    type=click.IntRange(min=0),
+    default=128,
+    metavar="N",
+    help="Replies that may wait for a place. [default: 128]",
+)
+@click.option(
+    "--prefix-memory",
+    type=click.IntRange(min=0),
+    metavar="MB",
+    help=f"Kept for prompts that begin alike. [default: {PREFIX_MEGABYTES}, if there is room]",
+)
+@click.option(
+    "--no-speculate", is_flag=True, help="Make one token in each pass. The text is the same."
+)
+@options.template
+@options.variables
+@options.backend
+@options.tokenizer
+@options.threads
+@options.cache
+@options.draft
+def command(
+    name: str | None,
+    host: str,
+    port: int,
+    api_key: str | None,
+    hosts: tuple[str, ...],
+    origins: tuple[str, ...],
+    parallel: int,
+    queue: int,
+    prefix_memory: int | None,
+    no_speculate: bool,
+    template: str | None,
+    variables: dict[str, Any] | None,
+    backend: str | None,
+    tokenizer: str | None,
+    threads: int | None,
+    cache: CacheType,
+    draft: str | None,
+) -> None:
+    """Serve a model over the OpenAI API, with a playground at /.
+
+    Without a MODEL, it serves the bundled demo.
+
+    \b
+    Examples:
+      harness serve smollm2-135m
+      harness serve model.gguf --host 0.0.0.0 --api-key KEY
+    """
+    from harness.server import listening
+    from harness.server.app import Service, application
+    from harness.server.guards import Access
+    from harness.text.chat import ChatTemplate
+
+    if api_key is not None and not api_key.strip():
+        raise UsageError("--api-key is empty. Give a key, or leave it out.")
+    defaults = {"speculate": not no_speculate, "template": template, "variables": variables}
+    with listening.listen(host, port) as listener:
+        files = ModelFiles(name or demo_folder(), tokenizer)
+        chat_template = ChatTemplate(files.tokenizer, template, variables)
+        try:  # this also starts its renderer
+            chat_template.ids([{"role": "user", "content": "Hi"}])
+        except UsageError as error:
+            remark(f"Warning: a short chat fails. {error}")
+        with open_model(files, backend, threads, cache, draft, defaults) as model:
+            usual = min(PREFIX_MEGABYTES * 10**6, available_bytes() // 4)
+            memory = usual if prefix_memory is None else prefix_memory * 10**6
+            model.share(parallel=parallel, prefix_memory=memory)
+            title = DEMO if name is None else files.source.name or Path.cwd().name
+            service = Service(model, title, parallel + queue, defaults)
+            access = Access(api_key, (*hosts, host), [origin.rstrip("/") for origin in origins])
+            if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+                remark("Warning: anyone who can reach this address can use it. Add --api-key.")
+            address = listening.address_of(listener)
+            remark(f"Serving {title} on {model.backend}. The playground is at {address}/")
+            click.echo(f"{address}/v1")
+            listening.run(application(service, access), listener)

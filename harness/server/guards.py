@@ -1,0 +1,87 @@
+"""Who may ask, and how much a request may weigh."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import ipaddress
+from collections.abc import Collection
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from harness.server.errors import Refusal
+
+MAX_BODY_BYTES = 4 << 20
+BODY_SECONDS = 30
+KEYED_PATHS = ("/v1", "/metrics")
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    hosts: Collection[str] = ()  # names besides localhost; "*" is any
+    origins: Collection[str] = ()  # besides the server's own; "*" is any
+
+    def require(self, headers: Headers, path: str, is_preflight: bool) -> None:
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if not self._allows_host(host):
+            raise Refusal(403, f"The host {host!r:.80} is not allowed. Add it with --allow-host.")
+        is_own = origin is None or origin.lower().partition("://")[2] == host.lower()
+        if not (is_own or {origin, "*"} & {*self.origins}):
+            raise Refusal(403, f"The origin {origin!r:.80} is not allowed. See --allow-origin.")
+        if self.api_key and path.startswith(KEYED_PATHS) and not is_preflight:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            matches = hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode())
+            if not (matches and scheme.lower() == "bearer"):
+                message = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+                raise Refusal(401, message, code="invalid_api_key")
+
+    def _allows_host(self, host: str) -> bool:
+        """An address is safe: only a name can be made to point here by someone else's DNS."""
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            if {name, "*"} & {"localhost", *map(str.lower, self.hosts)}:
+                return True
+            ipaddress.ip_address(name)
+        except ValueError:
+            return False
+        return True
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        try:
+            if scope["type"] == "http":
+                is_preflight = scope["method"] == "OPTIONS"
+                self._access.require(Headers(scope=scope), scope["path"], is_preflight)
+        except Refusal as refusal:
+            app = refusal.response()
+        await app(scope, receive, send)
+
+
+async def read_body(request: Request) -> bytes:
+    """A page may post plain text to any server without asking, but not JSON."""
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if kind != "application/json":
+        raise Refusal(415, "Send the request with `Content-Type: application/json`.")
+    too_large = f"The request is over {MAX_BODY_BYTES >> 20} MiB. Shorten it."
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise Refusal(413, too_large)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise Refusal(413, too_large)
+    except TimeoutError:
+        raise Refusal(408, f"The request took over {BODY_SECONDS} seconds to arrive.") from None
+    return bytes(body)

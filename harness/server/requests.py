@@ -1,0 +1,196 @@
+"""OpenAI's two requests, and the library's streams for them."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from harness.generation.stream import TextStream
+from harness.model import Model
+from harness.server.errors import Refusal
+
+MAX_CHOICES = 64  # n times the prompts
+MAX_STOPS, MAX_STOP_LENGTH, MAX_ALTERNATIVES, MAX_BIASES = 16, 256, 20, 1024
+COMPLETION_TOKENS = 16  # OpenAI's default for plain completions
+
+Whole = Annotated[int, Meta(ge=0, le=2**31)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
+Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+
+# Fields of OpenAI and of other servers that would change a reply, with the values that do nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("audio", "functions", "function_call", "web_search_options", "suffix"), ()),
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), ()),
+    **dict.fromkeys(("top_a", "min_tokens", "use_beam_search", "stop_token_ids", "bad_words"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("structured_outputs", "chat_template", "continue_final_message", "lora"), ()),
+    **dict.fromkeys(("typical_p", "tfs_z", "length_penalty", "best_of"), (1,)),
+    "top_n_sigma": (-1,),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+}
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class JsonSchema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    schema: dict[str, Any] | None = None  # as llama-server takes it
+
+
+class Request(Struct, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    max_tokens: Whole | None = None
+    max_completion_tokens: Whole | None = None
+    temperature: float | None = None
+    top_p: Share | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Annotated[dict[int, float], Meta(max_length=MAX_BIASES)] | None = None
+    response_format: ResponseFormat | None = None
+    # As in llama-server.
+    n_predict: int | None = None
+    top_k: int | None = None
+    min_p: Share | None = None
+    repeat_penalty: float | None = None
+    repetition_penalty: float | None = None
+    ignore_eos: bool | None = None
+    grammar: str | None = None
+    json_schema: dict[str, Any] | None = None
+
+    @property
+    def choices(self) -> int:
+        return self.n or 1
+
+    def streams(self, model: Model, **defaults: Any) -> list[TextStream]:
+        raise NotImplementedError
+
+    def settings(self, model: Model, choice: int) -> dict[str, Any]:
+        """Those of the library that were given. Each choice has the next seed."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        limits = self.max_completion_tokens, self.max_tokens, self.n_predict
+        biases = dict(self.logit_bias or {})
+        if self.ignore_eos:
+            stop_ids = (it for it in model.tokenizer.stop_ids if it < model.config.vocab_size)
+            biases |= dict.fromkeys(stop_ids, -math.inf)
+        settings = {
+            "max_tokens": next((it for it in limits if it is not None and it >= 0), None),
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": 1 if self.top_p == 0 else self.top_k and max(0, self.top_k),
+            "min_p": self.min_p,
+            "seed": None if self.seed is None else self.seed + choice,
+            "stop": list(filter(None, stops)) or None,
+            "frequency_penalty": self.frequency_penalty,
+            "presence_penalty": self.presence_penalty,
+            "repetition_penalty": self.repetition_penalty or self.repeat_penalty,
+            "logit_bias": biases or None,
+            "schema": self._schema(),
+            "grammar": self.grammar or None,
+        }
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def _schema(self) -> dict[str, Any] | None:
+        wanted = self.response_format
+        if wanted is None or wanted.type == "text":
+            return self.json_schema
+        given = wanted.json_schema.schema if wanted.json_schema else wanted.schema
+        if given is None and wanted.type == "json_schema":
+            message = "response_format needs its schema in json_schema.schema."
+            raise Refusal(400, message, "response_format")
+        return {"type": "object"} if given is None else given
+
+
+class ChatRequest(Request, kw_only=True):
+    messages: list[Any]
+    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    reasoning_effort: Literal["none"] | None = None  # no template here has degrees of it
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+
+    def streams(self, model: Model, **defaults: Any) -> list[TextStream]:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        variables = dict(defaults.pop("variables", None) or {})
+        if self.reasoning_effort:
+            variables |= {"enable_thinking": False, "thinking": False}
+        if self.add_generation_prompt is False:
+            variables["add_generation_prompt"] = False
+        return [
+            model.chat(
+                self.messages,
+                variables=variables | (self.chat_template_kwargs or {}),
+                tools=self.tools,
+                tool_choice=self.tool_choice,
+                logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+                **defaults | self.settings(model, choice),
+            )
+            for choice in range(self.choices)
+        ]
+
+
+class CompletionRequest(Request, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    echo: bool | None = None
+    logprobs: Alternatives | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or all(type(it) is int for it in self.prompt)
+        return [self.prompt] if is_one else list(self.prompt)
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * (self.n or 1)
+
+    def streams(self, model: Model, **defaults: Any) -> list[TextStream]:
+        usual: dict[str, Any] = {"max_tokens": COMPLETION_TOKENS, "logprobs": self.logprobs}
+        usual["speculate"] = defaults.get("speculate", True)
+        usual["prompt_logprobs"] = self.logprobs if self.echo else None
+        return [
+            model.generate(prompt, **usual | self.settings(model, choice))
+            for prompt in self.prompts
+            for choice in range(self.n or 1)
+        ]
+
+
+Kind = TypeVar("Kind", bound=Request)
+
+
+def parse(body: bytes, kind: type[Kind]) -> Kind:
+    try:
+        fields = msgspec.json.decode(body, type=dict[str, Any])
+        request = msgspec.convert(fields, kind, str_keys=True)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        named = re.search(r"`\$\.(\w+)|field `(\w+)", str(error))
+        param = named[1] or named[2] if named else None
+        raise Refusal(400, f"The request cannot be read: {error!s:.300}.", param) from None
+    for name in sorted(UNSUPPORTED.keys() & fields.keys()):
+        is_empty = fields[name] in (None, False, "", [])
+        if not (is_empty or fields[name] in UNSUPPORTED[name]):
+            message = f"{name} would change the reply, and is not supported. Leave it out."
+            raise Refusal(400, message, name, "unsupported_parameter")
+    if request.choices > MAX_CHOICES:
+        message = f"The prompts times n are over {MAX_CHOICES}. Divide them among requests."
+        raise Refusal(400, message, "prompt")
+    return request

@@ -1,0 +1,229 @@
+"""Each family, as a tiny model of random weights that transformers itself made and saved."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import harness as library
+from harness.checkpoint import Checkpoint, Tensor
+from harness.conformance.tolerances import first_wrong_row
+from harness.contracts import Options
+from harness.formats import read_checkpoint
+from harness.formats.seeded import seeded_checkpoint
+from harness.plugins import installed, open_engine, open_trainer
+from support.checkpoints import hf_arrays
+from support.commands import harness
+from support.scripted import TINY
+
+SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4, "vocab_size": 64}
+SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+SHAPE |= {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
+FAMILIES = {
+    "mistral": {"sliding_window": 5},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 16},
+    "gemma3_text": {
+        **{"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 5},
+        **{"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    },
+    "smollm3": {},
+    "granite": {
+        **{"embedding_multiplier": 3.0, "attention_multiplier": 0.125},
+        **{"residual_multiplier": 0.25, "logits_scaling": 2.0},
+    },
+}
+TOKENS = np.random.default_rng(0).integers(64, size=20).tolist()
+BACKENDS = [name for name, it in installed().backends.items() if not it.unavailable()]
+
+
+def make(folder, family, **settings):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    config = transformers.AutoConfig.for_model(family, **SHAPE | FAMILIES[family] | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        # Blocks write less the more there are, as in real models, or rounding would snowball.
+        writes = "o_proj" in name or "down_proj" in name
+        noise = torch.randn_like(weight) / (2 * config.num_hidden_layers) ** (writes / 2)
+        weight.data = weight + noise / 4 if weight.ndim == 1 else noise / weight.shape[1] ** 0.5
+    model.save_pretrained(folder, max_shard_size="60KB")
+    return model.eval()
+
+
+def logits_of(model):
+    return model(pytest.importorskip("torch").tensor([TOKENS])).logits[0].detach().numpy()
+
+
+def reloaded(folder):
+    return pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(folder)
+
+
+def ours(path):
+    with library.load(path) as model:
+        return model.logits(TOKENS)
+
+
+def llama_cpp_logits(path):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    f32 = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
+    model = llama_cpp.Llama(str(path), n_ctx=64, n_threads=1, logits_all=True, verbose=False, **f32)
+    model.eval(TOKENS)
+    return np.array(model.scores[: len(TOKENS)])
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def made(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    model = make(folder, request.param)
+    return folder, model, logits_of(model)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_logits_are_those_of_transformers_in_chunks(made, name):
+    folder, _, expected = made
+    backend = installed().backend(name)
+    with open_engine(backend, read_checkpoint(folder), Options()) as engine:
+        cache, parts = engine.new_cache(), np.split(np.array(TOKENS), [7, 8, 9])
+        logits = np.concatenate([engine.forward([(cache, part, "all")]) for part in parts])
+    assert first_wrong_row(expected, logits, backend.precision) is None
+
+
+@pytest.mark.parametrize("name", [it for it in BACKENDS if installed().backend(it).trains])
+def test_gradients_are_those_of_transformers(made, name):
+    folder, model, _ = made
+    ids = pytest.importorskip("torch").tensor([TOKENS[:9]])
+    model.zero_grad()
+    model(ids, labels=ids).loss.backward()
+    with open_trainer(installed().backend(name), read_checkpoint(folder), Options()) as trainer:
+        trainer.backward([TOKENS[:8]], [TOKENS[1:9]])
+        named = {n: Tensor.from_array(n, it) for n, it in trainer.named(trainer.gradients).items()}
+        gradients = hf_arrays(Checkpoint(trainer.config, named))
+    for key, weight in model.named_parameters():
+        np.testing.assert_allclose(gradients[key], weight.grad, atol=2e-5, rtol=1e-3, err_msg=key)
+
+
+def test_it_survives_gguf_and_a_folder_of_ours(made, tmp_path):
+    folder, model, expected = made
+    harness("convert", folder, tmp_path / "a.gguf")
+    harness("convert", tmp_path / "a.gguf", tmp_path / "again")
+    theirs = reloaded(tmp_path / "again")
+    assert type(theirs) is type(model)
+    for logits in (ours(tmp_path / "a.gguf"), ours(tmp_path / "again"), logits_of(theirs)):
+        np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+def test_our_gguf_matches_in_llama_cpp_unless_it_warns(made, tmp_path):
+    folder, model, expected = made
+    said = harness("convert", folder, tmp_path / "a.gguf").stderr
+    drops_window = model.config.model_type == "mistral"
+    assert ("llama.cpp ignores attention.sliding_window" in said) == drops_window
+    rows = slice(5 if drops_window else None)
+    # Its GELU is a table of float16.
+    limit = 5e-3 if "gemma" in model.config.model_type else 1e-4
+    np.testing.assert_allclose(
+        llama_cpp_logits(tmp_path / "a.gguf")[rows], expected[rows], atol=limit
+    )
+
+
+def test_quantised_rows_keep_their_order(made, tmp_path):
+    folder, _, expected = made
+    harness("convert", folder, tmp_path / "a-q8_0.gguf")
+    harness("convert", tmp_path / "a-q8_0.gguf", tmp_path / "b-q8_0.gguf")
+    assert first_wrong_row(expected, ours(tmp_path / "b-q8_0.gguf"), "int8") is None
+
+
+CONVERT_WITHOUT_VOCABULARY = """
+import runpy, sys
+from conversion import get_model_class
+get_model_class(sys.argv.pop()).set_vocab = lambda self: self._set_vocab_none()
+runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+def test_a_file_from_the_converter_of_llama_cpp_matches_here(made, tmp_path):
+    folder, model, expected = made
+    if not (source := os.environ.get("HARNESS_LLAMA_CPP_SOURCE")):
+        pytest.skip("set HARNESS_LLAMA_CPP_SOURCE to a checkout of llama.cpp")
+    vocabulary = {"model": {"vocab": dict.fromkeys(map(str, range(64)))}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(vocabulary))  # which it counts
+    arguments = [folder, "--outfile", tmp_path / "a.gguf", "--outtype", "f32", type(model).__name__]
+    subprocess.run(
+        [sys.executable, "-c", CONVERT_WITHOUT_VOCABULARY, *arguments], cwd=source, check=True
+    )
+    (folder / "tokenizer.json").unlink()
+    rows = slice(5 if model.config.model_type == "mistral" else None)
+    np.testing.assert_allclose(ours(tmp_path / "a.gguf")[rows], expected[rows], atol=1e-4)
+
+
+WINDOWED = {"use_sliding_window": True, "sliding_window": 3}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "ignored"),
+    [
+        ("qwen2", WINDOWED | {"max_window_layers": 1}, "sliding_window"),
+        ("qwen3", {"sliding_window": 3, "max_window_layers": 0}, None),
+        ("mistral", {"sliding_window": None}, None),
+        ("smollm3", WINDOWED | {"no_rope_layer_interval": 2}, "rope_pattern"),
+        (
+            "gemma3_text",
+            {"query_pre_attn_scalar": 40, "rope_local_base_freq": 50, "sliding_window_pattern": 3},
+            "attention.scale",
+        ),
+    ],
+)
+def test_a_config_of_transformers_4_means_the_same(tmp_path, family, settings, ignored):
+    expected = logits_of(model := make(tmp_path / "m", family, **settings))
+    old = {"model_type": family, "architectures": [type(model).__name__]}
+    Path(tmp_path, "m/config.json").write_text(
+        json.dumps(old | SHAPE | FAMILIES[family] | settings)
+    )
+    said = harness("convert", tmp_path / "m", tmp_path / "a.gguf").stderr
+    assert ("llama.cpp ignores" in said) == bool(ignored) and (ignored or "") in said
+    harness("convert", tmp_path / "m", tmp_path / "again")
+    theirs = reloaded(tmp_path / "again")
+    assert type(theirs) is type(model)
+    for logits in (ours(tmp_path / "m"), ours(tmp_path / "a.gguf"), logits_of(theirs)):
+        np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"attn_logit_softcapping": 50.0},
+        {"final_logit_softcapping": 30.0},
+        {"use_bidirectional_attention": True},
+        {"attention_bias": True},
+        {"layer_types": ["linear_attention"] * 4},
+        {"sliding_window": "5"},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_a_setting_that_is_not_implemented_is_named(tmp_path, settings):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "gemma3_text"} | SHAPE | settings)
+    )
+    with pytest.raises(library.CheckpointError, match=next(iter(settings))):
+        library.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", [it for it in BACKENDS if it != "pure_python"])
+def test_a_long_context_costs_only_what_is_used(name, monkeypatch):
+    config = replace(TINY, seq_len=1 << 20)
+    monkeypatch.setattr("harness.contracts.FIRST_POSITIONS", 3)
+    with open_engine(installed().backend(name), seeded_checkpoint(config), Options()) as engine:
+        sizes, allocate = [], engine.allocate
+        monkeypatch.setattr(engine, "allocate", lambda n: sizes.append(n) or allocate(n))
+        cache = engine.new_cache()
+        stepwise = np.concatenate([engine.forward([(cache, [it], "all")]) for it in TOKENS])
+        assert sizes == [3, 12, 48]
+        assert np.allclose(
+            stepwise, engine.forward([(engine.new_cache(), TOKENS, "all")]), atol=1e-5
+        )

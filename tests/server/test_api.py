@@ -1,0 +1,187 @@
+"""The real openai client, against the library's replies."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import numpy as np
+import openai
+import pydantic
+import pytest
+
+from support.chats import chat
+from support.oracle import transformers_logits
+from support.servers import serving
+
+HI = chat("Hi")
+PAINT = {
+    "type": "object",
+    "properties": {"colour": {"$ref": "#/$defs/colour"}},
+    "required": ["colour"],
+    "$defs": {"colour": {"enum": ["red", "blue"]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "paint", "parameters": PAINT}},
+    {"type": "function", "function": {"name": "rest"}},
+]
+
+
+@pytest.fixture(scope="module")
+def smollm2_client(smollm2):
+    with serving(smollm2, "--backend", "quant_int8") as server, server.client() as client:
+        yield client
+
+
+def test_any_name_reaches_the_model_and_the_reply_is_the_librarys(client, model):
+    settings = {"seed": 3, "max_tokens": 30, "frequency_penalty": 0.5, "presence_penalty": 0.3}
+    reply = client.chat.completions.create(model="gpt-x", messages=HI, n=2, user="me", **settings)
+    assert reply.model == client.models.list().data[0].id == "demo"
+    streams = [model.chat(HI, **settings | {"seed": seed}) for seed in (3, 4)]
+    assert [it.message.content for it in reply.choices] == ["".join(it) for it in streams]
+    assert [it.finish_reason for it in reply.choices] == [it.finish_reason for it in streams]
+    assert reply.usage.prompt_tokens == len(streams[0].prompt_tokens)
+    assert reply.usage.completion_tokens == sum(len(it.tokens) for it in streams)
+
+
+def test_the_stream_helper_assembles_the_same_reply(client):
+    asked = {"model": "", "messages": HI, "seed": 1, "max_completion_tokens": 40, "n": 2}
+    asked |= {"stop": ["is ", "zz"], "logprobs": True, "top_logprobs": 2}
+    with client.chat.completions.stream(**asked, stream_options={"include_usage": True}) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    whole = client.chat.completions.create(**asked)
+    for one, other in zip(streamed.choices, whole.choices, strict=True):
+        assert (one.message.role, one.message.content) == ("assistant", other.message.content)
+        assert (one.finish_reason, one.logprobs.content) == (
+            other.finish_reason,
+            other.logprobs.content,
+        )
+    assert streamed.usage.total_tokens == whole.usage.total_tokens
+
+
+class Order(pydantic.BaseModel):
+    size: Literal["small", "large"]
+    urgent: bool
+
+
+def test_parse_gives_a_pydantic_object(client, model):
+    reply = client.chat.completions.parse(model="", messages=HI, response_format=Order, seed=1)
+    expected = "".join(model.chat(HI, schema=Order, seed=1))
+    assert reply.choices[0].message.parsed == Order.model_validate_json(expected)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_constrained_reply_that_is_cut_short_ends_with_length(client, stream):
+    wanted = {
+        "type": "json_schema",
+        "json_schema": {"name": "o", "schema": Order.model_json_schema()},
+    }
+    reply = client.chat.completions.create(
+        model="", messages=HI, response_format=wanted, max_tokens=3, stream=stream
+    )
+    assert (list(reply)[-1] if stream else reply).choices[0].finish_reason == "length"
+
+
+def test_a_tool_round_trip(smollm2_client):
+    messages, named = chat("Paint it blue."), {"type": "function", "function": {"name": "paint"}}
+    asked = {"model": "", "tools": TOOLS, "temperature": 0}
+    with smollm2_client.chat.completions.stream(
+        messages=messages, tool_choice=named, **asked
+    ) as stream:
+        [choice] = stream.get_final_completion().choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "paint")
+    assert json.loads(call.function.arguments) == {"colour": "blue"}
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Done."}]
+    reply = smollm2_client.chat.completions.create(
+        messages=messages, tool_choice="none", max_tokens=8, **asked
+    )
+    assert reply.choices[0].message.content and not reply.choices[0].message.tool_calls
+    assert reply.usage.prompt_tokens_details.cached_tokens > 100
+
+
+def test_echo_scores_a_token_array_as_transformers_does(client):
+    from harness.sources.model_files import ModelFiles
+
+    prompts = [[300, 310, 320, 330], [1, 400, 401]]
+    reply = client.completions.create(
+        model="", prompt=prompts, echo=True, logprobs=1, max_tokens=1, temperature=0
+    )
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        logits = transformers_logits(ModelFiles("demo").checkpoint, prompt).astype(float)
+        logs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
+        first, *scores = choice.logprobs.token_logprobs
+        assert first is None and choice.logprobs.top_logprobs[0] is None
+        expected = logs[np.arange(len(prompt)), [*prompt[1:], logs[-1].argmax()]]
+        np.testing.assert_allclose(scores, expected, atol=1e-4)
+        best = [max(top.values()) for top in choice.logprobs.top_logprobs[1:]]
+        np.testing.assert_allclose(best, logs.max(1), atol=1e-4)
+
+
+@pytest.mark.parametrize(("most", "bias", "entries"), [(0, {}, 0), (1, {"2": 100}, 1)])
+def test_echo_has_an_entry_for_each_step_even_a_stop(client, model, most, bias, entries):
+    text = "The naïve list"
+    [choice] = client.completions.create(
+        model="", prompt=text, echo=True, logprobs=0, max_tokens=most, logit_bias=bias
+    ).choices
+    count = len(model.tokenizer.encode(text))
+    assert (choice.text, len(choice.logprobs.tokens)) == (text, count + entries)
+    assert text[choice.logprobs.text_offset[count - 1] :] == choice.logprobs.tokens[count - 1]
+
+
+def test_each_reply_under_mixed_load_equals_the_librarys_alone(server, model):
+    draw, shared = random.Random(0), "A list is a mutable sequence of objects. " * 3
+
+    def case(seed):
+        settings = {
+            "seed": seed,
+            "max_tokens": draw.randint(1, 60),
+            "temperature": draw.choice([0, 1]),
+        }
+        settings |= draw.choice([{}, {"top_k": 5}, {"presence_penalty": 1}, {"stop": "."}])
+        return shared[: draw.choice([5, 60, 999])] + draw.choice(["", "If", "The"]), settings
+
+    def served(case):
+        return server.ask("/v1/completions", {"prompt": case[0], "logprobs": 0, **case[1]}).body
+
+    cases = list(map(case, range(80)))
+    with ThreadPoolExecutor(24) as pool:
+        replies = list(pool.map(served, cases))
+    for (prompt, settings), reply in zip(cases, replies, strict=True):
+        stream, [choice] = model.generate(prompt, logprobs=0, **settings), reply["choices"]
+        assert choice["text"] == "".join(stream)
+        scores = [entry["logprob"] for entry in stream.logprobs]
+        assert choice["logprobs"]["token_logprobs"][: len(scores)] == scores
+    assert sum(it["usage"]["prompt_tokens_details"]["cached_tokens"] > 10 for it in replies) > 20
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"messages": []}, "one or more messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": chat("a " * 2000)}, "context"),
+        ({"n": 65}, "n"),
+        ({"stop": ["a"] * 17}, "stop"),
+        ({"temperature": -1}, "temperature"),
+        ({"top_logprobs": 21, "logprobs": True}, "top_logprobs"),
+        ({"logit_bias": {"99999": 1}}, "99999"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"extra_body": {"typical_p": 0.5}}, "typical_p"),
+        ({"tool_choice": "required"}, "not among the tools"),
+        ({"response_format": {"type": "json_schema"}}, "schema"),
+        ({"response_format": {"type": "json_object", "schema": {"$ref": "file:///a"}}}, "schema"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_request_gets_a_400_that_names_its_fault(client, fields, named, stream):
+    with pytest.raises(openai.BadRequestError, match=named) as caught:
+        client.chat.completions.create(**{"model": "", "messages": HI, "stream": stream} | fields)
+    assert caught.value.body.keys() == {"message", "type", "param", "code"}
+
+
+def test_other_routes_get_a_clear_404(client):
+    for ask in (client.embeddings.create, client.responses.create):
+        with pytest.raises(openai.NotFoundError, match="This server has /v1/models"):
+            ask(model="", input="a")

@@ -1,0 +1,112 @@
+import json
+import signal
+from dataclasses import replace
+
+import pytest
+
+from harness.formats.seeded import seeded_checkpoint
+from harness.server.guards import MAX_BODY_BYTES
+from support.checkpoints import write_llama2c
+from support.commands import harness
+from support.scripted import TINY
+from support.servers import JSON, serving
+from support.vocabularies import write_tokenizer
+
+ROUTE, SHORT = "/v1/completions", {"prompt": "a", "max_tokens": 1}
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """A model of random weights whose context takes minutes to fill."""
+    folder = tmp_path_factory.mktemp("endless")
+    write_tokenizer(folder / "tokenizer.bin", TINY.vocab_size)
+    return write_llama2c(folder / "m.bin", seeded_checkpoint(replace(TINY, seq_len=200_000)))
+
+
+def begin(connection, tokens=199_000, **fields):
+    body = {"prompt": "a", "max_tokens": tokens, "ignore_eos": True, **fields}
+    connection.request("POST", ROUTE, json.dumps(body), JSON)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "rebound.example"}, 403),
+        ({"Host": "localhost.example"}, 403),
+        ({"Host": "["}, 403),
+        ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
+        ({"Host": "[::1]:1"}, 200),
+        ({"Origin": "https://page.example"}, 403),
+        ({"Origin": "http://127.0.0.1:1"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Content-Type": "text/plain"}, 415),
+        ({"Content-Type": "application/json; charset=utf-8", "Authorization": "Bearer any"}, 200),
+    ],
+)
+def test_hosts_origins_and_types(server, headers, status):
+    response = server.ask(ROUTE, SHORT, headers)
+    assert response.status == status and ("error" in response.body) == (status != 200)
+
+
+def test_a_key_and_named_hosts_and_origins():
+    page, key = "https://page.example", {"Authorization": "Bearer sesame"}
+    with serving(
+        "--api-key", "sesame", "--allow-host", "llm.example", "--allow-origin", page
+    ) as server:
+        for wrong in ({}, {"Authorization": "Bearer sésame"}, {"Authorization": "Basic sesame"}):
+            assert server.ask(ROUTE, SHORT, wrong).status == 401
+        assert [server.ask(it).status for it in ("/health", "/", "/metrics")] == [200, 200, 401]
+        response = server.ask(ROUTE, SHORT, key | {"Host": "llm.example", "Origin": page})
+        assert (response.status, response.getheader("access-control-allow-origin")) == (200, page)
+        asking = {"Origin": page, "Access-Control-Request-Method": "POST"}
+        assert server.ask(ROUTE, headers=asking, method="OPTIONS").status == 200
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"[]",
+        b"{",
+        b"\xff",
+        b'{"prompt": "\\ud800"}',
+        b'{"prompt": [1, "a"]}',
+        b'{"a":' * 99_999,
+    ],
+    ids=range(7),
+)
+def test_a_body_that_cannot_be_read_fails_alone(server, body):
+    assert server.ask(ROUTE, body).status == 400
+    assert server.ask(ROUTE, SHORT).status == 200
+
+
+def test_a_large_body_is_refused_with_or_without_its_length(server):
+    assert server.ask(ROUTE, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)}).status == 413
+    assert server.ask(ROUTE, iter([b" " * MAX_BODY_BYTES, b" "])).status == 413
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_refuses_until_its_clients_leave(endless, stream):
+    with serving(endless, "--parallel", 1, "--queue", 1) as server:
+        with server.connect() as running, server.connect() as waiting:
+            begin(running, stream=stream)
+            begin(waiting, stream=stream)
+            server.wait_for("active_choices", 2)
+            refused = server.ask(ROUTE, SHORT)
+            assert (refused.status, refused.getheader("retry-after")) == (429, "1")
+        server.wait_for('requests_total{status="disconnected"}', 2)
+        assert server.ask(ROUTE, SHORT).status == 200  # so both were cancelled
+
+
+def test_sigterm_lets_a_running_reply_finish(endless):
+    with serving(endless) as server, server.connect() as connection:
+        begin(connection, 4000, stream=True)
+        response = connection.getresponse()
+        server.process.send_signal(signal.SIGTERM)
+        events = response.read().split(b"\n\n")
+        assert b'"finish_reason":"length"' in events[-3] and events[-2] == b"data: [DONE]"
+        assert server.process.wait() == 0
+
+
+def test_a_port_in_use_is_named(server):
+    assert "Change --port" in harness("serve", "--port", server.port, status=1).stderr

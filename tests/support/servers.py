@@ -1,0 +1,57 @@
+"""``harness serve`` in a process of its own, on a free port of the loopback address."""
+
+import http.client
+import json
+import subprocess
+import time
+from contextlib import closing, contextmanager
+from urllib.parse import urlsplit
+
+from support.commands import HARNESS
+
+JSON = {"Content-Type": "application/json"}
+
+
+class Server:
+    def __init__(self, process, url):
+        self.process, self.url, self.port = process, url, urlsplit(url).port
+
+    def connect(self):
+        return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60))
+
+    def ask(self, path, body=None, headers=None, method=None):
+        """The response, with its contents as ``body``."""
+        data = json.dumps(body) if isinstance(body, dict) else body
+        method = method or ("GET" if body is None else "POST")
+        with self.connect() as connection:
+            connection.request(method, path, data, JSON | (headers or {}))
+            response = connection.getresponse()
+            response.body = response.read()
+        if response.getheader("content-type") == "application/json":
+            response.body = json.loads(response.body)
+        return response
+
+    def metric(self, name):
+        lines = self.ask("/metrics").body.decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"harness_{name}"))
+
+    def wait_for(self, name, value):
+        while self.metric(name) != value:  # the test's timeout bounds this
+            time.sleep(0.01)
+
+    def client(self, key="unused"):
+        import openai
+
+        return openai.OpenAI(base_url=self.url, api_key=key, max_retries=0)
+
+
+@contextmanager
+def serving(*arguments):
+    command = [*HARNESS, "serve", "--port", "0", "-j", "1", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().strip()
+            assert url
+            yield Server(process, url)
+        finally:
+            process.kill()
