@@ -1,5 +1,8 @@
 """Run, train and benchmark small Llama models on a CPU."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from harness.errors import (
     BackendError,
     CheckpointError,
@@ -14,6 +17,20 @@ from harness.generation.stream import TextStream
 from harness.hookspecs import hookimpl
 from harness.model import Model, load
 
+if TYPE_CHECKING:
+    from harness.conversion import convert
+    from harness.training.api import train
+    from harness.training.evaluation import evaluate
+else:
+    _LAZY = {"convert": "conversion", "evaluate": "training.evaluation", "train": "training.api"}
+
+    def __getattr__(name: str) -> object:
+        """Running a model should not wait for these to be imported."""
+        if name not in _LAZY:
+            raise AttributeError(f"module 'harness' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"harness.{_LAZY[name]}"), name)
+
+
 __all__ = [
     "BackendError",
     "CheckpointError",
@@ -25,6 +42,9 @@ __all__ = [
     "TextStream",
     "TokenizerError",
     "UsageError",
+    "convert",
+    "evaluate",
     "hookimpl",
     "load",
+    "train",
 ]

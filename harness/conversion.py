@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Config, DType, Tensor
-from harness.errors import UsageError
+from harness.errors import TokenizerError, UsageError
 from harness.files.atomic import atomic_folder, atomic_write, make_durable, require_writable
+from harness.files.paths import from_home
 from harness.formats import huggingface, huggingface_writer, llama2c_writer
 from harness.formats.gguf_settings import settings_for
 from harness.formats.huggingface_config import config_settings
@@ -23,8 +25,9 @@ from harness.generation.scoring import Score
 from harness.quantising.mixes import Mix
 from harness.rope import LinearScaling
 from harness.sources import runs
+from harness.sources.model_files import ModelFiles, PathLike
 from harness.sources.models import FILE_SUFFIXES
-from harness.sources.tokenizers import own_tokenizer_path
+from harness.sources.tokenizers import locate_tokenizer, own_tokenizer_path
 from harness.text import exporting
 from harness.text.description import END_OF_TURN, OTHER_TEMPLATES
 from harness.text.tokenizer import PASS_ONE, Tokenizer
@@ -38,6 +41,7 @@ FORMATS = (
     "gguf-q8_0",
     *QUANTISED,
 )
+WRITING = "Writing the weights"
 
 _QUANTISATION = re.compile(r"(?<![a-z0-9])i?q[1-8]_(?:[01]|k(?:_[sml])?|x*s|m|nl)(?![a-z0-9])")
 _FLOAT_TYPE = re.compile(r"(?<![a-z0-9])(b?f)p?(16|32)(?![a-z0-9])")
@@ -175,6 +179,59 @@ class Conversion:
 
             precision: Any = self._format.partition("-")[2] or "stored"
             write_gguf(path, checkpoint, precision, self._gguf_settings, self._title)
+
+
+@dataclass(frozen=True)
+class ConversionResult(os.PathLike[str]):
+    """It stands for the model that was written."""
+
+    paths: list[Path]
+    warnings: list[str]  # of what the format could not keep
+    divergence: Score | None  # from the original, for 4 bits
+
+    def __fspath__(self) -> str:
+        return str(self.paths[0])
+
+
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    format: str | None = None,
+    adapter: PathLike | None = None,
+    calibration: PathLike | None = None,
+    seed: int | None = None,
+    tokenizer: PathLike | None = None,
+    force: bool = False,
+    progress: Callable[[int, int, str], None] = lambda done, total, activity: None,
+) -> ConversionResult:
+    """Write a model and its tokenizer in the ``format`` that the destination's name suggests."""
+    path = from_home(destination)
+    if (format := format or format_for(path)) not in FORMATS:
+        raise UsageError(f"There is no format {format!r}. Choose from {', '.join(FORMATS)}.")
+    if format not in QUANTISED and (calibration or seed is not None):
+        raise UsageError(f"--calibration and --seed are for {' and '.join(QUANTISED)}.")
+    files, warnings = ModelFiles(source, tokenizer, adapter), []
+    try:
+        found = [
+            files.own_tokenizer.located
+            or locate_tokenizer(files.own_tokenizer.source, files.config.vocab_size)
+        ]
+    except TokenizerError as error:  # none was found; one that is found must load
+        found = []
+        warnings.append(f"Only the weights were written. {error}")
+    title = Path(files.source.name).name
+    conversion = Conversion(
+        files.checkpoint, files.tokenizer if found else None, path, format, title
+    )
+    conversion.require_room(files.paths + found, force)
+    score = None
+    if format in QUANTISED:
+        score = conversion.quantise(
+            from_home(calibration) if calibration else None, seed or 0, progress
+        )
+    conversion.write(lambda done, total: progress(done // 10**6, max(1, total // 10**6), WRITING))
+    return ConversionResult(conversion.paths, warnings + conversion.warnings, score)
 
 
 def _lost_in_llama_cpp(config: Config) -> Iterator[str]:

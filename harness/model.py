@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -45,16 +44,17 @@ def load(
     *,
     cache: CacheType = "float32",
     draft: PathLike | None = None,
+    adapter: PathLike | None = None,
 ) -> Model:
     """Load a file, a folder, a catalogue name or a hub id.
 
     By default the backend is the most preferred one that can run here (for a 4-bit file, one that
-    keeps it so), the tokenizer is found
-    beside the model, and every usable core gets a thread. ``cache="float16"`` halves the memory
-    of keys and values, at a small cost in accuracy. A ``draft`` is a smaller model with the same
-    vocabulary, whose guesses make the same text come sooner.
+    keeps it so), the tokenizer is found beside the model, and every usable core gets a thread.
+    ``cache="float16"`` halves the memory of keys and values, at a small cost in accuracy. A
+    ``draft`` is a smaller model with the same vocabulary, whose guesses make the same text come
+    sooner. An ``adapter`` is a PEFT folder or a LoRA run, which is merged in.
     """
-    return Model(ModelFiles(model, tokenizer), backend, threads, cache, draft)
+    return Model(ModelFiles(model, tokenizer, adapter), backend, threads, cache, draft)
 
 
 class Model(Closable):
@@ -90,8 +90,7 @@ class Model(Closable):
         is read. Finished ones leave up to ``prefix_memory`` bytes of cache for prompts to reuse.
         """
         rules.COUNT.require("prefix_memory", prefix_memory)
-        if not (isinstance(parallel, Integral) and parallel > 0):
-            raise UsageError(f"parallel must be a whole number from 1 up, not {parallel!r}.")
+        rules.POSITIVE_COUNT.require("parallel", parallel)
         token_bytes = (
             2 * self.config.n_layers * self.config.kv_dim * np.dtype(self._cache_type).itemsize
         )
@@ -199,8 +198,7 @@ class Model(Closable):
         from harness.generation.rows import Row
         from harness.text.chat import ChatTemplate
 
-        if not (isinstance(batch_size, Integral) and batch_size > 0):
-            raise UsageError(f"batch_size must be a whole number from 1 up, not {batch_size!r}.")
+        rules.POSITIVE_COUNT.require("batch_size", batch_size)
         plain, chatting = (checked(settings, reply) for reply in (False, True))
         # A fault in the settings is raised here, rather than once in every row.
         first_seed = self._continue([0], plain).seed

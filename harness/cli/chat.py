@@ -34,6 +34,7 @@ PROMPT = "> "
 @options.template
 @options.variables
 @sampling_options
+@options.adapter
 @options.backend
 @options.tokenizer
 @options.threads
@@ -48,6 +49,7 @@ def command(
     system: str | None,
     template: str | None,
     variables: dict[str, Any] | None,
+    adapter: str | None,
     backend: str | None,
     tokenizer: str | None,
     threads: int | None,
@@ -69,7 +71,9 @@ def command(
     given = prompt is not None or prompt_file is not None
     message = options.prompt_text(prompt, prompt_file, no_escape) if given else None
     system = options.system_text(system, no_escape)
-    with open_model(ModelFiles(name, tokenizer), backend, threads, cache, draft, settings) as model:
+    with open_model(
+        ModelFiles(name, tokenizer, adapter), backend, threads, cache, draft, settings
+    ) as model:
         converse(
             model,
             message=message,

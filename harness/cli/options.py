@@ -39,6 +39,9 @@ draft = click.option(
     metavar="MODEL",
     help="A smaller model with the same vocabulary. Its guesses make the same text come sooner.",
 )
+adapter = click.option(
+    "--adapter", metavar="DIR", help="A LoRA adapter to merge in: a PEFT folder or a run."
+)
 tokenizer = click.option(
     "-z", "--tokenizer", metavar="PATH", help="A tokenizer file or folder. [default: the model's]"
 )

@@ -52,6 +52,7 @@ from harness.sources.models import demo_folder
 )
 @options.template
 @options.variables
+@options.adapter
 @options.backend
 @options.tokenizer
 @options.threads
@@ -79,6 +80,7 @@ def command(
     system: str | None,
     template: str | None,
     variables: dict[str, Any] | None,
+    adapter: str | None,
     backend: str | None,
     tokenizer: str | None,
     threads: int | None,
@@ -118,7 +120,7 @@ def command(
             "No MODEL, so this is the bundled demo of 0.5M parameters. For a real one, try "
             "`harness run stories15M` or `harness chat smollm2-135m`; `harness models` lists more."
         )
-    files = ModelFiles(demo_folder() if name is None else name, tokenizer)
+    files = ModelFiles(demo_folder() if name is None else name, tokenizer, adapter)
     ids = [] if chatting or rows else _plain_prompt(text, files, steps)
     if steps is not None:
         # Each position gives the token after it. In a chat, -n limits each reply.

@@ -76,6 +76,7 @@ PREFIX_MEGABYTES = 1024  # or a quarter of what is free
 )
 @options.template
 @options.variables
+@options.adapter
 @options.backend
 @options.tokenizer
 @options.threads
@@ -94,6 +95,7 @@ def command(
     no_speculate: bool,
     template: str | None,
     variables: dict[str, Any] | None,
+    adapter: str | None,
     backend: str | None,
     tokenizer: str | None,
     threads: int | None,
@@ -118,7 +120,7 @@ def command(
         raise UsageError("--api-key is empty. Give a key, or leave it out.")
     defaults = {"speculate": not no_speculate, "template": template, "variables": variables}
     with listening.listen(host, port) as listener:
-        files = ModelFiles(name or demo_folder(), tokenizer)
+        files = ModelFiles(name or demo_folder(), tokenizer, adapter)
         chat_template = ChatTemplate(files.tokenizer, template, variables)
         try:  # this also starts its renderer
             chat_template.ids([{"role": "user", "content": "Hi"}])

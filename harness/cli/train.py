@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import shlex
-import signal
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from tempfile import TemporaryDirectory
+from typing import Any, get_args
 
 import click
 
 from harness.cli import options
 from harness.contracts import TrainingPrecision
-from harness.training.settings import DATA_PLACES, MOST_STEPS, TrainingSettings, flag
-
-if TYPE_CHECKING:
-    from harness.training.loop import Ending
-    from harness.training.run import Run
+from harness.training.settings import DATA_PLACES, NEW_MODEL, NEW_MODEL_RATE, TrainingSettings, flag
 
 COUNT, WHOLE = click.IntRange(1, 10**9), click.IntRange(0, 2**63 - 1)
 POSITIVE, NOT_NEGATIVE = click.FloatRange(0, min_open=True), click.FloatRange(0)
@@ -28,7 +22,7 @@ def setting(
     """An option that is None unless given, so that a resume can tell what was asked for."""
     if kind is bool:
         return click.option(flag(name), is_flag=True, default=None, help=text)
-    default = default or getattr(TrainingSettings, name)
+    default = default or NEW_MODEL.get(name) or getattr(TrainingSettings, name)
     shown = "" if default is None else f" [default: {default}]"
     several = name in DATA_PLACES
     return click.option(*aliases, flag(name), type=kind, multiple=several, help=text + shown)
@@ -40,7 +34,7 @@ def setting(
 @setting(
     "dataset",
     click.Path(),
-    "A text file, a folder of them, or JSON Lines with `text` or `messages`. Repeat it for more.",
+    "Text, or examples as JSON, CSV or Parquet; a file or a folder. May be repeated.",
 )
 @setting("val_dataset", click.Path(), "Validation text.", "blocks from all over the data")
 @setting(
@@ -52,9 +46,12 @@ def setting(
 @click.option(
     "--init-from",
     metavar="MODEL",
-    help="Fine-tune this model, with its shape and tokenizer. The defaults become adamw, "
-    "--lr 1e-4, --batch 4, --ctx 512 at most, and three passes over the data.",
+    help="Fine-tune this model, with its shape and tokenizer. The defaults become cosine, "
+    "--lr 1e-4 (5e-4 with --lora), --ctx 512 at most, and three passes over the data.",
 )
+@setting("lora", click.IntRange(1, 1024), "Train only LoRA adapters of this rank, such as 16.")
+@setting("lora_alpha", POSITIVE, "Their scale, times the rank.", "twice the rank")
+@click.option("--dry-run", is_flag=True, help="Show what would be learnt, and what it would take.")
 @click.option(
     "--out",
     "--save-path",
@@ -74,14 +71,19 @@ def setting(
 @setting("multiple_of", COUNT, "The feed-forward width is 8/3 of --dim, rounded up to this.")
 @setting("ctx", COUNT, "The context, in tokens.")
 @setting("tied", bool, "Use the embedding as the classifier.")
-@setting("steps", COUNT, "Take exactly this many.", f"up to {MOST_STEPS}, stopping early")
+@setting(
+    "steps", COUNT, "Take exactly this many.", f"up to {NEW_MODEL['most_steps']}, stopping early"
+)
+@setting("epochs", POSITIVE, "Or go through the data this many times.")
 @setting("minutes", POSITIVE, "A time limit. Without --steps, the schedule is fitted to it.")
 @click.option("--pause-at", type=COUNT, metavar="STEP", help="Save and exit after this step.")
 @setting("batch", click.IntRange(1, 4096), "Sequences in a batch, over all MPI ranks together.")
 @setting("accumulate", click.IntRange(1, 4096), "Batches in a step.")
 @setting("seed", WHOLE, "Decides the first weights, the batches and the validation blocks.")
 @setting("optimizer", click.Choice(["chuck", "adamw"]), "The optimizer.")
-@setting("lr", POSITIVE, "The peak learning rate.")
+@setting("lr", POSITIVE, "The peak learning rate.", NEW_MODEL_RATE)
+@setting("schedule", click.Choice(["cosine", "linear"]), "How it falls: to a tenth, or to 0.")
+@setting("init", click.Choice(["xavier", "scaled"]), "A new model's first weights.")
 @setting("warmup", WHOLE, "Steps of warm-up.", "a tenth of the steps")
 @setting("clip", NOT_NEGATIVE, "The largest gradient norm; 0 is off.")
 @setting("weight_decay", NOT_NEGATIVE, "AdamW's weight decay.")
@@ -102,7 +104,12 @@ def setting(
 @options.backend
 @options.threads
 def command(
-    out: Path | None, resume: Path | None, pause_at: int | None, threads: int | None, **flags: Any
+    out: Path | None,
+    resume: Path | None,
+    pause_at: int | None,
+    threads: int | None,
+    dry_run: bool,
+    **flags: Any,
 ) -> None:
     """Train a Llama on your own text or conversations.
 
@@ -113,48 +120,25 @@ def command(
     Examples:
       harness train --dataset book.txt --out runs/book
       harness train --resume runs/book
-      harness train --init-from smollm2-135m --dataset chats.jsonl
+      harness train --init-from smollm2-135m --dataset chats.jsonl --lora 16
       mpiexec -n 2 harness train --dataset book.txt --batch 8
     """
-    from harness.cli.train_display import Remarks, display, reading_bar
-    from harness.training.loop import Ending, train
-    from harness.training.mpi import join
-    from harness.training.start import open_run
+    from harness.cli.train_display import Terminal
+    from harness.training.api import opened, train
 
     given = {name: value for name, value in flags.items() if value not in (None, ())}
-    remarks = Remarks()
-    with join(threads) as group:
-        if group is None:
-            return
-        with reading_bar() as (reading, done), open_run(given, out, resume, group, reading) as run:
-            done()
-            with display(run, remarks) as observer:
-                ending = train(run, observer, pause_at)
-        remarks.say("\n".join(_conclusion(run, ending)))
-        if not remarks.reader_gone:
-            click.echo(run.folder.path)
-        if ending is Ending.INTERRUPTED:
-            raise click.exceptions.Exit(128 + signal.SIGINT)
-
-
-def _conclusion(run: Run, ending: Ending) -> Iterator[str]:
-    from harness.training.data.chat_batches import ChatData
-    from harness.training.loop import Ending
-
-    progress, folder = run.progress, shlex.quote(str(run.folder.path))
-    for path, fault in run.log.faults.items():
-        yield f"Warning: {path.name} could not be kept up to date: {fault}"
-    yield f"{ending.value} at step {progress.step:,} of {run.total_steps:,}."
-    if progress.best_val_loss is not None:
-        yield (
-            f"Best validation loss: {progress.best_val_loss:.4f}, at step {progress.best_step:,}."
+    if not dry_run:
+        train(
+            **given, out=out, resume=resume, pause_at=pause_at, threads=threads, on_step=Terminal()
         )
-    if isinstance(run.data, ChatData):
-        yield f"Try it: harness chat {folder}"
-    else:
-        yield f"Try it: harness run {folder}" + " -i TEXT" * (run.data.tokenizer.bos_id is None)
-    if progress.best_step not in (None, progress.step):
-        yield f"That is the best checkpoint. The last is {folder}/latest."
-    yield f"Share it: harness convert {folder} FOLDER, or FILE.gguf"
-    if ending in (Ending.OUT_OF_TIME, Ending.PAUSED, Ending.INTERRUPTED):
-        yield f"Go on:  harness train --resume {folder}"
+        return
+    from harness.cli.train_preview import preview
+
+    if resume:
+        raise click.UsageError("--dry-run is for a new run. Leave out --resume.")
+    with (
+        TemporaryDirectory() as scratch,
+        opened(given, scratch, None, threads, Terminal().reading) as run,
+    ):
+        for line in preview(run) if run else ():
+            click.echo(line)

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import errno
 import os
+import shlex
+import signal
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import click
 
 from harness.cli.output import remark
-from harness.cli.progress import Update, progress_bar
+from harness.cli.progress import progress_bar
 from harness.text.escapes import for_terminal
+from harness.training.api import Watcher
+from harness.training.data.chat_batches import ChatData
+from harness.training.loop import Ending
 from harness.training.memory import in_words
 from harness.training.metrics import Measurement
 from harness.training.run import Run
@@ -25,11 +32,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 
-@contextmanager
-def reading_bar() -> Iterator[tuple[Update, Callable[[], None]]]:
-    """A bar for tokenising, and a function that takes it away."""
-    with ExitStack() as stack:
-        yield stack.enter_context(progress_bar("Reading the text", "bytes")), stack.close
+QUIET_SECONDS = 15  # the longest that a log goes without a line
 
 
 class Remarks:
@@ -55,7 +58,7 @@ class Display:
         self._run, self._remarks, self._bar = run, remarks, bar
         self._first_step, self._start = run.progress.step, time.monotonic()
         self._recent: list[Measurement] = []
-        self._val_loss = "-"
+        self._val_loss, self._said = "-", self._start
         if bar:
             self._task = bar.add_task("", total=run.total_steps, completed=run.progress.step)
 
@@ -66,6 +69,9 @@ class Display:
     def stepped(self, measurement: Measurement) -> None:
         run, step = self._run, measurement.step
         self._recent = [*self._recent, measurement][-min(100, run.settings.log_every) :]
+        if measurement.start_val_loss is not None:
+            self._val_loss = f"{measurement.start_val_loss:.3f}"
+            self._say(f"Validation loss before the first step: {self._val_loss}")
         if measurement.val_loss is not None:
             self._val_loss = f"{measurement.val_loss:.3f}"
         pace = (time.monotonic() - self._start) / (step - self._first_step)
@@ -77,13 +83,16 @@ class Display:
         )
         if self._bar:
             self._bar.update(self._task, completed=step, description=status)
-        if step % run.settings.log_every == 0:
+        is_overdue = not self._bar and time.monotonic() > self._said + QUIET_SECONDS
+        if step % run.settings.log_every == 0 or is_overdue:
             self._say(f"step {status}")
 
-    def sampled(self, text: str) -> None:
+    def sample(self) -> None:
+        text = self._run.sample()
         self._say(f"Sample at step {self._run.progress.step}:\n{textwrap.indent(text, '  | ')}")
 
     def _say(self, text: str) -> None:
+        self._said = time.monotonic()
         self._remarks.say(text, self._bar)
 
 
@@ -103,13 +112,33 @@ def display(run: Run, remarks: Remarks) -> Iterator[Display]:
         yield Display(run, remarks, bar)
 
 
+class Terminal(Watcher):
+    def __init__(self) -> None:
+        super().__init__()
+        self._remarks = Remarks()
+
+    def reading(self) -> Any:
+        return progress_bar("Reading the text", "bytes")
+
+    def training(self, run: Run) -> Any:
+        return display(run, self._remarks)
+
+    def ended(self, run: Run, ending: Ending) -> None:
+        self._remarks.say("\n".join(_conclusion(run, ending)))
+        if not self._remarks.reader_gone:
+            click.echo(run.folder.path)
+        if ending is Ending.INTERRUPTED:
+            raise click.exceptions.Exit(128 + signal.SIGINT)
+
+
 def _introduction(run: Run) -> Iterator[str]:
     settings, config, ranks = run.settings, run.trainer.config, run.group.ranks
     if settings.dataset is None:
         length = f" for about {settings.minutes:g} minutes" if settings.minutes else ""
         yield f"No --dataset: training a small model on Python's reference text{length}."
     if settings.init_from is not None:
-        yield f"Fine-tuning {settings.init_from} for {run.total_steps:,} steps."
+        how = f" with LoRA of rank {settings.lora}" if settings.lora else ""
+        yield f"Fine-tuning {settings.init_from}{how} for {run.total_steps:,} steps."
     yield from run.notes
     yield (
         f"{config.n_parameters:,} parameters, a vocabulary of {config.vocab_size:,}, "
@@ -124,3 +153,28 @@ def _introduction(run: Run) -> Iterator[str]:
         )
     start = f"Resuming after step {run.progress.step:,}. " if run.progress.step else ""
     yield f"{start}Saving in {run.folder.path}; Ctrl-C saves and exits."
+
+
+def _conclusion(run: Run, ending: Ending) -> Iterator[str]:
+    progress, folder = run.progress, shlex.quote(str(run.folder.path))
+    for path, fault in run.log.faults.items():
+        yield f"Warning: {path.name} could not be kept up to date: {fault}"
+    yield f"{ending.value} at step {progress.step:,} of {run.total_steps:,}."
+    if progress.best_val_loss is not None:
+        if progress.start_val_loss is not None:
+            yield f"Validation loss before training: {progress.start_val_loss:.4f}."
+        yield (
+            f"Best validation loss: {progress.best_val_loss:.4f}, at step {progress.best_step:,}."
+        )
+    if isinstance(run.data, ChatData):
+        yield f"Try it: harness chat {folder}"
+        if base := run.settings.init_from:
+            against = shlex.quote(base)
+            yield f"Test it: harness eval {folder} TEST_FILE --generate --against {against}"
+    else:
+        yield f"Try it: harness run {folder}" + " -i TEXT" * (run.data.tokenizer.bos_id is None)
+    if progress.best_step not in (None, progress.step):
+        yield f"That is the best checkpoint. The last is {folder}/latest."
+    yield f"Share it: harness convert {folder} FOLDER, or FILE.gguf"
+    if ending in (Ending.OUT_OF_TIME, Ending.PAUSED, Ending.INTERRUPTED):
+        yield f"Go on:  harness train --resume {folder}"

@@ -18,7 +18,7 @@ from harness.formats.safetensors_file import read_tensors
 from harness.formats.signatures import PICKLE_REMEDY, is_pickle_name
 from harness.formats.values import OTHER_RUNNER
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
@@ -90,6 +90,8 @@ def shard_names(index: Path) -> list[str]:
 def read(folder: Path, chosen: Path | None = None) -> Checkpoint:
     """Read a folder. ``chosen`` is the safetensors file in it that the user named, if any."""
     names = {path.name for path in folder.iterdir()}
+    if CONFIG not in names and ADAPTER_CONFIG in names:
+        raise CheckpointError(f"{folder} holds only an adapter. Merge it with `harness convert`.")
     if CONFIG not in names:
         raise CheckpointError(
             f"{folder} has no {CONFIG}, so it is not a Hugging Face model. Put the model's "

@@ -31,6 +31,7 @@ def number(expected: str, low: float, high: float, kind: type = Real) -> Rule:
 
 WHOLE = number("a whole number", -math.inf, math.inf, Integral)
 COUNT = number("a whole number from 0 up", 0, math.inf, Integral)
+POSITIVE_COUNT = number("a whole number from 1 up", 1, math.inf, Integral)
 SHARE = number("a number from 0 to 1", 0, 1)
 TEMPERATURE = number("0 or more, up to 1e30", 0, 1e30)
 TOP_P = number(SHARE.expected, -math.inf, math.inf)  # as in llama2.c, anything outside is off

@@ -6,14 +6,15 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from harness.checkpoint import Checkpoint
 from harness.errors import HarnessError, TokenizerError
 from harness.files.paths import from_home
 from harness.formats import read_checkpoint
-from harness.formats.huggingface import folder_of
+from harness.formats.huggingface import ADAPTER_CONFIG, CONFIG, folder_of
 from harness.sources import locate_model, locate_tokenizer
 from harness.sources.models import ModelSource
 from harness.sources.tokenizers import NeedsDownload
-from harness.text.loading import load_tokenizer
+from harness.text.loading import FOLDER_FILES, load_tokenizer
 from harness.text.tokenizer import Tokenizer
 
 PathLike = str | os.PathLike[str]
@@ -25,7 +26,7 @@ class ModelTokenizer:
     """Read at once, since the files may change. Only a fault or a download waits for first use."""
 
     def __init__(self, source: ModelSource, vocab_size: int, given: PathLike | None) -> None:
-        self._source, self._vocab_size = source, vocab_size
+        self.source, self._vocab_size = source, vocab_size
         self._found: tuple[Path, Tokenizer] | None = None
         self._fault: str | None = None
         self.located: Path | None = None  # even if it does not load
@@ -42,32 +43,67 @@ class ModelTokenizer:
     def get(self) -> tuple[Path, Tokenizer]:
         if self._fault:
             raise TokenizerError(self._fault)
-        return self._found or self._load(locate_tokenizer(self._source, self._vocab_size))
+        return self._found or self._load(locate_tokenizer(self.source, self._vocab_size))
 
     def _load(self, path: Path) -> tuple[Path, Tokenizer]:
         self.located = path
-        model = folder_of(self._source.weights) or self._source.weights
+        model = folder_of(self.source.weights) or self.source.weights
         self._found = path, load_tokenizer(path, self._vocab_size, model=model)
         return self._found
 
 
 class ModelFiles:
-    """Cheap to open, so that a wrong tokenizer or prompt is refused before gigabytes are read."""
+    """Cheap to open, so that a wrong tokenizer or prompt is refused before gigabytes are read.
 
-    def __init__(self, name: PathLike, tokenizer: PathLike | None = None) -> None:
+    An adapter is merged as the weights are read. Its folder alone stands for it and its base.
+    """
+
+    checkpoint: Checkpoint
+    own_tokenizer: ModelTokenizer
+
+    def __init__(
+        self,
+        name: PathLike,
+        tokenizer: PathLike | None = None,
+        adapter: PathLike | None = None,
+        depth: int = 0,
+    ) -> None:
         for attempts_left in reversed(range(ATTEMPTS)):
             self.source = locate_model(name)
             before = _identity(self.source)
             try:
-                self.checkpoint = read_checkpoint(self.source.weights)
-                self.config = self.checkpoint.config
-                self.own_tokenizer = ModelTokenizer(self.source, self.config.vocab_size, tokenizer)
+                self._read(tokenizer, adapter, depth)
             except HarnessError:
                 if not attempts_left or _identity(locate_model(name)) == before:
                     raise
             else:
                 if _identity(locate_model(name)) == before:
                     return
+
+    def _read(self, tokenizer: PathLike | None, adapter: PathLike | None, depth: int) -> None:
+        weights, words_from = self.source.weights, self.source
+        self.paths, folders = [weights], []  # all that it is read from, and its adapters
+        if (weights / ADAPTER_CONFIG).is_file() and not (weights / CONFIG).exists():
+            from harness.sources.adapters import base_of
+
+            base = ModelFiles(base_of(weights, depth), depth=depth + 1)
+            self.checkpoint, words_from, folders = (
+                base.checkpoint,
+                base.own_tokenizer.source,
+                [weights],
+            )
+            self.paths += base.paths
+        else:
+            self.checkpoint = read_checkpoint(weights)
+        for folder in [*folders, *filter(None, [adapter])]:
+            from harness.sources.adapters import adapter_folder, with_adapter
+
+            self.paths.append(found := adapter_folder(folder))
+            self.checkpoint = with_adapter(self.checkpoint, self.source.name, found)
+            if any((found / each).exists() for each in FOLDER_FILES):  # with its template
+                words_from = ModelSource(self.source.name, found)
+        self.config = self.checkpoint.config
+        self.own_tokenizer = ModelTokenizer(words_from, self.config.vocab_size, tokenizer)
 
     @property
     def tokenizer_path(self) -> Path:

@@ -13,9 +13,10 @@ from harness.formats.huggingface_config import config_settings
 from harness.sources.model_files import ModelFiles
 from harness.text.tokenizer import Tokenizer
 from harness.training.data.tokenizer_choice import as_saved
-from harness.training.settings import TrainingSettings, feed_forward_width, flag
+from harness.training.settings import TrainingSettings, feed_forward_width, flag, wants_chuck
 
 FINE_TUNING = {"optimizer": "adamw", "lr": 1e-4, "batch": 4}
+LORA_RATE = 5e-4
 FINE_TUNING_CONTEXT = 512  # unless the model's is shorter
 
 
@@ -47,7 +48,9 @@ def fine_tuning_settings(given: Mapping[str, Any]) -> TrainingSettings:
     if context > config.seq_len:
         raise UsageError(f"{name} has a context of {config.seq_len:,} tokens. Lower --ctx.")
     shape = shape_flags(name, config, given)
-    return TrainingSettings.for_new_run({**FINE_TUNING, **given, **shape, "ctx": context})
+    usual = FINE_TUNING | ({"lr": LORA_RATE} if "lora" in given else {})
+    usual |= {"optimizer": "chuck"} if wants_chuck(given) else {}
+    return TrainingSettings.for_new_run({**usual, **given, **shape, "ctx": context})
 
 
 def open_base_model(settings: TrainingSettings, scratch: Path) -> tuple[Checkpoint, Tokenizer]:

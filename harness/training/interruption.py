@@ -18,6 +18,9 @@ def interruption() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         asked.set()
 
+    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+        yield asked
+        return
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         numbers.append(signal.SIGHUP)

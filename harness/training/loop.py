@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -16,7 +16,9 @@ from harness.training.optimizer import Diverged
 from harness.training.run import Run
 
 PATIENCE = 8  # validations without a new best, after which a run with no set length ends
-PLOT_SECONDS = 30
+PLOT_SECONDS, SAMPLE_SECONDS = 10, 30
+FEWEST_VALIDATIONS = 5
+COST_RATIO = 30  # a plot or a sample waits at least this many times as long as the last one took
 
 
 class Ending(enum.Enum):
@@ -34,7 +36,7 @@ class Observer(Protocol):
         """Whether its terminal or pipe has closed, which ends the run as a hang-up does."""
 
     def stepped(self, measurement: Measurement) -> None: ...
-    def sampled(self, text: str) -> None: ...
+    def sample(self) -> None: ...
 
 
 def train(run: Run, observer: Observer, pause_at: int | None = None) -> Ending:
@@ -45,12 +47,16 @@ def train(run: Run, observer: Observer, pause_at: int | None = None) -> Ending:
     if _complete(run):
         return Ending.ALREADY_OVER
     deadline = time.monotonic() + 60 * (settings.minutes or math.inf)
-    next_plot = time.monotonic() + PLOT_SECONDS
+    plot, sample = _Timed(run.log.plot, PLOT_SECONDS), _Timed(observer.sample, SAMPLE_SECONDS)
     eval_every = settings.eval_every or _cheap_interval(run)
 
     with interruption() as interrupted, _divergence_explained(run):
+        before = None
+        if progress.start_val_loss is None and progress.step == 0:
+            before = progress.start_val_loss = run.validation_loss()
         while not (ending := _complete(run)):
             measurement = run.step()
+            measurement.start_val_loss, before = before, None
             out_of_time = time.monotonic() > deadline
             if progress.step % eval_every == 0 or progress.step == run.total_steps or out_of_time:
                 measurement.val_loss = run.evaluate()
@@ -61,7 +67,11 @@ def train(run: Run, observer: Observer, pause_at: int | None = None) -> Ending:
             milestone = progress.step % settings.save_every == 0
             if milestone or progress.best_step == progress.step or interrupted.is_set():
                 run.save()  # first, for the observer's terminal may have been closed
-            observer.stepped(measurement)
+            try:
+                observer.stepped(measurement)
+            except BaseException:
+                run.save()
+                raise
             if _complete(run):
                 continue
             if interrupted.is_set() or observer.gone:
@@ -70,22 +80,33 @@ def train(run: Run, observer: Observer, pause_at: int | None = None) -> Ending:
             if out_of_time or progress.step == pause_at:
                 ending = Ending.OUT_OF_TIME if out_of_time else Ending.PAUSED
                 break
-            if milestone:
-                observer.sampled(run.sample())
-            if time.monotonic() > next_plot:
-                run.log.plot()
-                next_plot = time.monotonic() + PLOT_SECONDS
+            sample.do(now=milestone)
+            plot.do()
         run.save()
     if ending is not Ending.INTERRUPTED:
-        observer.sampled(run.sample())
+        observer.sample()
     run.log.plot()
     return ending
+
+
+class _Timed:
+    def __init__(self, action: Callable[[], None], seconds: float) -> None:
+        self._action, self._seconds, self._due = action, seconds, time.monotonic() + seconds
+
+    def do(self, now: bool = False) -> None:
+        if (began := time.monotonic()) > self._due or now:
+            self._action()
+            ended = time.monotonic()
+            self._due = ended + max(self._seconds, COST_RATIO * (ended - began))
 
 
 def _complete(run: Run) -> Ending | None:
     if run.progress.step >= run.total_steps:
         return Ending.FINISHED
-    if run.settings.steps is None and run.progress.stale_evaluations >= PATIENCE:
+    if (
+        not (run.settings.steps or run.settings.epochs)
+        and run.progress.stale_evaluations >= PATIENCE
+    ):
         return Ending.PLATEAU
     return None
 
@@ -93,7 +114,10 @@ def _complete(run: Run) -> Ending | None:
 def _cheap_interval(run: Run) -> int:
     """Validating on an eighth as many tokens as are trained on takes about 4% of the time."""
     steps = 8 * run.data.validation()[0].size // run.tokens_per_step
-    return max(50, min(250, steps // 50 * 50))
+    usual = max(50, min(250, steps // 50 * 50))
+    if run.settings.init_from is None or run.settings.first_rules:
+        return usual
+    return min(usual, max(10, run.total_steps // FEWEST_VALIDATIONS))
 
 
 @contextmanager

@@ -25,6 +25,7 @@ class Measurement:
     gradient_norm: float = 0.0
     tokens_per_s: float = 0.0
     val_loss: float | None = None
+    start_val_loss: float | None = None  # in the first step's row: the loss before that step
 
 
 class MetricsLog:
@@ -39,7 +40,7 @@ class MetricsLog:
             self._file = path.open("ab", buffering=0)
 
     def add(self, measurement: Measurement) -> None:
-        self._plot.add(measurement.step, measurement.loss, measurement.val_loss)
+        self._add_to_plot(measurement)
         fields = {name: value for name, value in asdict(measurement).items() if value is not None}
         if self._file:
             with self._noting_faults(self._path):
@@ -62,6 +63,11 @@ class MetricsLog:
             if find_spec("matplotlib"):
                 self._plot.draw(path)
 
+    def _add_to_plot(self, measurement: Measurement) -> None:
+        if measurement.start_val_loss is not None:
+            self._plot.validation.add(measurement.step - 1, measurement.start_val_loss)
+        self._plot.add(measurement.step, measurement.loss, measurement.val_loss)
+
     def _kept_lines(self, saved_step: int) -> Iterator[bytes]:
         """Lines go by their steps, since an editor or git may have changed their lengths."""
         decode = msgspec.json.Decoder(Measurement).decode
@@ -75,7 +81,7 @@ class MetricsLog:
                         yield data + b"\n"
                     continue
                 if measurement.step <= saved_step:
-                    self._plot.add(measurement.step, measurement.loss, measurement.val_loss)
+                    self._add_to_plot(measurement)
                     yield data + b"\n"
 
     @contextmanager

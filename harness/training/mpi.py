@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 
 from harness import plugins
-from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.checkpoint import Checkpoint, Config, RowReader, Tensor
 from harness.contracts import Backend, Options
 from harness.errors import BackendError, HarnessError, UsageError
+from harness.formats.gguf_blocks import BLOCK_TYPES, block_tensor
 from harness.trainer import Buffer, Trainer
 from harness.training.interruption import interruption
 from harness.training.passes import Work
@@ -92,6 +93,7 @@ class _Leader(ProcessGroup):
 
     def start(self, trainer: Trainer, backend: Backend, options: Options) -> None:
         with self._exchange([(trainer.config, backend.name, options)] * len(self.ranks)):
+            _share_frozen(self._world, trainer.frozen)
             faults = self._world.gather(None)
         for rank, fault in enumerate(faults):
             if fault:
@@ -127,8 +129,9 @@ def _serve(world: Any, threads: int) -> None:
         if (order := _next_order(world)) is None:
             return
         config, name, options = order
+        frozen = _share_frozen(world, {})
         try:
-            trainer = _blank_trainer(config, name, replace(options, threads=threads))
+            trainer = _blank_trainer(config, frozen, name, replace(options, threads=threads))
         except HarnessError as error:
             world.gather(str(error))
             _next_order(world)  # rank 0 reports it, and dismisses everyone
@@ -151,14 +154,49 @@ def _next_order(world: Any) -> Any:
     return world.recv(source=0)
 
 
-def _blank_trainer(config: Config, backend_name: str, options: Options) -> Trainer:
+def _blank_trainer(
+    config: Config, frozen: Mapping[str, Tensor], backend_name: str, options: Options
+) -> Trainer:
     backend = plugins.installed().training_backend(backend_name)
     require_precision(backend, options)
     tensors = {
         name: Tensor.from_array(name, np.broadcast_to(np.float32(0), shape))
         for name, shape in config.tensor_shapes().items()
     }
-    return plugins.open_trainer(backend, Checkpoint(config, tensors), options)
+    return plugins.open_trainer(backend, Checkpoint(config, frozen or tensors), options)
+
+
+def _share_frozen(world: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Rank 0 gives its frozen tensors, and the others get them at their stored size."""
+    received = {}
+    for name in world.bcast(list(tensors)):
+        stored = world.bcast(_as_stored(tensors[name]) if name in tensors else None)
+        if world.rank:
+            received[name] = _from_stored(name, *stored)
+    return received
+
+
+def _as_stored(tensor: Tensor) -> tuple[Any, ...]:
+    if tensor.packed:
+        return tensor.shape, tensor.packed.type, tensor.packed.read_rows(0, tensor.shape[0]), None
+    return (
+        tensor.shape,
+        tensor.dtype,
+        tensor.stored(),
+        tensor.scales() if tensor.group_size else None,
+    )
+
+
+def _from_stored(name: str, shape: tuple[int, ...], kind: Any, rows: Any, scales: Any) -> Tensor:
+    def reader(array: Any) -> RowReader:
+        return lambda start, stop: array[start:stop]
+
+    for number, block in BLOCK_TYPES.items():
+        if block.name == kind:
+            return block_tensor(name, shape, number, reader(rows))
+    if scales is None:
+        return Tensor(name, shape, kind, reader(rows))
+    return Tensor(name, shape, kind, reader(rows), shape[1] // scales.shape[1], reader(scales))
 
 
 def _take_part(world: Any, trainer: Trainer, work: Work) -> float:

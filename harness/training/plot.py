@@ -34,12 +34,12 @@ class Curve:
 
 class LossPlot:
     def __init__(self) -> None:
-        self._training, self._validation = Curve(), Curve()
+        self._training, self.validation = Curve(), Curve()
 
     def add(self, step: int, loss: float, val_loss: float | None) -> None:
         self._training.add(step, loss)
         if val_loss is not None:
-            self._validation.add(step, val_loss)
+            self.validation.add(step, val_loss)
 
     def draw(self, path: Path) -> None:
         from matplotlib.figure import Figure
@@ -47,7 +47,7 @@ class LossPlot:
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
         axes.plot(*zip(*self._training.points(), strict=True), label="training")
-        if measured := self._validation.points():
+        if measured := self.validation.points():
             axes.plot(*zip(*measured, strict=True), marker=".", label="validation")
         axes.set(xlabel="step", ylabel="loss (nats per token)")
         axes.grid(alpha=0.3)

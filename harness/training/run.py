@@ -7,12 +7,13 @@ import time
 from dataclasses import dataclass, field
 
 from harness.contracts import Backend, Options
+from harness.formats.base_record import BaseRecord
 from harness.generation.continuation import Continuation
 from harness.generation.dispatcher import Dispatcher
 from harness.generation.scheduler import Scheduler
 from harness.generation.settings import checked
 from harness.generation.stream import TextStream
-from harness.plugins import open_engine
+from harness.plugins import installed, open_engine
 from harness.trainer import Trainer
 from harness.training.data import Data
 from harness.training.metrics import Measurement, MetricsLog
@@ -38,6 +39,7 @@ class Run:
     trainer: Trainer
     optimizer: Optimizer
     group: ProcessGroup
+    base: BaseRecord | None = None  # of the model that its adapters are for
     notes: list[str] = field(default_factory=list)  # for the user, at the start
 
     @property
@@ -58,17 +60,32 @@ class Run:
 
     def step(self) -> Measurement:
         start, settings = time.perf_counter(), self.settings
-        rate = learning_rate(self.progress.step, self.total_steps, settings.lr, settings.warmup)
+        rate = learning_rate(
+            self.progress.step, self.total_steps, settings.lr, settings.warmup, settings.schedule
+        )
         loss, n_tokens = self.backward(self.progress.step)
         norm = self.optimizer.step(rate, loss)
         self.progress.step += 1
         speed = n_tokens / (time.perf_counter() - start)
         return Measurement(self.progress.step, loss, rate, norm, round(speed, 1))
 
+    def step_seconds(self, patience: float) -> float:
+        """What a step's gradients take, measured for about so many seconds."""
+        self.backward(0)  # warms up
+        start, passes, n_tokens = time.perf_counter(), 0, 0
+        while not passes or time.perf_counter() - start < patience:
+            n_tokens += self.backward(passes)[1]
+            passes += 1
+        self.trainer.gradients.fill(0)
+        return (time.perf_counter() - start) / n_tokens * self.tokens_per_step
+
+    def validation_loss(self) -> float:
+        batch = self.data.validation()
+        return _finite(self.group.run(self.trainer, Work.of(batch, len(batch[0]), backward=False)))
+
     def evaluate(self) -> float:
         """The validation loss. If it is the best so far, the caller must save."""
-        batch, progress = self.data.validation(), self.progress
-        loss = _finite(self.group.run(self.trainer, Work.of(batch, len(batch[0]), backward=False)))
+        loss, progress = self.validation_loss(), self.progress
         progress.stale_evaluations += 1
         if progress.best_val_loss is None or loss < progress.best_val_loss:
             progress.best_step, progress.best_val_loss = progress.step, loss
@@ -80,7 +97,7 @@ class Run:
         if progress.saved_step != progress.step:
             # Broken weights must not take the place of the last good ones.
             _finite(self.trainer.loss(*self.data.batch(progress.step, 1)))
-            self.folder.write_step(progress.step, self.trainer, self.data.tokenizer)
+            self.folder.write_step(progress.step, self.trainer, self.data.tokenizer, self.base)
         progress.saved_step, progress.optimizer = progress.step, self.optimizer.state()
         self.log.sync()
         self.folder.commit(self.settings, progress)
@@ -91,7 +108,13 @@ class Run:
         settings = checked(
             {"max_tokens": SAMPLE_TOKENS, "temperature": 0.8, "seed": self.progress.step}
         )
-        with open_engine(self.backend, self.trainer.checkpoint(), self.options) as engine:
+        backend = self.backend
+        if self.trainer.adapters:  # a merged float32 copy would outweigh the whole run
+            self.trainer.free_activations()
+            backend = installed().quickest_backend(self.trainer.config.features)
+        with open_engine(
+            backend, self.trainer.checkpoint(), Options(threads=self.options.threads)
+        ) as engine:
             continuation = Continuation(prompt, settings, tokenizer, engine.config)
             asked = tokenizer.decode(prompt) if len(prompt) > 1 else ""
             return asked + "".join(TextStream(Dispatcher(Scheduler(engine)), continuation))

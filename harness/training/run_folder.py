@@ -1,7 +1,7 @@
 """A training run on disk.
 
     run.json                      settings and progress; replacing it is what commits a save
-    checkpoints/step-000100/      the latest model and the best, as Hugging Face folders
+    checkpoints/step-000100/      the latest model and the best, as Hugging Face or PEFT folders
     best, latest                  links to those
     state/step-000100.safetensors the optimizer's moments at the latest
     data/                         the tokenizer and cached tokens
@@ -31,9 +31,12 @@ import safetensors.numpy
 from harness.errors import CheckpointError, HarnessError, UsageError
 from harness.files.atomic import atomic_write
 from harness.files.partial import remove
+from harness.formats.base_record import BaseRecord
 from harness.formats.huggingface_config import family_of
 from harness.formats.huggingface_writer import write_model
+from harness.formats.peft import write_adapter
 from harness.sources import runs
+from harness.text.saving import save_tokenizer
 from harness.text.tokenizer import Tokenizer
 from harness.trainer import Buffer, Trainer
 from harness.training.settings import TrainingSettings, Whole
@@ -50,6 +53,7 @@ class Progress:
     saved_step: Whole | None = None
     best_step: Whole | None = None
     best_val_loss: float | None = None
+    start_val_loss: float | None = None  # before the first step
     stale_evaluations: Whole = 0  # since the best
     data_fingerprint: str | None = None
     documents: str | None = None  # what the text was divided into, for `harness eval`
@@ -154,12 +158,20 @@ class RunFolder:
     def model(self, step: int) -> Path:
         return runs.checkpoint_folder(self.path, step)
 
-    def write_step(self, step: int, trainer: Trainer, tokenizer: Tokenizer) -> None:
+    def write_step(
+        self, step: int, trainer: Trainer, tokenizer: Tokenizer, base: BaseRecord | None
+    ) -> None:
         """The files of a save, which counts once it is committed."""
         model, moments = self.model(step), self._moments_file(step)
         try:
             model.mkdir()
-            write_model(model, trainer.checkpoint(), tokenizer)
+            if trainer.adapters and base:
+                values = trainer.named(trainer.parameters)
+                write_adapter(model, trainer.config, base.name, trainer.adapters, values)
+                base.write(model)
+                save_tokenizer(model, tokenizer)
+            else:
+                write_model(model, trainer.checkpoint(), tokenizer)
             safetensors.numpy.save_file(_moments(trainer), moments)
             for path in (moments, moments.parent, model, model.parent):
                 _sync(path)

@@ -43,7 +43,7 @@ class ScoredText:
     def windows(self, max_tokens: int | None) -> Iterator[Window]:
         corpus, tokenizer = self._corpus, self._tokenizer
         if corpus and (self._run or self._asked.documents or corpus.opens_with_records()):
-            if corpus.holds_chats(prefer_chats=not self._run or bool(self._run[0].init_from)):
+            if corpus.holds_chats(prefer_messages=not self._run or bool(self._run[0].init_from)):
                 return self._replies(corpus, max_tokens)
             framing = Framing(tokenizer, corpus.has_records, corpus.first_rules)
             kind = self._kind(corpus) if framing.divides else "file"

@@ -6,10 +6,12 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
+import msgspec
 from msgspec import Meta
 
+from harness.adapters import Adapters
 from harness.checkpoint import Config
 from harness.contracts import TrainingPrecision
 from harness.errors import CheckpointError, UsageError
@@ -17,19 +19,27 @@ from harness.files.paths import from_home
 from harness.text.chat import BUILT_IN
 from harness.training.data.settings import DataSettings, listed
 
-MOST_STEPS = 12_000
-
 # These bounds are checked as a saved run is read. The command line has its own, which are no wider.
 Count = Annotated[int, Meta(ge=1, le=2**62)]
 Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0)]
 
+# The fields' own defaults are llama2-notorch's, and hold with Chuck. Otherwise a new model gets:
+NEW_MODEL = {
+    "optimizer": "adamw",
+    "batch": 4,
+    "schedule": "linear",
+    "init": "scaled",
+    "most_steps": 1400,
+}
+NEW_MODEL_RATE = 2e-3  # at the default --dim; a wider model gets less
 # Without a data set: a model that learns something of the built-in text in two minutes.
 DEMONSTRATION = {"dim": 128, "layers": 4, "heads": 4, "ctx": 128, "batch": 4, "lr": 2e-3}
 DEMONSTRATION_MINUTES = 2.0
 
 # What a resume may change. The data's place may change too, but its tokens are checked.
-ADJUSTABLE = {"steps", "minutes", "backend", "precision", "save_every", "log_every"}
+LENGTHS = {"steps", "epochs"}
+ADJUSTABLE = {*LENGTHS, "minutes", "backend", "precision", "save_every", "log_every"}
 DATA_PLACES = {"dataset", "val_dataset"}
 
 
@@ -38,6 +48,8 @@ class TrainingSettings(DataSettings):
     """Field names are the flags of ``harness train``. The default shape is llama2-notorch's."""
 
     init_from: str | None = None  # a model, which then decides the shape and the tokenizer
+    lora: Annotated[int, Meta(ge=1, le=1024)] | None = None  # the adapters' rank
+    lora_alpha: Amount | None = None  # None: twice the rank
     dim: Count = 288
     layers: Count = 6
     heads: Count = 6
@@ -46,7 +58,9 @@ class TrainingSettings(DataSettings):
     ctx: Count = 256
     tied: bool = False
 
-    steps: Count | None = None  # None: up to MOST_STEPS, or as many as fit in `minutes`
+    steps: Count | None = None  # None: `epochs`, as many as fit in `minutes`, or up to `most_steps`
+    epochs: Amount | None = None
+    most_steps: Count = 12_000
     minutes: Amount | None = None
     batch: Count = 1
     accumulate: Count = 1
@@ -54,6 +68,8 @@ class TrainingSettings(DataSettings):
 
     optimizer: Literal["chuck", "adamw"] = "chuck"
     lr: Amount = 3e-4
+    schedule: Literal["cosine", "linear"] = "cosine"
+    init: Literal["xavier", "scaled"] = "xavier"
     warmup: Whole | None = None  # None: a tenth of the steps
     clip: Amount = 1.0  # 0 is off
     weight_decay: Amount = 0.1  # AdamW's
@@ -68,18 +84,33 @@ class TrainingSettings(DataSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("lr", "clip", "weight_decay", "minutes"):
+        for name in ("lr", "clip", "weight_decay", "minutes", "epochs", "lora_alpha"):
             if not math.isfinite(getattr(self, name) or 0):
                 raise UsageError(f"{flag(name)} must be a finite number.")
+        if self.steps and self.epochs:
+            raise UsageError("Give --steps or --epochs, not both.")
+        if self.lora and self.init_from is None:
+            raise UsageError("--lora adapts an existing model. Name it with --init-from.")
+        if self.lora_alpha is not None and not self.lora:
+            raise UsageError("--lora-alpha needs --lora.")
+        for name in ("lr", "minutes", "epochs", "lora_alpha"):
+            if getattr(self, name) == 0:
+                raise UsageError(f"{flag(name)} must be above 0.")
         if self.optimizer != "chuck" and (self.chuck_freeze or self.chuck_noise):
             raise UsageError("--chuck-freeze and --chuck-noise need --optimizer chuck.")
+
+    @property
+    def adapters(self) -> Adapters | None:
+        return Adapters(self.lora, self.lora_alpha or 2 * self.lora) if self.lora else None
 
     @classmethod
     def for_new_run(cls, given: Mapping[str, Any]) -> TrainingSettings:
         defaults: dict[str, Any] = {}
+        if "init_from" not in given and not wants_chuck(given):
+            defaults |= NEW_MODEL | {"lr": NEW_MODEL_RATE * min(1, cls.dim / given.get("dim", 1))}
         if "dataset" not in given:
             defaults |= DEMONSTRATION
-            defaults["minutes"] = None if "steps" in given else DEMONSTRATION_MINUTES
+            defaults["minutes"] = None if given.keys() & LENGTHS else DEMONSTRATION_MINUTES
         settings = cls(**defaults | _with_absolute_paths(given))
         if "weight_decay" in given and settings.optimizer != "adamw":
             raise UsageError("Chuck has no weight decay. Add --optimizer adamw.")
@@ -87,10 +118,12 @@ class TrainingSettings(DataSettings):
 
     def resumed(self, given: Mapping[str, Any]) -> TrainingSettings:
         given = _with_absolute_paths(given)
-        if "steps" in given:
-            given.setdefault("minutes", None)  # a length takes the place of an earlier time limit
+        if given.keys() & LENGTHS:  # a length takes the place of an earlier one, or a time limit
+            given = dict.fromkeys([*LENGTHS, "minutes"]) | given
         current = vars(self) | {"kv_heads": self.kv_heads or self.heads}
-        for name in given.keys() - ADJUSTABLE - DATA_PLACES:
+        for name in (
+            given.keys() - ADJUSTABLE - DATA_PLACES - ({"init_from"} if self.lora else set())
+        ):
             if given[name] != current[name]:
                 was = "unset" if current[name] is None else current[name]
                 raise UsageError(
@@ -106,6 +139,26 @@ class TrainingSettings(DataSettings):
             return Config(self.dim, hidden_dim, self.layers, *heads, vocab_size, context, self.tied)
         except CheckpointError as error:
             raise UsageError(f"{error} Change --dim, --heads, --kv-heads or --layers.") from None
+
+
+def wants_chuck(given: Mapping[str, Any]) -> bool:
+    implied = given.get("chuck_freeze") or given.get("chuck_noise")
+    return bool(given.get("optimizer", "chuck" if implied else None) == "chuck")
+
+
+def require_known(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of a caller, checked as the command line would."""
+    types, checked = get_type_hints(TrainingSettings, include_extras=True), {}
+    for name, value in given.items():
+        if name not in types:
+            raise UsageError(f"There is no setting {name!r}. Choose from {', '.join(types)}.")
+        try:
+            checked[name] = msgspec.convert(
+                value.item() if hasattr(value, "item") else value, types[name]
+            )
+        except msgspec.ValidationError as error:
+            raise UsageError(f"{name} cannot be {value!r:.60} ({error}).") from None
+    return checked
 
 
 def feed_forward_width(dim: int, multiple_of: int) -> int:

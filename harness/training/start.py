@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterator, Mapping
+import math
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,9 @@ from harness.contracts import Options
 from harness.errors import UsageError
 from harness.files.paths import from_home
 from harness.formats import notorch, read_checkpoint
+from harness.formats.base_record import BaseRecord
+from harness.sources.adapters import lasting_name
+from harness.sources.model_files import ModelFiles
 from harness.text.loading import load_tokenizer
 from harness.text.tokenizer import Tokenizer
 from harness.trainer import Trainer
@@ -23,13 +27,14 @@ from harness.training.chuck import Chuck
 from harness.training.data import prepare
 from harness.training.data.settings import listed
 from harness.training.initial import initial_checkpoint
-from harness.training.memory import in_words, require_room
+from harness.training.lora import restore_adapters, start_adapters
+from harness.training.memory import in_words, require_room, stored_bytes
 from harness.training.metrics import MetricsLog
 from harness.training.optimizer import AdamW, Optimizer
 from harness.training.process_group import ProcessGroup, require_precision
 from harness.training.run import Run
 from harness.training.run_folder import Progress, RunFolder, read_run, reading_record
-from harness.training.settings import MOST_STEPS, TrainingSettings
+from harness.training.settings import DATA_PLACES, TrainingSettings
 
 Reading = Callable[[int, int], None]  # bytes of text tokenised, and in all
 
@@ -45,8 +50,9 @@ def open_run(
     resume: Path | None,
     group: ProcessGroup,
     reading: Reading,
+    temporary: Collection[str] = (),
 ) -> Iterator[Run]:
-    """``given`` holds only the settings that the user named."""
+    """``given`` holds only the settings that the user named. The run copies ``temporary`` data."""
     out, resume = (path and from_home(path) for path in (out, resume))
     with ExitStack() as stack:
         if resume and not (resume.is_file() and notorch.is_notorch(resume)):
@@ -55,6 +61,8 @@ def open_run(
             folder = stack.enter_context(closing(RunFolder.open(resume)))
             settings, progress = read_run(folder.path)
             settings = settings.resumed(given)
+            if temporary:
+                raise UsageError("A run keeps the rows that it was given. Resume it without them.")
             weights = None if progress.saved_step is None else folder.model(progress.saved_step)
             run = _assemble(stack, folder, settings, progress, weights, group, reading)
             folder.commit(settings, progress)  # also clears away a save that was cut short
@@ -62,6 +70,8 @@ def open_run(
             settings, progress = _new(given, resume)
             folder = stack.enter_context(closing(RunFolder.create(out)))
             try:
+                for name in temporary:
+                    settings = _with_own_copy(settings, name, folder)
                 if not resume:  # from here on, a killed run can be resumed
                     folder.commit(settings, progress)
                 run = _assemble(stack, folder, settings, progress, resume, group, reading)
@@ -75,6 +85,14 @@ def open_run(
                 folder.discard()
                 raise
         yield run
+
+
+def _with_own_copy(settings: TrainingSettings, name: str, folder: RunFolder) -> TrainingSettings:
+    """Its path is stored relative to the run, unlike any other."""
+    folder.data.mkdir(exist_ok=True)
+    copy = shutil.copy(getattr(settings, name), folder.data / f"{name}.jsonl")
+    change: Any = {name: Path(copy).relative_to(folder.path).as_posix()}
+    return replace(settings, **change)
 
 
 def _new(given: Mapping[str, Any], original: Path | None) -> tuple[TrainingSettings, Progress]:
@@ -91,7 +109,7 @@ def _new(given: Mapping[str, Any], original: Path | None) -> tuple[TrainingSetti
         raise UsageError(f"{original} has --ctx {config.seq_len}. Leave the flag out.")
     fixed = shape_flags(original, config, given) | {"ctx": config.seq_len}
     settings = TrainingSettings.for_new_run(
-        {"tokenizer": listed(given["dataset"])[0], **given, **fixed}
+        {"tokenizer": listed(given["dataset"])[0], "optimizer": "chuck", **given, **fixed}
     )
     return settings, Progress(step=notorch.steps_completed(original))
 
@@ -107,16 +125,24 @@ def _assemble(
 ) -> Run:
     checkpoint, tokenizer = _existing_model(settings, weights, folder.path)
     needs = checkpoint.config.features if checkpoint else frozenset()
+    needs |= {"lora"} if settings.lora else set()
+    frozen = stored_bytes(checkpoint) if checkpoint and settings.lora else 0
     backend = plugins.installed().training_backend(settings.backend, needs)
-    options = Options(threads=group.threads, training_precision=settings.precision)
+    options = Options(
+        threads=group.threads, training_precision=settings.precision, adapters=settings.adapters
+    )
     require_precision(backend, options)
     # Refuse a bad shape, or one that no data could make fit, before reading any.
     least = checkpoint.config if checkpoint else settings.config(vocab_size=1, context=1)
-    require_room(settings, least, 1, group.ranks)
+    require_room(settings, least, 1, group.ranks, frozen)
 
     fine_tunes = settings.init_from is not None
     # A save holds the template, so its file may have changed or gone.
     wanted = settings if progress.saved_step is None else replace(settings, template=None)
+    for name in DATA_PLACES:
+        if isinstance(place := getattr(wanted, name), str) and place == f"data/{name}.jsonl":
+            change: Any = {name: str(folder.path / place)}
+            wanted = replace(wanted, **change)
     data = prepare(wanted, folder.data, settings.ctx, settings.seed, reading, tokenizer, fine_tunes)
     if progress.saved_step is not None and progress.data_fingerprint != data.fingerprint:
         raise UsageError(
@@ -128,8 +154,8 @@ def _assemble(
 
     if checkpoint is None:
         config = settings.config(data.tokenizer.vocab_size, data.context)
-        checkpoint = initial_checkpoint(config, settings.seed)
-    needed = require_room(settings, checkpoint.config, data.longest_row, group.ranks)
+        checkpoint = initial_checkpoint(config, settings.seed, settings.init)
+    needed = require_room(settings, checkpoint.config, data.longest_row, group.ranks, frozen)
     try:
         trainer = stack.enter_context(plugins.open_trainer(backend, checkpoint, options))
     except MemoryError:
@@ -137,6 +163,7 @@ def _assemble(
             f"There is no room to train {checkpoint.config.n_parameters:,} parameters, at 16 "
             "bytes each. Choose a smaller model: lower --dim or --layers, or change --init-from."
         ) from None
+    base = _prepare_adapters(trainer, checkpoint, settings, weights) if settings.lora else None
     group.start(trainer, backend, options)
     optimizer = _optimizer(settings, trainer)
     if progress.saved_step is not None and progress.optimizer is not None:
@@ -145,7 +172,9 @@ def _assemble(
             optimizer.restore(progress.optimizer)
 
     log = stack.enter_context(closing(MetricsLog(folder.metrics, progress.saved_step or 0)))
-    run = Run(settings, progress, folder, log, data, backend, options, trainer, optimizer, group)
+    run = Run(
+        settings, progress, folder, log, data, backend, options, trainer, optimizer, group, base
+    )
     run.notes += [*data.notes, f"Memory needed: about {in_words(needed)}."]
     if (rows := settings.batch * settings.accumulate) < (ranks := len(group.ranks)):
         run.notes.append(
@@ -153,7 +182,7 @@ def _assemble(
             f"Make --batch a multiple of {ranks}."
         )
     planned = progress.total_steps
-    progress.total_steps = settings.steps or planned or _plan_steps(run)
+    progress.total_steps = settings.steps or _epoch_steps(run) or planned or _plan_steps(run)
     if planned and planned != progress.total_steps:
         run.notes.append(
             f"The learning-rate schedule was {planned:,} steps long, and is now refitted to "
@@ -173,11 +202,31 @@ def _existing_model(
     settings: TrainingSettings, weights: Path | None, scratch: Path
 ) -> tuple[Checkpoint | None, Tokenizer | None]:
     if weights:
-        checkpoint = read_checkpoint(weights)
+        base = settings.init_from if settings.lora else None
+        checkpoint = ModelFiles(base).checkpoint if base else read_checkpoint(weights)
         source = weights if weights.is_dir() else Path(settings.tokenizer)
         size = checkpoint.config.vocab_size
         return checkpoint, load_tokenizer(source, size, first_rules=settings.first_rules)
     return (None, None) if settings.init_from is None else open_base_model(settings, scratch)
+
+
+def _prepare_adapters(
+    trainer: Trainer, base: Checkpoint, settings: TrainingSettings, saved: Path | None
+) -> BaseRecord:
+    record = BaseRecord.of(base, lasting_name(str(settings.init_from)))
+    if saved is None:
+        start_adapters(trainer, settings.seed)
+        return record
+    if earlier := BaseRecord.read(saved):
+        earlier.require_match(record, saved, exactly=True)
+    restore_adapters(trainer, saved)
+    return record
+
+
+def _epoch_steps(run: Run) -> int:
+    settings = run.settings
+    rows = round((settings.epochs or 0) * run.data.epoch_rows, 6)
+    return math.ceil(rows / (settings.batch * settings.accumulate))
 
 
 def _optimizer(settings: TrainingSettings, trainer: Trainer) -> Optimizer:
@@ -190,15 +239,9 @@ def _plan_steps(run: Run) -> int:
     """Fit the schedule to a time limit once, so that the weights never depend on the clock."""
     if run.settings.minutes is None:
         if run.settings.init_from is None:
-            return MOST_STEPS
+            return run.settings.most_steps
         steps = -(-FINE_TUNING_PASSES * run.data.train_tokens // run.tokens_per_step)
-        return max(FEWEST_FINE_TUNING_STEPS, min(MOST_STEPS, steps))
+        return max(FEWEST_FINE_TUNING_STEPS, min(run.settings.most_steps, steps))
     seconds = 60 * run.settings.minutes
-    run.backward(0)  # warms up
-    start, passes, n_tokens = time.perf_counter(), 0, 0
-    while not passes or time.perf_counter() - start < min(2, seconds / 50):
-        n_tokens += run.backward(passes)[1]
-        passes += 1
-    pace = (time.perf_counter() - start) / n_tokens * run.tokens_per_step
-    run.trainer.gradients.fill(0)
+    pace = run.step_seconds(patience=min(2, seconds / 50))
     return run.progress.step + max(1, int(SHARE_FOR_GRADIENTS * seconds / pace))

@@ -9,7 +9,7 @@ import pytest
 
 from harness.errors import HarnessError
 from harness.text.loading import load_tokenizer
-from harness.training.data import DataSettings, corpus, documents, prepare
+from harness.training.data import DataSettings, documents, prepare, records
 from support.vocabularies import write_tokenizer
 
 BOS = 1
@@ -58,7 +58,7 @@ def whole_documents(data, rows):
 @pytest.mark.parametrize("tokenizer", ["char", "bpe:400", "file", "json"])
 @pytest.mark.parametrize("kind", ["file", "paragraph", "line"])
 def test_blocks_give_the_ids_of_whole_documents(load, tmp_path, monkeypatch, kind, tokenizer):
-    monkeypatch.setattr(corpus, "PIECE", 37)
+    monkeypatch.setattr(records, "PIECE", 37)
     monkeypatch.setattr(documents, "BLOCK", 200)
     paragraphs = [f"  Indented {n} 東京 🦙\n<s> a▁b\t<0x0A>  and so on" for n in range(30)]
     text = "\n" + "\n \n\n".join(paragraphs) + "\n\n"
@@ -230,7 +230,7 @@ def test_json_lines_under_another_name_are_pointed_out(load, line, name, noted):
     ids=["cut", "no-field", "number", "list", "surrogate", "long"],
 )
 def test_a_bad_json_line_is_named(load, monkeypatch, line):
-    monkeypatch.setattr(corpus, "LONGEST_RECORD", 50)
+    monkeypatch.setattr(records, "LONGEST_RECORD", 50)
     with pytest.raises(HarnessError, match=r"a\.jsonl, line 3, "):
         load(f'{{"text": "fine"}}\n\n{line}\n', "a.jsonl")
 

@@ -29,6 +29,10 @@ class Data(ABC):
         self.tokenizer, self.notes = tokenizer, list(notes)
         self.fingerprint = hashlib.sha256(" ".join(s.digest for s in streams).encode()).hexdigest()
 
+    @property
+    def epoch_rows(self) -> float:
+        return self.train_tokens / self.row_tokens
+
     @abstractmethod
     def batch(self, step: int, size: int) -> tuple[Tokens, Tokens]:
         """Tokens and targets, (size, time). Every row has a target."""

@@ -1,4 +1,4 @@
-"""From JSON Lines with ``messages`` to a cache of marked tokens."""
+"""From records of conversations to a cache of marked tokens."""
 
 from __future__ import annotations
 
@@ -12,18 +12,17 @@ from typing import Any
 import numpy as np
 
 from harness.errors import UsageError
-from harness.text.messages import checked_messages as check_messages
 from harness.text.tokenizer import Tokenizer
+from harness.text.tool_calls import TAGGED, with_calls_in_content
 from harness.training.data import documents
 from harness.training.data.cache import Stream, TokenCache
-from harness.training.data.corpus import Corpus, Record
+from harness.training.data.corpus import Corpus
 from harness.training.data.encoding import OPENING, Ids
+from harness.training.data.shapes import Example, Record, example_in
 from harness.training.data.turns import TurnMarker, replies
 
 # In the cache each row is OPENER and then its ids, with LEARNT added to the assistant's.
 OPENER, LEARNT = 1 << 29, 1 << 30
-_READ = ("role", "content", "weight")
-_CALLS = ("tool_calls", "function_call")
 
 
 class Conversations:
@@ -34,10 +33,11 @@ class Conversations:
         digest, self.n_characters = hashlib.sha256(f"chats {context}".encode()), 0
         self._oddities: Counter[str] = Counter()
         for record in corpus.records(advance):
-            messages = self._messages(record)
-            self._note_oddities(record)
-            digest.update(json.dumps(messages).encode())
-            self.n_characters += sum(len(message["content"]) for message in messages)
+            messages, tools, unread = checked_example(record, corpus)
+            corpus.note_unread(unread)
+            self._note_oddities(messages)
+            digest.update(json.dumps([*messages, *tools]).encode())
+            self.n_characters += sum(len(_text(message)) for message in messages)
         if not self.n_characters:
             raise UsageError(f"{corpus.name} has no text in any message. Give it conversations.")
         self._digest = digest.hexdigest()
@@ -46,27 +46,18 @@ class Conversations:
         for what, count in (+self._oddities).items():
             yield f"In {self._corpus.name}, {what}: {count:,}."
 
-    def _note_oddities(self, record: Record) -> None:
-        messages = record.fields["messages"]
-        self._corpus.note_unread(record.fields, ["messages"])
-        for message in messages:
-            self._corpus.note_unread(message, _READ)
+    def _note_oddities(self, messages: list[dict[str, Any]]) -> None:
         self._oddities["empty replies, which teach the model to say nothing"] += sum(
-            not messages[place]["content"].strip() for place in replies(messages)
+            not _text(messages[place]).strip() for place in replies(messages)
         )
         self._oddities["greetings that answer no prompt, and so are not learnt"] += (
             messages[0]["role"] == "assistant" and messages[0].get("weight") != 0
         )
 
-    def _messages(self, record: Record) -> list[dict[str, Any]]:
-        if not self._corpus.first_rules:
-            _refuse_calls(record)
-        return _messages(record)
-
     def blocks(self) -> Iterator[str]:
         """The messages as text, to learn a vocabulary from."""
-        messages = (each for record in self._corpus.records() for each in self._messages(record))
-        return documents.blocks(([message["content"]] for message in messages), "file")
+        examples = (checked_example(record, self._corpus) for record in self._corpus.records())
+        return documents.blocks(([_text(m)] for it in examples for m in it.messages), "file")
 
     def tokenise(self, stem: Path, tokenizer: Tokenizer) -> Stream:
         cache = TokenCache(stem, self._digest, tokenizer, wide=True)
@@ -86,8 +77,9 @@ class Conversations:
         """Each is OPENING, OPENER and the marked ids."""
         marker, longest = TurnMarker(tokenizer), self._context + 1  # the last is only a target
         for record in self._corpus.records(self._advance):
+            messages, tools, _ = checked_example(record, self._corpus)
             try:
-                rows = list(marker.rows(self._messages(record), longest))
+                rows = list(marker.rows(messages, tools, longest))
             except UsageError as error:
                 raise UsageError(f"{record.place}: {error}") from None
             kept = [(ids[:longest], learnt[:longest]) for ids, learnt in rows]
@@ -102,30 +94,12 @@ class Conversations:
                 yield np.array([OPENING, OPENER, *marked], np.int32)
 
 
-def _refuse_calls(record: Record) -> None:
-    given = record.fields.get("messages")
-    for number, message in enumerate(given if isinstance(given, list) else [], 1):
-        if isinstance(message, dict) and (key := next(filter(message.get, _CALLS), None)):
-            raise UsageError(
-                f'{record.place}: Message {number} has "{key}", which cannot be learnt. Write '
-                'the call in its "content", as the model should say it, or leave the line out.'
-            )
+def _text(message: dict[str, Any]) -> str:
+    return str(with_calls_in_content(message, TAGGED)["content"])
 
 
-def _messages(record: Record) -> list[dict[str, Any]]:
-    if "messages" not in record.fields:
-        raise record.refusal('has no "messages" field')
-    given = record.fields["messages"]
-    try:
-        check_messages(given)
-    except UsageError as error:
-        raise UsageError(f"{record.place}: {error}") from None
-    for number, message in enumerate(given, 1):
-        if message.get("weight") not in (None, 0, 1):
-            raise UsageError(f'{record.place}: The "weight" of message {number} must be 0 or 1.')
-    if not replies(given):
+def checked_example(record: Record, corpus: Corpus) -> Example:
+    example = example_in(record, corpus.first_rules)
+    if not replies(example.messages):
         raise record.refusal("has no assistant's reply to learn from")
-    return [
-        {"role": m["role"], "content": record.text(m["content"]), "weight": m.get("weight")}
-        for m in given
-    ]
+    return example

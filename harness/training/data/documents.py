@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from harness.training.data.corpus import PIECE, Corpus, Text
+from harness.training.data.corpus import Corpus, Text
+from harness.training.data.records import PIECE
 
 START = "\0"  # stands before each document in a block; a Corpus never holds it
 BLOCK = 1 << 16  # characters

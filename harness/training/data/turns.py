@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.errors import UsageError
 from harness.text.chat import ChatTemplate
+from harness.text.messages import Tool
 from harness.text.tokenizer import Tokenizer
 
 # Of a prompt's last tokens, this many may change once the reply follows: they merge with its
@@ -33,12 +34,14 @@ class TurnMarker:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._template, self._stop_ids = ChatTemplate(tokenizer), tokenizer.stop_ids
 
-    def rows(self, messages: Sequence[Mapping[str, Any]], longest: int) -> Iterator[Row]:
+    def rows(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Tool], longest: int
+    ) -> Iterator[Row]:
         """One row, unless the template rewrites earlier turns. It ends once past ``longest``."""
         ids: list[int] = []
         learnt: list[bool] = []
         for place in replies(messages):
-            through, start = self._through_reply(messages, place)
+            through, start = self._through_reply(messages, tools, place)
             if through[: len(ids)] != ids:
                 yield ids, learnt
                 learnt = []
@@ -48,10 +51,12 @@ class TurnMarker:
         yield ids, learnt
 
     def _through_reply(
-        self, messages: Sequence[Mapping[str, Any]], place: int
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Tool], place: int
     ) -> tuple[list[int], int]:
         """The ids up to the end of this reply's turn, and the index at which the reply starts."""
-        prompt, ids = (self._template.ids(messages[:end]) for end in (place, place + 1))
+        prompt, ids = (
+            self._template.ids(messages[:end], tools=tools) for end in (place, place + 1)
+        )
         pairs = enumerate(zip(prompt, ids, strict=False))
         start = next((at for at, (a, b) in pairs if a != b), len(prompt))
         if not start or start < len(prompt) - LOOSE_TOKENS:
