@@ -109,7 +109,7 @@ def test_mistakes_are_refused_before_any_work(tmp_path):
     (tmp_path / "short.txt").write_text("Once upon a time")
     short = ["--calibration", "short.txt"]
     assert "too short" in harness("convert", "demo", "m-q4_0.gguf", *short, status=1).stderr
-    assert "are for gguf-q4_0" in harness("convert", "demo", "m.gguf", *short, status=2).stderr
+    assert "are for gguf-q4_0" in harness("convert", "demo", "m.gguf", *short, status=1).stderr
     assert "Cannot write" in harness("convert", "demo", "no/m-q4_0.gguf", status=1).stderr
     assert "says Q5_K_M" in harness("convert", "demo", "m-q5_k_m.gguf", status=1).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["short.txt"]
