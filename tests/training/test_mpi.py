@@ -57,8 +57,10 @@ def test_two_ranks_follow_one_ranks_losses():
 
 
 @needs_mpi
-def test_ranks_with_unequal_targets_or_none_go_on_with_one_ranks_run(tiny_model):
+@pytest.mark.parametrize("lora", [[], ["--lora", 2]])
+def test_ranks_with_unequal_targets_or_none_go_on_with_one_ranks_run(lora, tiny_model):
     flags = ["--init-from", tiny_model, "--dataset", "chats.jsonl", "--batch", 2, "--steps", 12]
+    flags += lora
     harness("train", *flags, "--lr", 0.003, "--out", "one")
     harness("train", *flags, "--lr", 0.003, "--out", "three", "--pause-at", 2)
     assert "some have nothing to do" in together(3, "--resume", "three")[1]

@@ -1,0 +1,185 @@
+"""LoRA, with PEFT as the judge."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import harness as library
+from harness.adapters import Adapters
+from harness.checkpoint import Checkpoint, Tensor
+from harness.contracts import Options
+from harness.formats import read_checkpoint
+from harness.formats.seeded import seeded_checkpoint
+from harness.plugins import installed, open_trainer
+from harness.training.optimizer import AdamW
+from support.checkpoints import write_hf
+from support.commands import harness
+from support.oracle import PeftAutograd
+from support.scripted import TINY
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+GROUPED = replace(TINY, n_heads=4, n_kv_heads=2, head_dim=8, n_layers=2, hidden_dim=64)
+TOKENS = np.random.default_rng(0).integers(TINY.vocab_size, size=(20, 2, 12))
+ADAPTERS = Adapters(3, 6)
+
+
+@pytest.fixture
+def base(tiny_model):
+    write_hf("base", seeded_checkpoint(GROUPED))
+    shutil.copy(tiny_model.with_name("tokenizer.bin"), "base")
+    return "base"
+
+
+def tune(base, *flags, out="run", status=0):
+    data = ["--dataset", "chats.jsonl", "--lr", 0.02, "--out", out, "-j", 1]
+    return harness("train", "--init-from", base, "--lora", 4, *data, *flags, status=status)
+
+
+def ours(model, **more):
+    with library.load(model, **more) as loaded:
+        return loaded.logits(TOKENS[0, 0])
+
+
+def theirs(model):
+    return model(pytest.importorskip("torch").tensor(TOKENS[0, :1])).logits[0].detach().numpy()
+
+
+def pretrained(folder):
+    return pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(folder)
+
+
+def peft_adapter(base, **settings):
+    peft = pytest.importorskip("peft")
+    pytest.importorskip("torch").manual_seed(0)
+    config = peft.LoraConfig(**{"init_lora_weights": False} | settings)
+    (model := peft.get_peft_model(pretrained(base), config)).save_pretrained("adapter")
+    return model.eval()
+
+
+def randomised(trainer):
+    views = trainer.named(trainer.parameters)
+    for view in views.values():
+        view[:] = np.random.default_rng(view.size).normal(0, 0.1, view.shape)
+    return views
+
+
+@pytest.mark.parametrize("name", ["c_ref", "numba"])
+def test_twenty_steps_of_adamw_are_those_of_peft(name):
+    checkpoint = seeded_checkpoint(GROUPED)
+    with open_trainer(installed().backend(name), checkpoint, Options(adapters=ADAPTERS)) as trainer:
+        views, optimizer = randomised(trainer), AdamW(trainer, 1.0, 0.1)
+        oracle = PeftAutograd(checkpoint, ADAPTERS, views)
+        trained = [it for it in oracle.model.parameters() if it.requires_grad]
+        adamw = oracle.torch.optim.AdamW(trained, 0.01, (0.9, 0.95), weight_decay=0.1)
+        for batch in TOKENS:
+            loss = trainer.backward(batch[:, :-1], batch[:, 1:])
+            assert loss == pytest.approx(oracle.backward(batch[:, :-1], batch[:, 1:]), abs=1e-4)
+            optimizer.step(0.01, loss)
+            oracle.torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            adamw.step()
+            adamw.zero_grad()
+        for key, expected in oracle.named(lambda it: it).items():
+            np.testing.assert_allclose(views[key], expected, atol=1e-4, err_msg=key)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+@pytest.mark.parametrize("form", ["hf-bf16", "hf-f16", "gguf-q8_0", "gguf-q4_0"])
+def test_a_frozen_base_is_computed_as_it_is_stored(form, precision, base):
+    backend = installed().backend("c_ref")
+    if precision not in backend.training_precisions():
+        pytest.skip("this CPU has no bf16")
+    calibration = "text.txt" if "q4" in form else None
+    library.convert(base, "narrow", format=form, calibration=calibration)
+    stored = read_checkpoint(Path("narrow"))
+    widened = {name: Tensor.from_array(name, it.float32()) for name, it in stored.tensors.items()}
+    options = Options(adapters=ADAPTERS, training_precision=precision)
+    with open_trainer(backend, stored, options) as trainer:
+        oracle = PeftAutograd(Checkpoint(stored.config, widened), ADAPTERS, randomised(trainer))
+        for side in (trainer, oracle):
+            side.backward(TOKENS[0, :, :-1], TOKENS[0, :, 1:])
+        expected, limit = oracle.named(lambda it: it.grad.clone()), 1e-4
+
+        def worst_error(gradients):
+            norm = np.linalg.norm
+            return max(norm(gradients[key] - it) / norm(it) for key, it in expected.items())
+
+        if precision == "bf16":  # of the size of PyTorch's own rounding
+            oracle.model.zero_grad()
+            with oracle.torch.autocast("cpu"):
+                oracle.backward(TOKENS[0, :, :-1], TOKENS[0, :, 1:])
+            limit = 2 * worst_error(oracle.named(lambda it: it.grad))
+        assert worst_error(trainer.named(trainer.gradients)) < limit
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"target_modules": "all-linear", "use_rslora": True, "r": 4},
+        {
+            "target_modules": ["q_proj", "k_proj", "down_proj"],
+            "rank_pattern": {"k_proj": 2},
+            "alpha_pattern": {r"layers\.1\..*q_proj": 20},
+        },
+    ],
+)
+def test_an_adapter_of_peft_gives_its_logits_also_when_merged(settings, base):
+    expected = theirs(peft_adapter(base, **settings))
+    assert np.abs(ours(base) - expected).max() > 0.01
+    harness("convert", base, "merged", "--adapter", "adapter")
+    for logits in (ours(base, adapter="adapter"), ours("adapter"), theirs(pretrained("merged"))):
+        np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+def test_peft_loads_a_run(base):
+    tune(base, "--steps", 10)
+    model = pytest.importorskip("peft").AutoPeftModelForCausalLM.from_pretrained("run/best")
+    assert np.abs(ours(base) - ours("run")).max() > 0.1
+    np.testing.assert_allclose(ours("run"), theirs(model), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"use_dora": True}, {"modules_to_save": ["norm"]}, {"init_lora_weights": "pissa"}]
+)
+def test_an_option_that_we_lack_is_named(settings, base):
+    peft_adapter(base, **settings)
+    assert next(iter(settings)) in harness("run", base, "--adapter", "adapter", status=1).stderr
+
+
+def test_another_base_is_refused_and_the_same_one_in_another_format_is_not(base, tiny_model):
+    tune(base, "--steps", 2)
+    shutil.copytree(base, "other")
+    write_hf("other", seeded_checkpoint(GROUPED, seed=1))
+    for other in ("other", tiny_model):
+        assert "another base" in harness("run", other, "--adapter", "run", status=1).stderr
+    library.convert(base, "same-q8_0.gguf")
+    harness("run", "same-q8_0.gguf", "--adapter", "run", "--max-tokens", 2)
+
+
+def test_a_resume_is_bit_identical_even_if_the_base_has_moved(base):
+    tune(base, "--epochs", 1, out="whole")
+    tune(base, "--epochs", 1, "--pause-at", 5, out="parts")
+    Path(base).rename("moved")
+    harness("train", "--resume", "parts", status=1)
+    harness("train", "--resume", "parts", "--init-from", "moved")
+    whole, parts = (Path(it, "latest/adapter_model.safetensors") for it in ("whole", "parts"))
+    assert whole.read_bytes() == parts.read_bytes()
+    assert not list(Path("whole").rglob("model.safetensors"))
+
+
+def test_the_gain_is_shown_beside_the_base(base):
+    said = tune(base, "--steps", 150).stderr
+    first = json.loads(Path("run/metrics.jsonl").read_text().partition("\n")[0])
+    assert first.keys() >= {"step", "loss", "lr", "gradient_norm", "tokens_per_s", "start_val_loss"}
+    assert f"before training: {first['start_val_loss']:.4f}" in said and "harness eval run" in said
+    flags = ["run", "chats.jsonl", "--generate", "--against", base]
+    result = json.loads(harness("eval", *flags, "--json").stdout)
+    assert result["loss"] < result["against"]["loss"] - 1
+    assert result["matches"] + len(result["misses"]) == 60
+    assert result["against"]["misses"][0]["expected"] == "ok"
+    assert "exact match of base: 0 of 60" in harness("eval", *flags).stdout

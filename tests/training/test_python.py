@@ -1,0 +1,76 @@
+"""harness.train, evaluate and convert."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import harness as library
+from support.commands import harness
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+def weights(run):
+    return next(Path(run, "latest").glob("*model.safetensors")).read_bytes()
+
+
+def test_rows_in_memory_on_another_thread_train_as_their_file_does(tiny_model):
+    flags = ["--init-from", tiny_model, "--lora", 2, "--steps", 6, "--out", "cli"]
+    harness("train", "--dataset", "chats.jsonl", *flags)
+    rows, seen = list(map(json.loads, Path("chats.jsonl").read_text().splitlines())), []
+    settings = {"init_from": tiny_model, "lora": 2, "steps": 6, "pause_at": 4, "out": "run"}
+    with ThreadPoolExecutor() as pool:
+        paused = pool.submit(library.train, iter(rows), on_step=seen.append, **settings).result()
+    assert [it.step for it in seen] == [1, 2, 3, 4] and (paused.step, paused.total_steps) == (4, 6)
+    Path("run").rename("moved")
+    result = library.train(resume="moved")
+    assert weights(result) == weights("cli")
+    assert library.evaluate(result, rows) == library.evaluate("cli", "chats.jsonl")
+    library.convert(result, "tuned.gguf")
+    loss = library.evaluate("tuned.gguf", rows)["loss"]
+    assert loss == pytest.approx(library.evaluate(result, rows)["loss"], abs=1e-5)
+
+
+def test_an_exception_in_on_step_saves_first():
+    def stop(measurement):
+        if measurement.step == 3:
+            raise InterruptedError
+
+    texts = [f"line {n}" for n in range(99)]
+    with pytest.raises(InterruptedError):
+        library.train(texts, dim=16, layers=1, heads=1, ctx=8, steps=9, out="run", on_step=stop)
+    assert json.loads(Path("run/run.json").read_bytes())["progress"]["saved_step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("dataset", "settings", "message"),
+    [
+        ("text.txt", {"rank": 4}, "no setting 'rank'"),
+        ("text.txt", {"steps": 0}, "steps cannot be 0"),
+        ("text.txt", {"lora": 4}, "--init-from"),
+        (["missing.txt"], {}, "missing.txt"),
+        ({"text": ["a"]}, {}, "not a dict"),
+        ([], {}, "empty"),
+    ],
+)
+def test_a_mistake_is_named(dataset, settings, message):
+    with pytest.raises(library.UsageError, match=message):
+        library.train(dataset, out="run", **settings)
+    assert not Path("run").exists()
+
+
+def test_a_flag_of_chuck_brings_the_released_defaults():
+    small = {"dim": 16, "layers": 1, "heads": 1, "ctx": 8, "pause_at": 1}
+    library.train("text.txt", chuck_noise=True, out="run", **small)
+    record = json.loads(Path("run/run.json").read_bytes())
+    released = {
+        "optimizer": "chuck",
+        "lr": 3e-4,
+        "batch": 1,
+        "schedule": "cosine",
+        "init": "xavier",
+    }
+    assert record["settings"].items() >= released.items()
+    assert record["progress"]["total_steps"] == 12_000

@@ -1,0 +1,141 @@
+"""The same examples give the same tokens, in whichever shape and kind of file."""
+
+import csv
+import gzip
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import harness as library
+from harness.training.data.conversations import Conversations
+from harness.training.data.corpus import Corpus
+from support.chats import chat
+from support.commands import harness
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+PAIRS = [('Say hi,\n\n"twice"', "hi; hi"), ("2 + 2?", "4"), ("naïve", "a\tb\nc")]
+ORDER = "Extract the order as JSON."
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    with library.load("demo") as model:
+        return model.tokenizer
+
+
+def rows(path, tokenizer):
+    """Each example's tokens, with the learnt ones marked."""
+    conversations = Conversations(Corpus(str(path), "utf-8"), 4096, lambda n_bytes: None)
+    return [row.tolist() for row in conversations.rows(tokenizer, Counter())]
+
+
+def lines(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def as_messages(tokenizer, chats, **more):
+    return rows(lines("plain.jsonl", [{"messages": it, **more} for it in chats]), tokenizer)
+
+
+SHAPES = {
+    "pair": lambda q, a: {"prompt": q, "completion": a, "id": 7},
+    "lists": lambda q, a: {"prompt": chat(q), "completion": chat(q, a)[1:]},
+    "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
+    "alpaca with input": lambda q, a: {
+        "instruction": q.partition("\n\n")[0],
+        "input": q.partition("\n\n")[2],
+        "output": a,
+    },
+    "sharegpt": lambda q, a: {
+        "conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]
+    },
+    "parts": lambda q, a: {
+        "messages": chat([{"type": "text", "text": q}], [{"type": "text", "text": a}])
+    },
+}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.jsonl.gz", "a.json.gz", "a.parquet"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_in_every_kind_of_file(shape, name, tokenizer):
+    records = [SHAPES[shape](*pair) for pair in PAIRS]
+    text = "\n".join(map(json.dumps, records)) if "jsonl" in name else json.dumps(records, indent=1)
+    Path(name).write_bytes((gzip.compress if name.endswith("gz") else bytes)(text.encode()))
+    if name.endswith("parquet"):
+        parquet = pytest.importorskip("pyarrow.parquet")
+        parquet.write_table(pytest.importorskip("pyarrow").Table.from_pylist(records), name)
+    assert rows(name, tokenizer) == as_messages(tokenizer, [chat(*pair) for pair in PAIRS])
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("header", [("prompt", "completion"), ("Instruction ", "OUTPUT")])
+def test_a_table_as_a_spreadsheet_saves_it(header, delimiter, tokenizer):
+    table = [("", "", ""), (*header, "Notes"), PAIRS[0], ("", "", ""), *PAIRS[1:], ()]
+    with Path("a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(table)
+    assert rows("a.csv", tokenizer) == as_messages(tokenizer, [chat(*pair) for pair in PAIRS])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "prompt,completion\na,b,c\n", "line 2 has more cells"),
+        ("a.csv", "prompt,completion,Prompt\na,b,c\n", "two columns named prompt"),
+        ("a.csv", 'prompt,completion\n"a,b\n', "not valid CSV"),
+        ("a.csv", "prompt,chosen,rejected\na,b,c\n", "preference data"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b", "label": false}', "preference data"),
+        ("a.jsonl", '{"question": "a", "answer": "b"}', '"question", "answer"'),
+        ("a.json", '[{"prompt": "a", "completion": "b"}, {"prompt": ', "item 2, is not valid"),
+        ("a.jsonl.gz", "{}", "not whole gzip"),
+    ],
+)
+def test_what_cannot_be_learnt_is_named(name, text, message):
+    Path(name).write_text(text)
+    assert message in harness("train", "--init-from", "demo", "--dataset", name, status=1).stderr
+
+
+def order_chats(data, system=None, prefix=""):
+    records = map(json.loads, (data / "datasets/messages.jsonl").read_text().splitlines())
+    turns = ([message["content"] for message in it["messages"][1:]] for it in records)
+    return [chat(prefix + asked, answer, system=system) for asked, answer in turns]
+
+
+PUBLISHED = {
+    **dict.fromkeys(["alpaca.json", "alpaca.jsonl"], (None, ORDER + "\n\n")),
+    **dict.fromkeys(["content_parts.jsonl", "pairs.csv", "prompt_completion.jsonl"], ()),
+    **dict.fromkeys(["developer_role.jsonl", "messages.jsonl.gz", "messages_array.json"], (ORDER,)),
+    "messages.parquet": (ORDER,),
+    "sharegpt.jsonl": (),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_sample_orders_are_the_same_turns(name, data, tokenizer):
+    if name.endswith("parquet"):
+        pytest.importorskip("pyarrow")
+    expected = as_messages(tokenizer, order_chats(data, *PUBLISHED[name]))
+    assert len(expected) == 40 and rows(data / "datasets" / name, tokenizer) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("tool_calls_empty.jsonl", '⟦ <tool_call>\n{"name": "order", "arguments": {"name": "'),
+        ("tool_calls_null.jsonl", "</tool_response> [/INST]⟦ Done."),
+        ("alpaca_with_text.jsonl", 'Taking "text", not "instruction" and "output"'),
+        ("names.txt", "Each line is a document"),
+    ],
+)
+def test_a_dry_run_shows_how_the_other_samples_are_read(name, shown, data):
+    shape = ["--dim", 16, "--layers", 1, "--heads", 1, "--ctx", 1024, "--steps", 2]
+    said = harness("train", "--dataset", data / "datasets" / name, *shape, "--dry-run").stdout
+    assert shown in said and "Time needed" in said and not Path("runs").exists()
+
+
+def test_preference_data_is_refused(data):
+    said = harness("train", "--dataset", data / "datasets/dpo.jsonl", status=1).stderr
+    assert "preference data" in said
