@@ -2,11 +2,15 @@
 
 With no working compiler they are left out, unless HARNESS_REQUIRE_C is set. With one, an error in
 our own code always stops the build.
+
+HARNESS_WINDOWS_PYTHON names the folder of a Python for Windows, to build for that from elsewhere.
 """
 
 import os
 import platform
 import re
+import shlex
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,18 +20,19 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError
 
-if sys.platform == "win32":
-    sys.exit("llama-harness needs Linux or macOS. On Windows, install it inside WSL 2.")
 if sys.platform == "darwin":
     # A universal Python would compile each instruction set's files for both architectures.
     os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 
 MODULE = "harness_backends.native._native"
 API = Path("backends/native/api.h")
+WINDOWS_PYTHON = os.environ.get("HARNESS_WINDOWS_PYTHON")
+if sys.platform == "win32":
+    WINDOWS_PYTHON = sys.base_prefix
 
 # No contraction: a multiply-add is fused where the source says so and nowhere else, which
 # bit-identical logits depend on.
-FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-pthread"]
+FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno"]
 FLAGS += ["-fvisibility=hidden", "-Wall", "-Wextra"]
 # Without this, gcc ignores the pragma that unrolls training's tiles. clang has no use for it.
 FLAGS += ["--param=max-average-unrolled-insns=400", "-Wno-unused-command-line-argument"]
@@ -42,13 +47,13 @@ INSTRUCTION_SETS = {
     "neon": ("aarch64", []),
     "dotprod": ("aarch64", ["-march=armv8.2-a+dotprod"]),
 }
-MACHINE = platform.machine().replace("arm64", "aarch64").replace("amd64", "x86_64")
+MACHINE = platform.machine().lower().replace("arm64", "aarch64").replace("amd64", "x86_64")
 
 # Needs all that the real code needs from the system, and none of the real code.
 TRIAL = """
 #include <Python.h>
-#include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
 int trial(void) { return 0; }
 """
 
@@ -71,23 +76,32 @@ class BuildNative(build_ext):
             extension.optional = True
             return
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for objects in pool.map(self.compile, sorted(Path("backends").rglob("*.c"))):
+            sources = sorted(Path("backends").rglob("*.c"))
+            flags = (flags_for(source.stem.rpartition("_")[2]) for source in sources)
+            for objects in pool.map(self.compile, sources, flags):
                 extension.extra_objects += objects
         extension.sources = [self.write_bindings()]
-        super().build_extension(extension)
+        self.link(extension)
 
     def try_compiler(self) -> None:
         source = Path(self.build_temp, "trial.c")
         source.parent.mkdir(parents=True, exist_ok=True)
         source.write_text(TRIAL)
         flags = [flag for name in INSTRUCTION_SETS for flag in flags_for(name) or []]
-        objects = self.compiler.compile([str(source)], self.build_temp, extra_postargs=flags)
+        self.link_trial(self.compile(source, flags))
+
+    def compile(self, source: Path, flags: list[str] | None) -> list[str]:
+        if flags is None:
+            return []
+        return self.compiler.compile(
+            [str(source)], self.build_temp, extra_postargs=[*flags, "-pthread"]
+        )
+
+    def link_trial(self, objects: list[str]) -> None:
         self.compiler.link_shared_object(objects, "trial.so", self.build_temp, libraries=["m"])
 
-    def compile(self, source: Path) -> list[str]:
-        if flags := flags_for(source.stem.rpartition("_")[2]):
-            return self.compiler.compile([str(source)], self.build_temp, extra_postargs=flags)
-        return []
+    def link(self, extension: Extension) -> None:
+        super().build_extension(extension)
 
     def write_bindings(self) -> str:
         ffi = FFI()
@@ -96,6 +110,39 @@ class BuildNative(build_ext):
         path = str(Path(self.build_temp, "bindings.c"))
         ffi.emit_c_code(path)
         return path
+
+
+class BuildForWindows(BuildNative):
+    """It calls clang itself. setuptools would choose MSVC, which lacks the vector extensions."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return str(Path(*fullname.split(".")).with_suffix(".pyd"))
+
+    def compile(self, source: Path, flags: list[str] | None) -> list[str]:
+        if flags is None:
+            return []
+        output = Path(self.build_temp, "_".join(source.parts[-2:]) + ".o")
+        self.clang("-c", source, "-o", output, f"-I{WINDOWS_PYTHON}/include", *flags)
+        return [str(output)]
+
+    def link_trial(self, objects: list[str]) -> None:
+        self.link_library(objects, Path(self.build_temp, "trial.pyd"))
+
+    def link(self, extension: Extension) -> None:
+        bindings = self.compile(Path(extension.sources[0]), ["-O2", "-w", f"-I{API.parent}"])
+        self.link_library(bindings + extension.extra_objects, Path(self.get_ext_fullpath(MODULE)))
+
+    def link_library(self, objects: list[str], output: Path) -> None:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        python = Path(WINDOWS_PYTHON, "libs", "python3.lib")
+        self.clang("-shared", "-o", output, *objects, python, f"-L{python.parent}", "-lucrt")
+
+    def clang(self, *arguments: str | Path) -> None:
+        settings = f"{os.environ.get('CC', 'clang')} {os.environ.get('CFLAGS', '')}"
+        try:
+            subprocess.run([*shlex.split(settings.replace("\\", "/")), *arguments], check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CCompilerError(error) from None
 
 
 setup(
@@ -109,6 +156,6 @@ setup(
             py_limited_api=True,
         )
     ],
-    cmdclass={"build_ext": BuildNative},
+    cmdclass={"build_ext": BuildForWindows if WINDOWS_PYTHON else BuildNative},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

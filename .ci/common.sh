@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
+export PIP_DISABLE_PIP_VERSION_CHECK=1
 trap 'rm -rf "$work"' EXIT
 
 fail() { echo "$0: $*" >&2 && exit 1; }

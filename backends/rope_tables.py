@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.checkpoint import Config
-from harness_backends.pages import zeroed_pages
+from harness.system.pages import zeroed_pages
 
 POSITIONS = 512  # at a time
 

@@ -1,9 +1,6 @@
 /* The one table of kernel sets, and which of them this CPU can run. */
 #include "kernels.h"
-
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
+#include "platform.h"
 
 extern const FloatKernels floats_portable, floats_avx2, floats_avx512, floats_neon;
 extern const FormatKernels int8_portable[], int8_avx2[], int8_vnni[], int8_dotprod[];
@@ -13,21 +10,12 @@ static bool always(void) { return true; }
 
 #if defined(__x86_64__)
 /* Every CPU with these two also has F16C, which older compilers cannot ask about. */
-static bool has_avx2(void) {
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-}
-static bool has_avx512(void) { return has_avx2() && __builtin_cpu_supports("avx512f"); }
-static bool has_vnni(void) {
-    return has_avx512() && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512vnni");
-}
-static bool has_bf16(void) { return has_vnni() && __builtin_cpu_supports("avx512bf16"); }
-#elif defined(__aarch64__) && defined(__linux__)
-static bool has_dotprod(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
-#elif defined(__aarch64__) && defined(__APPLE__)
-static bool has_dotprod(void) { return true; } /* every Mac with an ARM CPU */
+static bool has_avx2(void) { return CPU_HAS(avx2) && CPU_HAS(fma); }
+static bool has_avx512(void) { return has_avx2() && CPU_HAS(avx512f); }
+static bool has_vnni(void) { return has_avx512() && CPU_HAS(avx512bw) && CPU_HAS(avx512vnni); }
+static bool has_bf16(void) { return has_vnni() && CPU_HAS(avx512bf16); }
 #elif defined(__aarch64__)
-static bool has_dotprod(void) { return false; }
+static bool has_dotprod(void) { return CPU_HAS_DOTPROD; }
 #endif
 
 const KernelSet kernel_sets[] = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from harness_backends import pages
+from harness.system import pages
 from harness_backends.native._native import ffi
 
 Pointer = Any  # a cffi object; one made by ffi.new or ffi.from_buffer keeps its memory alive

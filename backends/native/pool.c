@@ -6,15 +6,12 @@
  * microseconds. So all that a worker needs is in one line of its own, and none is shared by all. */
 #include "pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
+
+#include "platform.h"
 
 enum { CACHE_LINE = 64, JOB_LINES = 4, PREFETCH_LINES = 8 };
 enum { SPINS = 2000, YIELDS = 4000 }; /* about 50 us, then about 2 ms */
@@ -28,23 +25,22 @@ typedef struct {
     Task task;
     const void *_Atomic job;
     Pool *pool;
-    pthread_t handle;
+    Thread handle;
     alignas(CACHE_LINE) Upcoming upcoming; /* only its own thread touches this */
 } Worker;
 
 struct Pool {
     int size;
     int started; /* workers with a running thread, the caller included */
-    pid_t process;
+    int64_t process;
     atomic_int sleepers;
-    pthread_mutex_t mutex;
-    pthread_cond_t wake;
+    Monitor monitor;
     Worker workers[];
 };
 
 static void relax(int attempt) {
     if (attempt >= SPINS) {
-        sched_yield();
+        thread_yield();
         return;
     }
 #if defined(__x86_64__)
@@ -82,20 +78,20 @@ static void work(Pool *pool, int thread, Task task, const void *job) {
 /* A wake-up that is missed costs one loop its help: the next loop sends another. */
 static void sleep_while_idle(Worker *self) {
     Pool *pool = self->pool;
-    pthread_mutex_lock(&pool->mutex);
+    monitor_lock(&pool->monitor);
     pool->sleepers++;
-    if (self->state == IDLE) pthread_cond_wait(&pool->wake, &pool->mutex);
+    if (self->state == IDLE) monitor_wait(&pool->monitor);
     pool->sleepers--;
-    pthread_mutex_unlock(&pool->mutex);
+    monitor_unlock(&pool->monitor);
 }
 
 static void wake_sleepers(Pool *pool) {
-    pthread_mutex_lock(&pool->mutex);
-    pthread_cond_broadcast(&pool->wake);
-    pthread_mutex_unlock(&pool->mutex);
+    monitor_lock(&pool->monitor);
+    monitor_wake_all(&pool->monitor);
+    monitor_unlock(&pool->monitor);
 }
 
-static void *serve(void *argument) {
+static ThreadResult serve(void *argument) {
     Worker *self = argument;
     Pool *pool = self->pool;
     for (int idle = 0, state; (state = self->state) != STOPPING; idle++) {
@@ -118,7 +114,7 @@ static void *serve(void *argument) {
             idle = 0;
         }
     }
-    return NULL;
+    return 0;
 }
 
 void pool_run(Pool *pool, Task task, const void *job, int items) {
@@ -144,31 +140,24 @@ void pool_run(Pool *pool, Task task, const void *job, int items) {
 }
 
 bool pool_revive(Pool *pool) {
-    if (pool->process != getpid()) {
-        pool->process = getpid();
+    if (pool->process != process_id()) {
+        pool->process = process_id();
         pool->sleepers = 0;
         pool->started = 1;
-        pthread_mutex_init(&pool->mutex, NULL);
-        pthread_cond_init(&pool->wake, NULL);
+        monitor_init(&pool->monitor);
     }
-    if (pool->started == pool->size) return true;
-
-    sigset_t all, previous; /* workers inherit a full mask, so that Ctrl-C reaches Python */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
     for (; pool->started < pool->size; pool->started++) {
         Worker *worker = &pool->workers[pool->started];
         worker->pool = pool;
         worker->state = IDLE;
-        if (pthread_create(&worker->handle, NULL, serve, worker)) break;
+        if (!thread_start(&worker->handle, serve, worker)) break;
     }
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
     return pool->started == pool->size;
 }
 
 Pool *pool_create(int threads) {
     size_t bytes = sizeof(Pool) + threads * sizeof(Worker);
-    Pool *pool = aligned_alloc(CACHE_LINE, bytes);
+    Pool *pool = allocate_aligned(CACHE_LINE, bytes);
     if (!pool) return NULL;
     memset(pool, 0, bytes);
     pool->size = threads;
@@ -178,12 +167,11 @@ Pool *pool_create(int threads) {
 }
 
 void pool_destroy(Pool *pool) {
-    if (pool->process == getpid()) {
+    if (pool->process == process_id()) {
         for (int i = 1; i < pool->started; i++) pool->workers[i].state = STOPPING;
         wake_sleepers(pool);
-        for (int i = 1; i < pool->started; i++) pthread_join(pool->workers[i].handle, NULL);
-        pthread_cond_destroy(&pool->wake);
-        pthread_mutex_destroy(&pool->mutex);
+        for (int i = 1; i < pool->started; i++) thread_join(pool->workers[i].handle);
+        monitor_destroy(&pool->monitor);
     }
-    free(pool);
+    free_aligned(pool);
 }

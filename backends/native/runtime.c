@@ -2,9 +2,10 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
-enum { ALIGNMENT = 64, HUGE_PAGE = 2 << 20, WORTH_SHARING = 48 * 1024 };
+#include "platform.h"
+
+enum { ALIGNMENT = 64, WORTH_SHARING = 48 * 1024 };
 
 static size_t aligned(size_t size) { return (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
@@ -30,27 +31,23 @@ Runtime *runtime_create(int kernel_set, int threads) {
 
 void runtime_destroy(Runtime *runtime) {
     pool_destroy(runtime->pool);
-    free(runtime->shared.bytes);
-    free(runtime->per_thread.bytes);
+    free_aligned(runtime->shared.bytes);
+    free_aligned(runtime->per_thread.bytes);
     free(runtime);
 }
 
 void runtime_free_activations(Runtime *runtime) {
-    free(runtime->shared.bytes);
+    free_aligned(runtime->shared.bytes);
     runtime->shared = (Scratch){0};
 }
 
 static bool scratch_reserve(Scratch *scratch, size_t size) {
     if (size <= scratch->size) return true;
-    char *grown = aligned_alloc(ALIGNMENT, aligned(size)), *old = scratch->bytes;
+    char *grown = allocate_aligned(ALIGNMENT, aligned(size)), *old = scratch->bytes;
     if (!grown) return false;
-#ifdef MADV_HUGEPAGE /* only a hint, for the whole huge pages that lie within */
-    size_t skipped = -(uintptr_t)grown % HUGE_PAGE;
-    if (size > skipped)
-        madvise(grown + skipped, (size - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-#endif
+    prefer_huge_pages(grown, size);
     *scratch = (Scratch){.bytes = grown, .size = aligned(size)};
-    free(old);
+    free_aligned(old);
     return true;
 }
 

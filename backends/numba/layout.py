@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.system.pages import zeroed_pages
 from harness_backends.numba.intrinsics import LANES
 from harness_backends.numba.jit import Array, Integers
 from harness_backends.numba.product import TILE_ROWS, pack
-from harness_backends.pages import zeroed_pages
 from harness_backends.rope_tables import RopeTables
 
 

@@ -29,6 +29,7 @@ import numpy as np
 from numba import types
 
 from harness.errors import BackendError
+from harness.system.cores import YIELD_FUNCTION
 from harness_backends.numba.intrinsics import atomic_add, atomic_read, atomic_replace
 from harness_backends.numba.jit import Integers, kernel
 
@@ -40,7 +41,7 @@ NEXT = 8  # the column, a cache line further on, of the first unclaimed task in 
 ROW_LENGTH = 16  # keeps rows out of one another's cache lines
 SPINS = 4000  # looks at a counter before a waiting thread starts offering its core to others
 
-sched_yield = types.ExternalFunction("sched_yield", types.int32())
+yield_core = types.ExternalFunction(YIELD_FUNCTION, types.int32())
 
 
 class Worker(NamedTuple):
@@ -71,7 +72,7 @@ def claim(worker: Worker, n_tasks: int) -> bool:
     while atomic_read(board, (DONE, 0)) < end:
         spins += 1
         if spins > SPINS:
-            sched_yield()
+            yield_core()
     own[BUSY], own[PHASE_START] = 0, end
     return False
 

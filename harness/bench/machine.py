@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import re
 import subprocess
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -13,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from harness.bench.results import Machine
-from harness.system.cores import usable_cores
+from harness.system.cores import cpu_name, usable_cores
 
 
 def describe() -> Machine:
@@ -23,22 +22,13 @@ def describe() -> Machine:
             versions[package] = metadata.version(package)
     return {
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
-        "cpu": _cpu(),
+        "cpu": cpu_name(),
         "cores": usable_cores(),
         "memory_bytes": psutil.virtual_memory().total,
         "system": f"{platform.system()} {platform.machine()}",
         "versions": versions,
         "commit": _commit(),
     }
-
-
-def _cpu() -> str:
-    with suppress(OSError, KeyError):
-        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-        about = dict(re.findall(r"^(.+?)\s*: (.+)$", first, re.MULTILINE))
-        # A virtual machine may give only the brand as the name.
-        return "{model name} (family {cpu family}, model {model})".format_map(about)
-    return platform.processor() or platform.machine()
 
 
 def _commit() -> str | None:

@@ -30,6 +30,7 @@ Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Rate = Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
 ABSOLUTE_FOLDERS = re.compile(r"(?<![\w.~/])/(?:[^/\s:'\"]+/)+")
 FOLDERS = re.compile(ABSOLUTE_FOLDERS.pattern + r"|/(?:[^/\s:'\"]+/){3,}")
+DRIVE_FOLDERS = re.compile(r"(?:(?<!\w)[A-Za-z]:(?!//)|\\(?=\\\w))[\\/]+(?:[^\\/:'\"\n]+[\\/]+)*")
 
 
 @dataclass(kw_only=True)
@@ -126,11 +127,12 @@ class Cell:
 
 def without_folders(text: str) -> str:
     """Results are published, and an error message may quote an absolute path."""
-    return FOLDERS.sub("", text)
+    return FOLDERS.sub("", DRIVE_FOLDERS.sub("", text))
 
 
 def shareable_word(word: str) -> str:
     """The same for one argument, in which a folder's name may hold spaces."""
+    word = DRIVE_FOLDERS.sub("", word)
     start, path = re.split(r"(?:^|(?<==)|(?<=^-\w))(?=/)|$", word, maxsplit=1)
     return ABSOLUTE_FOLDERS.sub("", start) + ":".join(Path(each).name for each in path.split(":"))
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.bench import usage
 from harness.bench.contracts import Guesses, Peer, Session, Subject, Workload
 from harness.bench.engines import EngineSession
 from harness.bench.launches import Launch, LaunchingSession
@@ -22,6 +21,7 @@ from harness.conformance import check_backend, check_training
 from harness.contracts import Backend, Options
 from harness.formats.seeded import seeded_checkpoint
 from harness.plugins import open_engine
+from harness.system import usage
 from harness.system.worker import Failure
 
 _session: Session  # this process serves one

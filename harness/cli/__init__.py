@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import io
 import signal
 import sys
 import threading
@@ -14,6 +13,7 @@ from typing import Any
 import click
 
 from harness.errors import HarnessError
+from harness.system.terminal import KILL_SIGNALS, write_utf8
 from harness.text.escapes import for_terminal
 
 COMMANDS = [
@@ -38,7 +38,7 @@ def _unwinding_on_kill() -> Iterator[None]:
     def leave(number: int, frame: object) -> None:
         raise SystemExit(128 + number)
 
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    numbers = [n for n in KILL_SIGNALS if signal.getsignal(n) == signal.SIG_DFL]
     numbers *= threading.current_thread() is threading.main_thread()
     for number in numbers:
         signal.signal(number, leave)
@@ -50,6 +50,11 @@ def _unwinding_on_kill() -> Iterator[None]:
 
 
 class Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        write_utf8()
+        # click would expand * and %NAME% in a prompt.
+        return super().main(*arguments, **options, windows_expand_args=False)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS
 
@@ -89,5 +94,3 @@ def main() -> None:
     Example:
       harness run smollm2-135m -i "Once upon a time"
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

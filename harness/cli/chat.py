@@ -20,6 +20,7 @@ from harness.generation.conversation import Conversation
 from harness.generation.stream import TextStream
 from harness.model import Model
 from harness.sources.model_files import ModelFiles
+from harness.system.terminal import END_OF_INPUT
 from harness.text.chat import ChatTemplate, is_chat_model
 from harness.text.escapes import for_terminal
 from harness.text.messages import MAX_CHAT_LENGTH
@@ -116,7 +117,7 @@ def _interact(conversation: Conversation, message: str | None, as_json: bool) ->
         readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
     if isinstance(sys.stdin, io.TextIOWrapper):  # the tokenizer reports text that is not UTF-8
         sys.stdin.reconfigure(errors="surrogateescape")
-    remark("Ctrl-C ends a reply. Ctrl-D leaves.")
+    remark(f"Ctrl-C ends a reply. {END_OF_INPUT} leaves.")
     while True:
         try:
             line, message = message, None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import select
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -13,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from harness.cli.options import MAX_PROMPT_BYTES, decoded, file_name
 from harness.errors import UsageError
+from harness.system.pipes import readable
 
 HOW_TO_WRITE = 'Write one object on each line, such as {"prompt": "..."}.'
 CHUNK_BYTES = 1 << 16
@@ -69,7 +69,7 @@ def _chunks(file: BinaryIO, may_wait: Callable[[], bool]) -> Iterator[bytes | No
 
 def _has_input(file: BinaryIO) -> bool:
     try:
-        return bool(select.select([file], [], [], 0)[0])
+        return bool(readable([file.fileno()]))
     except (OSError, ValueError):  # it is in memory
         return True
 

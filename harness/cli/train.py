@@ -136,9 +136,11 @@ def command(
 
     if resume:
         raise click.UsageError("--dry-run is for a new run. Leave out --resume.")
-    with (
-        TemporaryDirectory() as scratch,
-        opened(given, scratch, None, threads, Terminal().reading) as run,
-    ):
-        for line in preview(run) if run else ():
-            click.echo(line)
+
+    def show(scratch: str) -> None:  # the run maps files there until this returns
+        with opened(given, scratch, None, threads, Terminal().reading) as run:
+            for line in preview(run) if run else ():
+                click.echo(line)
+
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        show(scratch)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import shlex
 import signal
 import sys
 import textwrap
@@ -20,6 +19,7 @@ import click
 
 from harness.cli.output import remark
 from harness.cli.progress import progress_bar
+from harness.system.terminal import join_words
 from harness.text.escapes import for_terminal
 from harness.training.api import Watcher
 from harness.training.data.chat_batches import ChatData
@@ -48,7 +48,12 @@ class Remarks:
             else:
                 remark(text)
         except OSError as error:
-            self.reader_gone = error.errno in (errno.EPIPE, errno.EIO, errno.ECONNRESET)
+            self.reader_gone = error.errno in (
+                errno.EPIPE,
+                errno.EIO,
+                errno.EINVAL,
+                errno.ECONNRESET,
+            )
             with Path(os.devnull).open("wb") as nowhere:  # or Python fails to flush it at exit
                 os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
@@ -156,7 +161,7 @@ def _introduction(run: Run) -> Iterator[str]:
 
 
 def _conclusion(run: Run, ending: Ending) -> Iterator[str]:
-    progress, folder = run.progress, shlex.quote(str(run.folder.path))
+    progress, folder = run.progress, join_words([str(run.folder.path)])
     for path, fault in run.log.faults.items():
         yield f"Warning: {path.name} could not be kept up to date: {fault}"
     yield f"{ending.value} at step {progress.step:,} of {run.total_steps:,}."
@@ -169,7 +174,7 @@ def _conclusion(run: Run, ending: Ending) -> Iterator[str]:
     if isinstance(run.data, ChatData):
         yield f"Try it: harness chat {folder}"
         if base := run.settings.init_from:
-            against = shlex.quote(base)
+            against = join_words([base])
             yield f"Test it: harness eval {folder} TEST_FILE --generate --against {against}"
     else:
         yield f"Try it: harness run {folder}" + " -i TEXT" * (run.data.tokenizer.bos_id is None)

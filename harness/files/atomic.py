@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from harness.errors import UsageError
-from harness.files.partial import partial_path, remove
+from harness.files.partial import partial_path
+from harness.system.file_system import moved_aside, replace
 
 
 @contextmanager
@@ -23,7 +24,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             with partial.open("wb") as file:
                 yield file
                 make_durable(file)
-            partial.replace(target)
+            replace(partial, target)
     except OSError as error:
         raise _cannot_write(path, error) from error
 
@@ -45,18 +46,11 @@ def make_durable(file: BinaryIO) -> None:
 def atomic_folder(path: Path) -> Iterator[Path]:
     """A folder that takes the place of ``path`` once the block ends without an error."""
     target = Path(os.path.realpath(path))
-    old = target.parent / f".{os.urandom(8).hex()}.old"
     try:
         with partial_path(target.parent, folder=True) as partial:
             yield partial
-            try:
-                if target.exists():
-                    target.rename(old)
-                partial.rename(target)
-            finally:
-                if old.exists() and not target.exists():
-                    old.rename(target)
-                remove(old)
+            with moved_aside(target):
+                replace(partial, target)
     except OSError as error:
         raise _cannot_write(path, error) from error
 

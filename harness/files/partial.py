@@ -6,15 +6,16 @@ folder removes it.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
+from harness.system.file_system import locked, remove
+
 NAME = re.compile(r"\.[0-9a-f]{16}\.partial|\.partial-\w{8}")
+MARKER = ".lock"
 
 
 @contextmanager
@@ -33,35 +34,14 @@ def partial_path(parent: Path, folder: bool = False) -> Iterator[Path]:
             remove(path)
 
 
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        with suppress(OSError):
-            path.unlink()
-
-
 def _clear_abandoned(parent: Path) -> None:
     with suppress(OSError):  # a folder may be writable and not readable
-        for name in filter(NAME.fullmatch, os.listdir(parent)):  # noqa: PTH208 - it may be large
+        names = {it.removesuffix(MARKER) for it in os.listdir(parent) if it[0] == "."}  # noqa: PTH208
+        for name in filter(NAME.fullmatch, names):
             with _locked(parent / name) as taken:
                 if taken:
                     remove(parent / name)
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[bool | None]:
-    """False if another holds the lock, and None where the file system has no locks."""
-    descriptor, taken = None, None
-    try:
-        with suppress(OSError):
-            try:
-                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                taken = True
-            except BlockingIOError:
-                taken = False
-        yield taken
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
+def _locked(path: Path) -> AbstractContextManager[bool | None]:
+    return locked(path, path.with_name(path.name + MARKER))

@@ -6,7 +6,6 @@ Unlike a mapping, they keep no page resident, and a file that shrinks gives an e
 from __future__ import annotations
 
 import math
-import os
 import stat
 import weakref
 from pathlib import Path
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from harness.checkpoint import RowReader
 from harness.errors import CheckpointError
+from harness.system.file_system import RandomAccess
 
 FETCH_AGAIN = "download or export it again"
 
@@ -28,9 +28,9 @@ class WeightsFile:
         if not stat.S_ISREG(path.stat().st_mode):
             raise CheckpointError(f"{path} is not a regular file. Save the model to one first.")
         self.path = path
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self.size = os.fstat(self._descriptor).st_size
+        self._file = RandomAccess(path)
+        weakref.finalize(self, self._file.close)
+        self.size = self._file.size()
 
     def head(self, count: int) -> bytes:
         """The first ``count`` bytes, which the format's header needs."""
@@ -60,7 +60,7 @@ class WeightsFile:
         unfilled = values.reshape(-1).view(np.uint8).data
         while unfilled:  # one call reads at most 2 GiB
             try:
-                count = os.preadv(self._descriptor, [unfilled[: 1 << 30]], offset)
+                count = self._file.read_into(unfilled[: 1 << 30], offset)
             except OSError as error:
                 raise CheckpointError(
                     f"Cannot read {self.path}: {error.strerror}. Check the disk it is on."
@@ -68,7 +68,7 @@ class WeightsFile:
             if count == 0:
                 raise CheckpointError(
                     f"{self.path} shrank from {self.size:,} bytes to "
-                    f"{os.fstat(self._descriptor).st_size:,} while it was being read. "
+                    f"{self._file.size():,} while it was being read. "
                     "Wait until nothing is writing to it, then load it again."
                 )
             unfilled, offset = unfilled[count:], offset + count

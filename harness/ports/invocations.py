@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from harness.ports.layouts import Layout, tokenizer_bytes
 from harness.ports.program import ProgramResult, run_program
 from harness.ports.template import Arguments, Template
 from harness.ports.working_folder import TOKENIZER, working_folder
+from harness.system.terminal import join_words
 from harness.text.vocabulary import Vocabulary
 
 DEFAULT_STEPS = 256  # llama2.c's, for a port that cannot be told how many to make
@@ -131,9 +131,9 @@ class Candidate:
                 f"Cannot keep a failing case in {folder}: {error.strerror}. Choose another folder."
             ) from error
         words, place = self._prepare(invocation, folder)
-        command = shlex.join(words)
+        command = join_words(words)
         if place != Path.cwd():
-            command = f"(cd {shlex.quote(str(place))} && {command})"
+            command = f"(cd {join_words([str(place)])} && {command})"
         texts = {"command": command + "\n", "expected": invocation.expected + "\n"}
         for stem, text in (texts | {"stdout": result.stdout, "stderr": result.stderr}).items():
             with atomic_write(folder / f"{stem}.txt") as file:

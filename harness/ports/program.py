@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-import selectors
-import shlex
 import shutil
-import signal
 import subprocess
 import time
 from collections.abc import Sequence
@@ -15,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import UsageError
-from harness.system.processes import describe_exit, signal_group
+from harness.system.pipes import readable
+from harness.system.processes import ProcessTree, describe_failure
+from harness.system.terminal import PROGRAM_SUFFIXES, split_words
 
 OUTPUT_LIMIT = 1 << 20  # bytes, stdout and stderr together
 POLL_SECONDS = 0.05
@@ -41,7 +40,7 @@ class ProgramResult:
 def split_command(command: str) -> list[str]:
     """The words of a command, split as a shell would but with nothing expanded."""
     try:
-        words = shlex.split(command)
+        words = split_words(command)
     except ValueError as error:
         raise UsageError(
             f"Cannot split the command {command!r}: {error}. Fix its quotes."
@@ -56,8 +55,10 @@ def split_command(command: str) -> list[str]:
 def find_program(word: str, folder: Path = Path()) -> str:
     """The absolute path of the executable that a command's first word names."""
     name = os.path.expanduser(word)  # noqa: PTH111 - Path would drop "./"
-    if found := shutil.which(str(folder.absolute() / name) if "/" in name else name):
-        return str(Path(found).absolute())
+    name = name if Path(name).name == name else str(folder.absolute() / name)
+    for suffix in PROGRAM_SUFFIXES:
+        if found := shutil.which(name + suffix):
+            return str(Path(found).absolute())
     raise UsageError(f"Cannot run {word!r}. {REMEDY}")
 
 
@@ -70,13 +71,12 @@ def run_program(words: Sequence[str], timeout: float, folder: Path | None = None
     """Run it to its end or its limits, then kill whatever is left of its process group."""
     started = time.monotonic()
     try:
-        process = subprocess.Popen(
+        process = ProcessTree(
             words,
             cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            start_new_session=True,
         )
     except OSError as error:
         raise UsageError(f"Cannot run {words[0]!r}: {error.strerror}. {REMEDY}") from error
@@ -87,12 +87,12 @@ def run_program(words: Sequence[str], timeout: float, folder: Path | None = None
         except subprocess.TimeoutExpired:
             overrun = f"did not finish within {timeout:g} s"
         finally:
-            signal_group(process.pid, signal.SIGKILL)
+            process.kill_all()
     return ProgramResult(
         stdout.decode(errors="replace"),
         stderr.decode(errors="replace"),
         time.monotonic() - started,
-        overrun or _describe_status(process.returncode),
+        overrun or (describe_failure(process.returncode) if process.returncode else None),
         stopped=overrun is not None,
     )
 
@@ -102,28 +102,20 @@ def _collect(
 ) -> str | None:
     """Fill the two buffers until the program exits, or say that it printed too much."""
     assert process.stdout and process.stderr
-    with selectors.DefaultSelector() as selector:
-        selector.register(process.stdout, selectors.EVENT_READ, stdout)
-        selector.register(process.stderr, selectors.EVENT_READ, stderr)
-        while selector.get_map():
-            exited = process.poll() is not None
-            ready = selector.select(0 if exited else POLL_SECONDS)
-            if exited and not ready:
-                break  # a child that it left behind holds the pipes open
-            for key, _ in ready:
-                if chunk := os.read(key.fd, 1 << 16):
-                    key.data.extend(chunk)
-                else:
-                    selector.unregister(key.fileobj)
-            if len(stdout) + len(stderr) > OUTPUT_LIMIT:
-                return f"printed more than {OUTPUT_LIMIT:,} bytes"
-            if not exited and time.monotonic() > deadline:
-                break
+    pipes = {process.stdout.fileno(): stdout, process.stderr.fileno(): stderr}
+    while pipes:
+        exited = process.poll() is not None
+        ready = readable(list(pipes), 0 if exited else POLL_SECONDS)
+        if exited and not ready:
+            break  # a child that it left behind holds the pipes open
+        for pipe in ready:
+            if chunk := os.read(pipe, 1 << 16):
+                pipes[pipe].extend(chunk)
+            else:
+                del pipes[pipe]
+        if len(stdout) + len(stderr) > OUTPUT_LIMIT:
+            return f"printed more than {OUTPUT_LIMIT:,} bytes"
+        if not exited and time.monotonic() > deadline:
+            break
     process.wait(max(0, deadline - time.monotonic()))
     return None
-
-
-def _describe_status(status: int) -> str | None:
-    if status < 0:
-        return f"was killed by signal {-status} ({describe_exit(status)})"
-    return f"exited with status {status}" if status else None

@@ -23,7 +23,7 @@ FLAGS = {
 MODELS = ("model", "model_int8")
 PLACEHOLDERS = (*MODELS, *FLAGS)
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")  # ${name} belongs to a shell
-_ABOVE = re.compile(r"(?:^|(?<=[=:]))(?=\.\.(?:/|$))")  # the start of a path such as ../run
+_ABOVE = re.compile(r"(?:^|(?<=[=:]))(?=\.\.(?:[/\\]|$))")  # the start of a path such as ../run
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import os
 from pathlib import Path
 
 from harness.files.atomic import atomic_write
 from harness.ports.template import Template
+from harness.system.file_system import link_or_copy
 
 TOKENIZER = "tokenizer.bin"
 
@@ -24,6 +25,6 @@ def working_folder(template: Template, tokenizer: Path, scratch: Path) -> Path:
         with atomic_write(place / TOKENIZER) as file:
             file.write(contents)
     for entry in template.folder.iterdir():
-        with suppress(FileExistsError):
-            (folder / entry.name).symlink_to(entry)
+        if not os.path.lexists(folder / entry.name):
+            link_or_copy(folder / entry.name, entry)
     return folder

@@ -19,7 +19,7 @@ MOST_STACKED = 4  # adapters whose bases are adapters
 
 
 def adapter_folder(name: str | os.PathLike[str]) -> Path:
-    return runs.model_of(from_home(name).absolute())
+    return runs.model_of(runs.linked(from_home(name).absolute()))
 
 
 def base_of(folder: Path, depth: int) -> str:

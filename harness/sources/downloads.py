@@ -25,6 +25,7 @@ from harness.formats import huggingface
 from harness.formats.huggingface_config import read_config
 from harness.sources import places
 from harness.sources.catalogue import RemoteFile, RemoteFolder
+from harness.system.file_system import link_or_copy, replace
 from harness.text.description import OTHER_TEMPLATES
 from harness.text.loading import FOLDER_FILES
 from harness.text.settings import COMPANIONS, GENERATION
@@ -90,7 +91,7 @@ def _link(link: Path, target: Path, final: Path) -> None:
     home = places.store().parents[2].resolve()
     target, folder = target.parent.resolve() / target.name, final.parent.resolve()
     together = target.is_relative_to(home) and folder.is_relative_to(home)
-    link.symlink_to(os.path.relpath(target, folder) if together else target)
+    link_or_copy(link, target, os.path.relpath(target, folder) if together else None)
 
 
 def _url(file: RemoteFile) -> str:
@@ -158,8 +159,8 @@ def _staged(remote: RemoteFile | RemoteFolder) -> Iterator[Path]:
         if places.downloaded(remote):  # another process finished first
             return
         if destination.is_dir():  # its links lead nowhere
-            destination.replace(Path(scratch, "old"))
-        staged.replace(destination)
+            replace(destination, Path(scratch, "old"))
+        replace(staged, destination)
 
 
 @contextmanager

@@ -58,8 +58,11 @@ def _locate(text: str) -> ModelSource:
     bare = path.name == text
     remote = _on_hub(text)
     candidates = _in_search_folders([text]) if bare or remote else [path.absolute()]
+    candidates = list(map(runs.linked, candidates))
     if found := _first_model(candidates):
-        return ModelSource(found.name, runs.model_of(found))
+        return ModelSource(
+            path.name if path.name in runs.LINKS else found.name, runs.model_of(found)
+        )
 
     if text == DEMO:
         return ModelSource(DEMO, demo_folder())

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from harness.errors import CheckpointError
 from harness.files.reading import read_json
+from harness.system.file_system import is_link
 
 RECORD = "run.json"
 FORMAT, VERSION = "llama-harness run", 2
+LINKS = {"best": "best_step", "latest": "saved_step"}  # and the step that each stands for
 
 
 def is_run(folder: Path) -> bool:
@@ -25,7 +28,7 @@ def read_record(run: Path) -> dict[str, Any]:
     try:
         record = read_json(path, CheckpointError)
         known = record["format"] == FORMAT and record["version"] <= VERSION
-        steps = [record["progress"][which] for which in ("best_step", "saved_step")]
+        steps = [record["progress"][which] for which in LINKS.values()]
         if not all(step is None or type(step) is int for step in steps):
             raise TypeError("a step is not a whole number")
     except (CheckpointError, KeyError, TypeError) as error:
@@ -47,9 +50,19 @@ def run_that_saves_to(path: Path) -> Path | None:
     """The run whose checkpoints, or links to them, this path is among."""
     for spelling in (path.parent.resolve() / path.name, path.resolve()):
         for part in (spelling, *spelling.parents):
-            if part.name in ("checkpoints", "best", "latest") and (part.parent / RECORD).is_file():
+            if part.name in ("checkpoints", *LINKS) and (part.parent / RECORD).is_file():
                 return part.parent
     return None
+
+
+def linked(path: Path) -> Path:
+    """What a run's ``best`` or ``latest`` means, even if a copy of the run has lost its links."""
+    is_own_copy = path.is_dir() and not is_link(path)
+    if path.name in LINKS and not is_own_copy and is_run(path.parent):
+        with suppress(CheckpointError):
+            if (step := read_record(path.parent)["progress"][LINKS[path.name]]) is not None:
+                return checkpoint_folder(path.parent, step)
+    return path
 
 
 def model_of(folder: Path) -> Path:

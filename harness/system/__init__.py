@@ -1,1 +1,1 @@
-"""What the operating system provides: cores, memory, processes and locks."""
+"""What the operating system provides. Every difference between systems is in this package."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 from typing import Any
@@ -52,4 +53,5 @@ def _renew_locks() -> None:
         resource.after_fork()
 
 
-os.register_at_fork(after_in_child=_renew_locks)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_renew_locks)

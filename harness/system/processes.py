@@ -1,33 +1,104 @@
-"""Ending child processes, and saying how they ended."""
+"""Starting, pausing and ending child processes, and saying how they ended."""
 
 from __future__ import annotations
 
 import os
 import signal
+import subprocess
+import sys
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+if sys.platform == "win32":
+    from harness.system import win32
+
+# Windows ends a process that crashes with one of these statuses.
+CRASHES = {
+    0xC0000005: "Access violation",
+    0xC000001D: "Illegal instruction",
+    0xC0000094: "Division by zero",
+    0xC00000FD: "Stack overflow",
+    0xC0000135: "A DLL is missing",
+    0xC0000409: "Aborted",
+}
 
 
-def signal_group(leader: int, number: int) -> None:
-    """Signal a process that leads a group of its own, and the rest of that group."""
-    with suppress(ProcessLookupError, PermissionError):  # it has already ended
-        os.killpg(leader, number)
+class ProcessTree(subprocess.Popen[bytes]):
+    """A child, with whatever it starts, out of reach of the terminal's Ctrl-C."""
+
+    def __init__(
+        self,
+        words: Sequence[str | Path],
+        inherited: Sequence[int] = (),  # descriptors, or on Windows handles
+        own_session: bool = True,  # whether it loses the terminal altogether
+        memory: int | None = None,  # a limit that only Windows sets from outside
+        **options: Any,
+    ) -> None:
+        if sys.platform == "win32":
+            for handle in inherited:
+                os.set_handle_inheritable(handle, True)
+            start = subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(inherited)})
+            flags = subprocess.CREATE_NEW_PROCESS_GROUP | win32.CREATE_SUSPENDED
+            super().__init__(words, startupinfo=start, creationflags=flags, **options)
+            try:
+                self._jobs = [win32.new_job(self.pid, memory)]  # before it can start anything
+            except BaseException:
+                self.kill()
+                raise
+            self.resume()
+        else:
+            options |= {"start_new_session": True} if own_session else {"process_group": 0}
+            super().__init__(words, pass_fds=inherited, **options)
+
+    def pause(self) -> None:
+        if sys.platform == "win32":
+            act_on_tree(self.pid, "suspend")
+        else:
+            _signal_group(self.pid, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        if sys.platform == "win32":
+            act_on_tree(self.pid, "resume")
+        else:
+            _signal_group(self.pid, signal.SIGCONT)
+
+    def kill_all(self) -> None:
+        if sys.platform == "win32":
+            while self._jobs:
+                win32.end_job(self._jobs.pop())
+        else:
+            _signal_group(self.pid, signal.SIGKILL)
 
 
-def kill_tree(leader: int) -> None:
-    """Kill such a group, and the leader's descendants, which may have left it."""
+def act_on_tree(pid: int, action: str, with_root: bool = True) -> None:
+    """Call one of psutil's methods on a process and its descendants, whatever their groups."""
     import psutil  # here, since it is slow to import
 
     with suppress(psutil.Error):
-        for child in psutil.Process(leader).children(recursive=True):
+        root = psutil.Process(pid)
+        for process in [*root.children(recursive=True), *[root] * with_root]:
             with suppress(psutil.Error):
-                child.kill()
-    signal_group(leader, signal.SIGKILL)
+                getattr(process, action)()
+
+
+if sys.platform != "win32":
+
+    def _signal_group(leader: int, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):  # it has already ended
+            os.killpg(leader, number)
 
 
 def describe_exit(status: int) -> str:
     """A ``Popen.returncode`` in words, such as "exit status 3" or "Segmentation fault"."""
-    return (
-        (signal.strsignal(-status) or f"signal {-status}")
-        if status < 0
-        else f"exit status {status}"
-    )
+    if status < 0:
+        return signal.strsignal(-status) or f"signal {-status}"
+    return CRASHES.get(status, f"exit status {status}")
+
+
+def describe_failure(status: int) -> str:
+    """What a program did, if its status is not 0."""
+    if status < 0:
+        return f"was killed by signal {-status} ({describe_exit(status)})"
+    return f"crashed ({CRASHES[status]})" if status in CRASHES else f"exited with status {status}"

@@ -8,13 +8,18 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.errors import HarnessError
 from harness.system.closing import Closable
-from harness.system.processes import describe_exit, kill_tree, signal_group
+from harness.system.processes import ProcessTree, act_on_tree, describe_exit
+
+if sys.platform == "win32":
+    from multiprocessing.connection import PipeConnection as Connection
+else:
+    from multiprocessing.connection import Connection
 
 T = TypeVar("T")
 
@@ -38,14 +43,14 @@ class Worker(Closable):
         self._connection, theirs = Pipe()
         output = subprocess.DEVNULL if quiet else None
         with theirs:
-            self._process = subprocess.Popen(
+            self._process = ProcessTree(
                 [sys.executable, "-u", "-c", BOOT, str(theirs.fileno()), *sys.path],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                pass_fds=[theirs.fileno()],
+                inherited=[theirs.fileno()],
                 env=os.environ | ({"TMPDIR": str(scratch)} if scratch else {}),
-                process_group=0,  # Ctrl-C reaches only the parent, which ends the whole group
+                own_session=False,
             )
             self._connection.send((Failure, *passed_on))
 
@@ -56,7 +61,7 @@ class Worker(Closable):
     def call(self, timeout: float, function: Callable[..., T], *arguments: Any) -> T:
         """The function's result. A crash or a hang also closes the worker."""
         try:
-            signal_group(self._process.pid, signal.SIGCONT)
+            self._process.resume()
             self._connection.send((function, arguments))
             if not self._connection.poll(timeout):
                 self.close()
@@ -66,22 +71,26 @@ class Worker(Closable):
         except (EOFError, ConnectionError):
             self.close()
             raise Failure(f"the process died ({describe_exit(self._process.returncode)})") from None
-        signal_group(self._process.pid, signal.SIGSTOP)  # so that its threads cannot spin
+        self._process.pause()  # so that its threads cannot spin
         if error:
             raise error
         return result
 
     def close(self) -> None:
         if self.alive:
-            kill_tree(self._process.pid)
+            act_on_tree(self._process.pid, "kill", with_root=False)  # some may have left its group
+            self._process.kill_all()
             self._process.communicate()
             self._connection.close()
 
 
 def serve() -> None:
     connection = Connection(int(sys.argv[1]))
-    os.set_inheritable(connection.fileno(), False)
-    threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True).start()
+    if sys.platform == "win32":  # where its job ends with the parent
+        os.set_handle_inheritable(connection.fileno(), False)
+    else:
+        os.set_inheritable(connection.fileno(), False)
+        threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     passed_on = connection.recv()
     while True:
@@ -96,6 +105,9 @@ def serve() -> None:
             connection.send((None, Failure(f"{type(error).__name__}: {error}")))
 
 
-def _end_with_parent(lifeline: int) -> None:
-    os.read(lifeline, 1)  # returns when the parent is gone, however it went
-    kill_tree(os.getpid())
+if sys.platform != "win32":
+
+    def _end_with_parent(lifeline: int) -> None:
+        os.read(lifeline, 1)  # returns when the parent is gone, however it went
+        act_on_tree(os.getpid(), "kill", with_root=False)
+        os.killpg(os.getpid(), signal.SIGKILL)

@@ -1,15 +1,11 @@
-"""The program that chat_sandbox.py runs: Jinja, with the conventions of transformers' templates.
+"""The script that chat_sandbox.py runs: Jinja, with the conventions of transformers' templates.
 
 It is run by path and imports nothing of the package, so that it starts quickly.
 """
 
 from __future__ import annotations
 
-import contextlib
 import json
-import resource
-import signal
-import sys
 import time
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -56,7 +52,8 @@ def compiled(source: str) -> Template:
     return environment.from_string(source)
 
 
-def answer(source: str, variables: dict[str, Any], longest: int) -> dict[str, str]:
+def answer(source: str, variables: dict[str, Any], added_length: int) -> dict[str, str]:
+    longest = 2 * len(json.dumps([source, variables])) + added_length
     try:
         pieces, length = [], 0
         for piece in compiled(source).generate(variables):
@@ -75,21 +72,3 @@ def answer(source: str, variables: dict[str, Any], longest: int) -> dict[str, st
     except Exception as error:  # a template can raise whatever Python's operators do
         failure = str(error).rstrip(".") or type(error).__name__
     return {"failure": failure[:_LONGEST_ERROR]}
-
-
-def serve() -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly if the parent has gone
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the timer ends the process, even inside C code
-    for line in sys.stdin.buffer:
-        request = json.loads(line)
-        with contextlib.suppress(ValueError, OSError):  # already lower, or not on this system
-            resource.setrlimit(resource.RLIMIT_AS, (request["memory"], request["memory"]))
-        signal.setitimer(signal.ITIMER_PROF, request["seconds"])
-        longest = 2 * len(line) + request["added_length"]
-        result = answer(request["source"], request["variables"], longest)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(result), flush=True)
-
-
-if __name__ == "__main__":
-    serve()

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from harness.system.terminal import KILL_SIGNALS
+
 
 @contextmanager
 def interruption() -> Iterator[threading.Event]:
@@ -21,9 +23,8 @@ def interruption() -> Iterator[threading.Event]:
     if threading.current_thread() is not threading.main_thread():  # which alone gets signals
         yield asked
         return
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        numbers.append(signal.SIGHUP)
+    # One may be ignored, as a hang-up is under nohup.
+    numbers = [signal.SIGINT, *(n for n in KILL_SIGNALS if signal.getsignal(n) != signal.SIG_IGN)]
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield asked

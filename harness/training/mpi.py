@@ -147,10 +147,7 @@ def _next_order(world: Any) -> Any:
     """MPI waits by spinning, which would hold a core while rank 0 tokenises or saves."""
     patience = time.monotonic() + SPIN_SECONDS
     while not world.iprobe(source=0):
-        if time.monotonic() > patience:
-            time.sleep(NAP_SECONDS)
-        else:
-            os.sched_yield()
+        time.sleep(NAP_SECONDS if time.monotonic() > patience else 0)
     return world.recv(source=0)
 
 

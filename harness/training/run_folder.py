@@ -13,14 +13,13 @@ names. So a kill or a full disk at any moment leaves the previous save whole.
 
 from __future__ import annotations
 
-import fcntl
+import filecmp
 import itertools
 import json
-import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -30,12 +29,13 @@ import safetensors.numpy
 
 from harness.errors import CheckpointError, HarnessError, UsageError
 from harness.files.atomic import atomic_write
-from harness.files.partial import remove
+from harness.files.reading import starts_with
 from harness.formats.base_record import BaseRecord
 from harness.formats.huggingface_config import family_of
 from harness.formats.huggingface_writer import write_model
 from harness.formats.peft import write_adapter
 from harness.sources import runs
+from harness.system.file_system import is_link, locked, relink, remove, sync
 from harness.text.saving import save_tokenizer
 from harness.text.tokenizer import Tokenizer
 from harness.trainer import Buffer, Trainer
@@ -43,6 +43,7 @@ from harness.training.settings import TrainingSettings, Whole
 
 # What saves leave behind. Anything else in the folder is the user's.
 OURS = re.compile(r"checkpoints/step-\d+|state/(step-\d+\.safetensors|\.tmp\w+)|\.\w+\.partial")
+LOCK = ".lock"
 _AT_THE_START = ("data", "checkpoints", "state", "metrics.jsonl", runs.RECORD)
 
 
@@ -83,12 +84,10 @@ class RunFolder:
     def __init__(self, path: Path, made: bool = False) -> None:
         self._made = made
         self.path, self.data, self.metrics = path, path / "data", path / "metrics.jsonl"
-        self._descriptor = os.open(path, os.O_RDONLY)
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
-            raise UsageError(f"Another process is training in {path}. Stop it first.") from None
+        self._lock = ExitStack()
+        if self._lock.enter_context(locked(path, path / LOCK)) is False:
+            self._lock.close()
+            raise UsageError(f"Another process is training in {path}. Stop it first.")
 
     @classmethod
     def create(cls, path: Path | None) -> RunFolder:
@@ -108,7 +107,7 @@ class RunFolder:
                         f"{path} holds a run. Go on with --resume {path}, or change --out."
                     )
                 earlier.discard()
-        if not path.is_dir() or not all(OURS.fullmatch(each.name) for each in path.iterdir()):
+        if not path.is_dir() or _contents(path):
             raise UsageError(f"{path} exists already. Give --out a new or empty folder.")
         return cls(path, made)
 
@@ -119,29 +118,31 @@ class RunFolder:
             if path.is_file() or (path / "config.json").is_file():
                 advice += " To start a new run from a model, use --init-from."
             raise UsageError(f"There is no run to resume in {path}. {advice}")
-        for link in (path / "best", path / "latest"):
-            if link.exists() and not link.is_symlink():
-                raise UsageError(
-                    f"{link} is a copy in place of a link, and would go stale. Move or delete it."
-                )
-        return cls(path)
+        folder = cls(path)
+        for copy in (
+            it for it in map(path.joinpath, runs.LINKS) if it.exists() and not is_link(it)
+        ):
+            if not _stands_for_a_link(copy):
+                folder.close()
+                raise UsageError(f"{copy} is none of the run's checkpoints. Move or delete it.")
+            remove(copy)  # or it would go stale
+        return folder
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        self._lock.close()
+        if self._made:
+            with suppress(OSError):
+                self.path.rmdir()  # if it was discarded
 
     def discard(self) -> None:
         """Undo ``create``, after a start that failed."""
         for name in _AT_THE_START:
             remove(self.path / name)
-        if self._made:
-            with suppress(OSError):
-                self.path.rmdir()
 
     def _has_begun(self) -> bool:
         """False only if it was killed while reading its data, and holds nothing else."""
-        names = {each.name for each in self.path.iterdir() if not OURS.fullmatch(each.name)}
         with suppress(HarnessError):
-            if read_run(self.path)[1] == Progress() and names <= set(_AT_THE_START):
+            if read_run(self.path)[1] == Progress() and _contents(self.path) <= set(_AT_THE_START):
                 return any(self.path.glob("checkpoints/*"))
         return True
 
@@ -152,7 +153,7 @@ class RunFolder:
             (self.path / name).mkdir(exist_ok=True)
         with atomic_write(self.path / runs.RECORD) as file:
             file.write(json.dumps(record, indent=1).encode())
-        os.fsync(self._descriptor)
+        sync(self.path)
         self._tidy(progress)
 
     def model(self, step: int) -> Path:
@@ -174,7 +175,7 @@ class RunFolder:
                 write_model(model, trainer.checkpoint(), tokenizer)
             safetensors.numpy.save_file(_moments(trainer), moments)
             for path in (moments, moments.parent, model, model.parent):
-                _sync(path)
+                sync(path)
         except BaseException as error:
             remove(model)
             remove(moments)
@@ -201,20 +202,37 @@ class RunFolder:
         return self.path / "state" / f"{self.model(step).name}.safetensors"
 
     def _tidy(self, progress: Progress) -> None:
-        named = {"best": progress.best_step, "latest": progress.saved_step}
+        named = {name: getattr(progress, field) for name, field in runs.LINKS.items()}
         kept = {name: self.model(step) for name, step in named.items() if step is not None}
         for name, model in kept.items():
             with suppress(OSError):  # a convenience, which some file systems lack
-                link = self.path / f".{name}"
-                link.unlink(missing_ok=True)
-                link.symlink_to(model.relative_to(self.path))
-                link.replace(self.path / name)
+                relink(self.path / name, model)
         if progress.saved_step is not None:
             kept["moments"] = self._moments_file(progress.saved_step)
         for folder in (self.path, self.path / "checkpoints", self.path / "state"):
             for path in set(folder.iterdir()) - set(kept.values()):
                 if OURS.fullmatch(path.relative_to(self.path).as_posix()):
                     remove(path)
+
+
+def _contents(run: Path) -> set[str]:
+    names = (each.name for each in run.iterdir())
+    return {
+        name
+        for name in names
+        if not (OURS.fullmatch(name) or (name.endswith(LOCK) and name[0] == "."))
+    }
+
+
+def _stands_for_a_link(copy: Path) -> bool:
+    """Copying or zipping turns a link into its folder, or into a file that names that."""
+    if copy.is_file():
+        return starts_with(copy, b"checkpoints/")
+    names = [it.relative_to(copy) for it in copy.rglob("*") if it.is_file()]
+    return not names or any(
+        len(filecmp.cmpfiles(copy, saved, names, shallow=False)[0]) == len(names)
+        for saved in copy.parent.glob("checkpoints/*")
+    )
 
 
 def _new_folder() -> Path:
@@ -234,11 +252,3 @@ def _moments(trainer: Trainer) -> dict[str, Buffer]:
         views = trainer.named(trainer.parameters).items()
         state |= {f"exact.{n}": view for n, view in views if trainer.specs[n].role == "gain"}
     return state
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

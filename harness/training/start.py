@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import shutil
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -81,7 +82,8 @@ def open_run(
                     run.notes.append(
                         f"{resume} holds no optimizer state, so the optimizer starts afresh."
                     )
-            except BaseException:
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # they keep the token cache mapped
                 folder.discard()
                 raise
         yield run

@@ -9,6 +9,7 @@ from harness.bench.results import without_folders
 from harness.errors import BackendError
 from harness.ports.crashes import LINE_WIDTH, cause_line
 from harness.ports.program import find_program, mentions, split_command
+from harness.system.processes import describe_failure
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Command:
             [*self.words, *arguments],
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            text=True,
+            encoding="utf-8",
             errors="replace",
         )
 
@@ -42,5 +43,4 @@ def failure(what: str, output: str) -> BackendError:
 
 def require_success(status: int, stderr: str) -> None:
     if status:
-        ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        raise failure(ending, stderr)
+        raise failure(describe_failure(status), stderr)

@@ -79,7 +79,7 @@ class Server(Session):
         self._clients: Clients | None = None
         with socket.create_server(("127.0.0.1", 0)) as unused:
             self._port = unused.getsockname()[1]
-        with tempfile.TemporaryFile("w+", errors="replace") as log:
+        with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
             process = subprocess.Popen(
                 [*words, "--host", "127.0.0.1", "--port", str(self._port)],
                 cwd=subject.scratch,  # for any log that it writes

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import math
 import os
-import select
 import subprocess
 import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from harness.bench.peers.command import failure, require_success
 from harness.ports.program import OUTPUT_LIMIT
-from harness.system.cores import allowed_cores
-from harness.system.processes import kill_tree
+from harness.system.cores import on_cores
+from harness.system.pipes import sleep_while_open
+from harness.system.processes import act_on_tree
 
 LABEL_START = b"[t"
 STRETCHES = 8  # the parts of a text whose speeds are compared
@@ -75,9 +74,9 @@ def watch(
 
     It is stopped after ``most`` tokens, or ``patience`` seconds after its first.
     """
-    with tempfile.TemporaryFile("w+", errors="replace") as errors:
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as errors:
         began = time.perf_counter()
-        with _on_cores(program.cores):
+        with on_cores(program.cores):
             process = subprocess.Popen(
                 program.words,
                 cwd=program.folder,
@@ -100,8 +99,7 @@ def watch(
                     stopped = False
             finally:
                 if stopped:
-                    kill_tree(process.pid)
-                    process.kill()
+                    act_on_tree(process.pid, "kill")
         errors.seek(0)
         stdout, stderr = output.decode(errors="replace"), errors.read(OUTPUT_LIMIT)
     if not stopped:
@@ -113,24 +111,8 @@ def _whole(output: bytearray) -> bool:
     return output.rfind(b"]") > output.rfind(LABEL_START)
 
 
-@contextmanager
-def _on_cores(count: int | None) -> Iterator[None]:
-    """A program that is started meanwhile inherits the limit. macOS has none to set."""
-    if count is None or not hasattr(os, "sched_setaffinity"):
-        yield
-        return
-    allowed = allowed_cores()
-    os.sched_setaffinity(0, sorted(allowed)[:count])
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)
-
-
 def _read(pipe: int, output: bytearray, marks: Sequence[int], began: float) -> Iterator[Arrival]:
     """Waking for every token would take a core from the program, so sleep between the marks."""
-    closing = select.poll()
-    closing.register(pipe, select.POLLHUP)
     recent, tokens = deque[Arrival](maxlen=4), 0  # older ones may be from a slow start
     while chunk := os.read(pipe, 1 << 16):
         now = time.perf_counter() - began
@@ -142,7 +124,7 @@ def _read(pipe: int, output: bytearray, marks: Sequence[int], began: float) -> I
             tokens += new
             recent.append(Arrival(tokens, now))
             yield recent[-1]
-            closing.poll(int(1000 * _nap(recent, marks)))
+            sleep_while_open(pipe, _nap(recent, marks))
 
 
 def _nap(arrivals: Sequence[Arrival], marks: Sequence[int]) -> float:

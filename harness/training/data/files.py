@@ -14,7 +14,7 @@ def data_files(path: Path, skipped: list[Path], first_rules: bool) -> Iterator[P
     """In sorted order. Hidden files and training runs are added to ``skipped``."""
     mode = path.stat().st_mode
     if stat.S_ISDIR(mode):
-        for child in sorted(path.iterdir()):
+        for child in sorted(path.iterdir(), key=lambda it: it.name):
             is_run = (child / runs.RECORD).is_file() and (first_rules or runs.is_run(child))
             if child.name.startswith(".") or is_run:
                 skipped.append(child)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -27,15 +26,31 @@ def others_cpu() -> float:
     return float(busy - own)
 
 
+def tree_usage(pid: int) -> tuple[float, int]:
+    """The CPU seconds and resident bytes of a process and its descendants."""
+    seconds, resident = 0.0, 0
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            seconds += sum(process.cpu_times()[:2])
+            resident += process.memory_info().rss
+    return seconds, resident
+
+
 def peak_memory() -> int:
     """The most bytes that this process, or a program that it ran, has had resident."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    own, programs = (
-        resource.getrusage(who).ru_maxrss * unit
-        for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    )
-    with suppress(OSError, IndexError):  # Linux's ru_maxrss starts from the parent's
-        own = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    if sys.platform == "win32":  # which forgets a program that has ended
+        own, programs = int(psutil.Process().memory_info().peak_wset), 0
+    else:
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        own, programs = (
+            resource.getrusage(who).ru_maxrss * unit
+            for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+        )
+        with suppress(OSError, IndexError):  # Linux's ru_maxrss starts from the parent's
+            own = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     for child in psutil.Process().children(recursive=True):  # a server is still running
         with suppress(psutil.Error):
             programs = max(programs, child.memory_info().rss)

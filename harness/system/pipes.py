@@ -1,0 +1,39 @@
+"""Waiting on pipes, which Windows's ``select`` cannot do."""
+
+from __future__ import annotations
+
+import select
+import sys
+import time
+from collections.abc import Sequence
+
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+
+    def _is_readable(descriptor: int) -> bool:
+        try:
+            return bool(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[0])
+        except OSError:  # it has ended, or is a file
+            return True
+
+
+def readable(descriptors: Sequence[int], seconds: float = 0) -> list[int]:
+    """Those that can be read at once, waiting at most so long for the first."""
+    if sys.platform == "win32":
+        deadline = time.monotonic() + seconds
+        while not (ready := [*filter(_is_readable, descriptors)]) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return ready
+    else:
+        return select.select(descriptors, [], [], seconds)[0]
+
+
+def sleep_while_open(descriptor: int, seconds: float) -> None:
+    """Data does not end the sleep. Nor, on Windows, does the pipe's end."""
+    if sys.platform == "win32":
+        time.sleep(seconds)
+    else:
+        closing = select.poll()
+        closing.register(descriptor, select.POLLHUP)
+        closing.poll(int(1000 * seconds))

@@ -1,0 +1,75 @@
+"""The calls of Windows that neither the standard library nor psutil makes."""
+
+from __future__ import annotations
+
+import _winapi
+import ctypes
+import os
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes.wintypes import BOOL, DWORD, HANDLE, LPVOID
+from pathlib import Path
+from typing import Any
+
+assert sys.platform == "win32"
+
+CREATE_SUSPENDED = 0x4
+_DELETE, _SHARE_ALL = 0x10000, 0x7
+_LIMIT_PROCESS_MEMORY, _KILL_ON_JOB_CLOSE, _JOB_LIMITS = 0x100, 0x2000, 9
+_REPLACE_IF_EXISTS, _POSIX_SEMANTICS, _RENAME_INFO_EX = 0x1, 0x2, 22
+
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+
+
+def _call(name: str, *arguments: Any, returns: Any = BOOL) -> Any:
+    function = _kernel32[name]
+    function.restype = returns
+    if (result := function(*arguments)) in (None, 0, HANDLE(-1).value):
+        raise ctypes.WinError(ctypes.get_last_error())
+    return result
+
+
+@contextmanager
+def _handle(number: int) -> Iterator[HANDLE]:
+    try:
+        yield HANDLE(number)
+    finally:
+        _winapi.CloseHandle(number)
+
+
+def new_job(pid: int, memory: int | None) -> int:
+    """Holds a process and its descendants. They end when it is closed, or this process ends."""
+    job: int = _call("CreateJobObjectW", None, None, returns=HANDLE)
+    flags = _KILL_ON_JOB_CLOSE | (_LIMIT_PROCESS_MEMORY if memory else 0)
+    limits = struct.pack("16xI92xQ24x", flags, memory or 0)  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+    _call("SetInformationJobObject", HANDLE(job), _JOB_LIMITS, limits, DWORD(len(limits)))
+    with _handle(_winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, pid)) as process:
+        _call("AssignProcessToJobObject", HANDLE(job), process)
+    return job
+
+
+def end_job(job: int) -> None:
+    with _handle(job) as handle:
+        _call("TerminateJobObject", handle, DWORD(1))
+
+
+def open_shared(path: Path, access: int = _winapi.GENERIC_READ) -> int:
+    """A handle that, unlike Python's, lets others rename or delete the file."""
+    modes = map(DWORD, (access, _SHARE_ALL))
+    rest = LPVOID(), DWORD(_winapi.OPEN_EXISTING), DWORD(0), HANDLE()
+    try:
+        return int(_call("CreateFileW", os.fspath(path), *modes, *rest, returns=HANDLE))
+    except OSError as error:
+        error.filename = os.fspath(path)
+        raise
+
+
+def replace_open_file(source: Path, target: Path) -> None:
+    """Rename as POSIX does, which only NTFS can. The target's readers keep the old contents."""
+    name = str(target.absolute()).encode("utf-16-le", "surrogatepass")
+    flags = _REPLACE_IF_EXISTS | _POSIX_SEMANTICS
+    request = struct.pack("I12xI", flags, len(name)) + name + bytes(4)  # FILE_RENAME_INFO
+    with _handle(open_shared(source, _DELETE)) as file:
+        _call("SetFileInformationByHandle", file, _RENAME_INFO_EX, request, DWORD(len(request)))
