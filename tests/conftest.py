@@ -29,7 +29,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_xdist_auto_num_workers(config):
     """Benchmarks need the machine to themselves. A worker may hold a gigabyte."""
-    return 0 if config.getoption("benchmark_only") else min(usable_cores(), 4)
+    return 0 if config.getoption("benchmark_only", False) else min(usable_cores(), 4)
 
 
 @pytest.hookimpl(wrapper=True)

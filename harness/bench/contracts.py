@@ -26,6 +26,7 @@ from harness.text.tokenizer import Tokenizer
 
 Kind = Literal["decode", "prefill", "batch", "train", "generate", "serve"]
 Task = Literal["questions", "copying"]  # a set of prompts to generate from
+Arithmetic = Literal["float32", "bf16", "int8"]  # the type of the inputs of its products
 INFERENCE: tuple[Kind, ...] = ("decode", "prefill", "batch")
 
 
@@ -158,7 +159,7 @@ class Peer(ABC):
     name: str  # its column in the tables
     precision: Precision = "float32"
     kinds: tuple[Kind, ...] = INFERENCE  # its other cells are skipped
-    rounds_inputs = False  # to bf16, where the weights are bf16; its check then allows for that
+    rounds_inputs = False  # to bf16, where the weights are bf16
     # As a Backend's: cells of a model that needs any other feature are skipped.
     features: frozenset[str] = frozenset()
     training_features: frozenset[str] = frozenset()
@@ -167,6 +168,11 @@ class Peer(ABC):
     def unavailable(self) -> str | None:
         """Why the peer cannot run here and what to do about it, or None if it can."""
         return None
+
+    def arithmetic(self, checkpoint: Checkpoint) -> Arithmetic:
+        """How it computes this model, which decides the tolerance of its output."""
+        rounds = self.rounds_inputs and checkpoint.layer(0, "up").dtype == "bfloat16"
+        return "bf16" if rounds and self.precision == "float32" else self.precision
 
     def version(self) -> str | None:
         """For the saved results. It holds no path."""

@@ -7,28 +7,34 @@ with. So all are held to the reference pass.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.bench.contracts import Workload, prompt_tokens
+from harness.bench.contracts import Arithmetic, Workload, prompt_tokens
 from harness.bench.steps import training_batch
 from harness.checkpoint import Checkpoint
 from harness.conformance.reference import reference_logits, reference_loss
-from harness.contracts import Precision, TrainingPrecision
 from harness.numpy_pass import Array
 
 Evidence = NDArray[np.float32] | list[int]  # logits for the checked tokens, or greedy tokens
 
 CHECKED_TOKENS = 16
-# Error over the logits' spread, at the worst position. Wider than the conformance limits, since
-# rounding grows with depth and peers keep 16-bit caches. Honest int8 scores 0.2 on SmolLM2, and
-# unrelated logits about 1.4.
-TOLERANCES: dict[Precision, float] = {"float32": 0.02, "int8": 0.5}
-ROUNDED_TOLERANCE = 0.2  # rounding each product's input to bf16 scores 0.06 on SmolLM2
 NEAR_TIE = 3  # a greedy token may trail the best by this many tolerances
-# In nats. Small, since a mean over random targets hides much of an error.
-LOSS_TOLERANCES: dict[TrainingPrecision, float] = {"float32": 1e-4, "bf16": 5e-3}
+
+
+class Tolerance(NamedTuple):
+    logits: float  # RMS error over their spread, at the worst position; unrelated ones score 1.4
+    loss: float  # in nats. Small, since a mean over random targets hides much of an error.
+
+
+# Wider than the conformance limits, since rounding grows with depth and peers keep 16-bit caches.
+TOLERANCES: dict[Arithmetic, Tolerance] = {
+    "float32": Tolerance(0.02, 1e-4),
+    "bf16": Tolerance(0.2, 5e-3),  # honestly, 0.06 on SmolLM2
+    "int8": Tolerance(0.5, 0.0),  # honestly, 0.2; nothing trains in it
+}
 
 
 class OutputCheck:
@@ -44,14 +50,10 @@ class OutputCheck:
         if new := list({self._input(each) for each in evidence} - self._known.keys()):
             self._known.update(zip(new, reference_logits(self._checkpoint, new), strict=True))
 
-    def objection(
-        self, evidence: Evidence, precision: Precision, rounds_inputs: bool = False
-    ) -> str | None:
+    def objection(self, evidence: Evidence, arithmetic: Arithmetic) -> str | None:
         self.study([evidence])
         expected = self._known[self._input(evidence)][: len(evidence)]
-        spreads, limit = expected.std(axis=1), TOLERANCES[precision]
-        if rounds_inputs and self._checkpoint.layer(0, "up").dtype == "bfloat16":
-            limit = max(limit, ROUNDED_TOLERANCE)
+        spreads, limit = expected.std(axis=1), TOLERANCES[arithmetic].logits
         if isinstance(evidence, list):
             for at, (token, row) in enumerate(zip(evidence, expected, strict=False)):
                 best = int(row.argmax())
@@ -74,7 +76,7 @@ class OutputCheck:
             batch = training_batch(self._checkpoint.config, workload, 0)
             self._losses[workload] = reference_loss(self._checkpoint, *batch)
         expected = self._losses[workload]
-        if abs(loss - expected) <= LOSS_TOLERANCES[workload.training_precision]:
+        if abs(loss - expected) <= TOLERANCES[workload.training_precision].loss:
             return None
         return f"wrong loss: {loss:.5f}, but should be {expected:.5f}"
 

@@ -179,7 +179,7 @@ class Benchmark:
     def _load_and_check(
         self, model: BenchModel, group: list[ContenderRun], output_check: OutputCheck
     ) -> None:
-        outputs = {}
+        outputs, checkpoint = {}, model.open()
         for run in group:
             self._announce(f"{model.name}: loading {run}")
             if (evidence := run.load(output_check.tokens)) is not None:
@@ -189,8 +189,7 @@ class Benchmark:
         for run, evidence in outputs.items():
             for cell in run.cells.values():
                 cell.checked = "tokens" if isinstance(evidence, list) else "logits"
-            peer = run.peer
-            if objection := output_check.objection(evidence, peer.precision, peer.rounds_inputs):
+            if objection := output_check.objection(evidence, run.peer.arithmetic(checkpoint)):
                 run.end("failed", objection)
 
     def _load_and_check_losses(

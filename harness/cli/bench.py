@@ -14,6 +14,7 @@ from harness import plugins
 from harness.bench.contracts import INFERENCE, Kind, Peer
 from harness.bench.plan import KINDS, Plan
 from harness.cli import options
+from harness.cli.help_text import Command, heading
 from harness.cli.output import remark
 from harness.cli.progress import progress_bar
 from harness.contracts import CacheType, TrainingPrecision
@@ -52,8 +53,9 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     return click.option(*names, help=help, metavar="N", show_default=True, **more)
 
 
-@click.command("bench")
+@click.command("bench", cls=Command)
 @click.argument("names", metavar="[MODEL]...", nargs=-1)
+@heading("Contenders")
 @click.option("--all", "everything", is_flag=True, help="The standard models and installed peers.")
 @click.option("--download", is_flag=True, help="Fetch missing models, not time random weights.")
 @click.option("--backend", "backends", metavar="NAME", multiple=True, help="[default: all]")
@@ -66,6 +68,7 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
 )
 @click.option("--ports", type=SAVED, help="Check and time each port that this TOML file lists.")
 @click.option("--no-peers", is_flag=True, help="With --all: leave out the installed peers.")
+@heading("Work")
 @click.option(
     "--workload",
     "kinds",
@@ -122,6 +125,7 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     default="float32",
     help="Of the products in the train workload.",
 )
+@heading("Method")
 @_count("--repeats", type=click.IntRange(1, 1000), default=Plan.repeats, help="Samples in a cell.")
 @click.option(
     "--budget",
@@ -139,6 +143,7 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     metavar="SECONDS",
     help="When a contender counts as hung. [default: 60, or ten budgets]",
 )
+@heading("Results")
 @click.option(
     "--format",
     "style",
@@ -162,8 +167,6 @@ def command(
 ) -> None:
     """Time backends and other programs side by side, after checking their answers.
 
-    --backend, --peer, --workload, --task and -t may be repeated.
-
     \b
     Examples:
       harness bench --all --json results.json
@@ -173,6 +176,8 @@ def command(
       harness bench smollm2-135m --download --workload generate --backend c_ref
       harness bench smollm2-135m --workload serve --peer theirs=http://localhost:8080/v1
       harness bench --show results.json --format markdown --chart results.png
+
+    --backend, --peer, --workload, --task and -t may be repeated.
     """
     from harness.bench.chart import require_drawable
     from harness.bench.compare import comparison

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import click
 
 from harness.cli import options
+from harness.cli.help_text import Command, heading
 from harness.cli.output import as_record, print_pieces, remark
 from harness.cli.sampling import open_model, sampling_options, sampling_settings
 from harness.contracts import CacheType
@@ -28,20 +29,17 @@ from harness.text.messages import MAX_CHAT_LENGTH
 PROMPT = "> "
 
 
-@click.command("chat")
+@click.command("chat", cls=Command)
 @click.argument("name", metavar="MODEL")
+@heading("Messages")
 @options.prompt
 @click.option("-y", "--system", help="The system prompt, with escapes as in -i.")
 @options.template
 @options.variables
 @sampling_options
-@options.adapter
-@options.backend
-@options.tokenizer
-@options.threads
-@options.cache
-@options.draft
+@heading("Output")
 @options.as_json
+@options.model
 def command(
     name: str,
     prompt: str | None,
@@ -61,12 +59,12 @@ def command(
 ) -> None:
     """Chat with a model.
 
-    At a terminal, Ctrl-C ends a reply and Ctrl-D leaves. Otherwise -i or -f gets one reply, and
-    without them each line of standard input is a turn.
-
     \b
     Example:
       harness chat smollm2-135m -y "Answer briefly."
+
+    At a terminal, Ctrl-C ends a reply and Ctrl-D leaves. Otherwise -i or -f gets one reply, and
+    without them each line of standard input is a turn.
     """
     settings = sampling_settings(values)
     given = prompt is not None or prompt_file is not None

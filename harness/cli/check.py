@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from harness import plugins
+from harness.cli.help_text import Command, heading
 from harness.cli.output import remark
 from harness.cli.progress import progress_bar
 from harness.conformance.isolation import isolated_outcomes
@@ -16,7 +17,8 @@ from harness.contracts import Backend
 from harness.text.escapes import for_terminal
 
 
-@click.command("check")
+@click.command("check", cls=Command)
+@heading("Backends")
 @click.option(
     "--backend",
     "names",
@@ -24,6 +26,7 @@ from harness.text.escapes import for_terminal
     multiple=True,
     help="One of `harness backends`; may be repeated. [default: all that are available]",
 )
+@heading("Ports of llama2.c")
 @click.option(
     "--command",
     "program",
@@ -64,14 +67,14 @@ def command(
 ) -> None:
     """Check that backends, or llama2.c ports, compute a Llama rightly.
 
-    The exit status is 1 if any case fails.
-
     \b
     Examples:
       harness check --backend c_ref
       harness check --command ./run
       harness check --command 'python3 llama2.py {model} {temperature} {steps} {prompt}'
       harness check --ports ports.toml --only maths
+
+    The exit status is 1 if any case fails.
     """
     modes = {"--backend": names or None, "--command": program, "--ports": ports}
     if len(given := [flag for flag, value in modes.items() if value is not None]) > 1:

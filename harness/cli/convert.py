@@ -9,40 +9,45 @@ from typing import Any
 import click
 
 from harness.cli import options
+from harness.cli.help_text import Command, heading
 from harness.cli.output import remark
 from harness.cli.progress import Update, progress_bar
 from harness.conversion import FORMATS, WRITING, convert
 from harness.text.escapes import for_terminal
 
 
-@click.command("convert")
+@click.command("convert", cls=Command)
 @click.argument("source")
 @click.argument("destination", type=click.Path(path_type=Path))
+@heading("Output")
 @click.option(
     "--format",
     type=click.Choice(FORMATS),
     help="[default: gguf for a .gguf name, llama2c for .bin and otherwise hf, in the type that "
     "the name holds, such as f16 or q8_0]",
 )
+@heading("Four bits")
 @click.option(
     "--calibration",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="For 4 bits: UTF-8 text like what the model will see. [default: the model writes some]",
 )
 @click.option("-s", "--seed", type=click.IntRange(0, 2**32), help="For that text. [default: 0]")
+@heading("Model")
 @options.adapter
 @options.tokenizer
+@heading("Output")
 @click.option("--force", is_flag=True, help="Replace DESTINATION if it exists.")
 def command(source: str, destination: Path, **keywords: Any) -> None:
     """Write a model and its tokenizer in another format.
-
-    SOURCE is any MODEL. The paths that were written are printed.
 
     \b
     Examples:
       harness convert smollm2-135m smollm2-q8_0.gguf
       harness convert smollm2-135m smollm2-q4_0.gguf
       harness convert runs/book book.bin --format llama2c-int8
+
+    SOURCE is any MODEL. The paths that were written are printed.
     """
     with progress_bar("Converting", "") as update:
         result = convert(source, destination, **keywords, progress=_also_in_words(update))

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from harness.cli import options
+from harness.cli.help_text import Command, heading
 from harness.cli.output import remark, remark_on_default
 from harness.cli.progress import progress_bar
 from harness.text.escapes import for_terminal
@@ -21,12 +22,14 @@ from harness.training.evaluation import DEFAULT_CONTEXT, evaluate
 MISSES_SHOWN = 10
 
 
-@click.command("eval")
+@click.command("eval", cls=Command)
 @click.argument("name", metavar="MODEL")
 @click.argument(
     "text_file", metavar="DATA", type=click.Path(exists=True, dir_okay=False, path_type=Path)
 )
+@heading("Model")
 @options.backend
+@heading("Comparing")
 @click.option(
     "--against",
     metavar="BACKEND_OR_MODEL",
@@ -35,7 +38,9 @@ MISSES_SHOWN = 10
 @click.option(
     "--generate", is_flag=True, help="Also answer each conversation, and count exact matches."
 )
+@heading("Model")
 @options.adapter
+@heading("Data")
 @click.option(
     "--max-tokens",
     type=click.IntRange(1, sys.maxsize),
@@ -54,9 +59,11 @@ MISSES_SHOWN = 10
     help="Divide the text as `harness train` does. [default: as a run did, or else not at all]",
 )
 @click.option("--encoding", default="utf-8", show_default=True, help="The text's encoding.")
+@heading("Model")
 @options.tokenizer
 @options.threads
 @options.cache
+@heading("Comparing")
 @options.as_json
 def command(name: str, text_file: Path, as_json: bool, **keywords: Any) -> None:
     """Measure the loss on a text or on replies, alone or beside another model or backend.

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, get_args
 
 import click
 
+from harness.cli.help_text import heading
 from harness.contracts import CacheType
 from harness.errors import UsageError
 from harness.text.escapes import expand_escapes
@@ -18,7 +19,7 @@ Decorator = Callable[[Any], Any]
 MAX_PROMPT_BYTES = 16 << 20  # several times what the longest context holds
 
 backend = click.option(
-    "--backend", metavar="NAME", help="One of `harness backends`. [default: the first available]"
+    "--backend", metavar="NAME", help="One of `harness backends`. [default: chosen for the model]"
 )
 threads = click.option(
     "-j",
@@ -86,6 +87,9 @@ def together(*decorators: Decorator) -> Decorator:
     return decorate
 
 
+model = together(
+    heading("Model"), backend, tokenizer, adapter, heading("Speed"), threads, cache, draft
+)
 prompt = together(
     click.option("-i", "--prompt", help=r"The input text, with \n, \t and \\ expanded."),
     click.option(

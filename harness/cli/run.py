@@ -9,6 +9,7 @@ import click
 
 from harness.checkpoint import LIMITS
 from harness.cli import options
+from harness.cli.help_text import Command, heading
 from harness.cli.output import as_record, print_pieces, remark, remark_on_full_context
 from harness.cli.sampling import open_model, sampling_options, sampling_settings
 from harness.contracts import CacheType
@@ -20,17 +21,21 @@ from harness.sources.model_files import ModelFiles
 from harness.sources.models import demo_folder
 
 
-@click.command("run")
+@click.command("run", cls=Command)
 @click.argument("name", metavar="[MODEL]", required=False)
+@heading("Prompt")
 @options.prompt
+@sampling_options
+@heading("Output")
+@options.as_json
 @click.option(
     "-n",
     "--steps",
     type=int,
     help="Length in positions, prompt included, as in llama2.c; 0 means the whole context.",
 )
-@sampling_options
 @click.option("--slide", is_flag=True, help="Go on past the context, keeping its latest half.")
+@heading("Many texts at once")
 @click.option("--samples", type=click.IntRange(min=1), metavar="N", help="Make N texts at once.")
 @click.option(
     "--prompts",
@@ -46,18 +51,15 @@ from harness.sources.models import demo_folder
     metavar="N",
     help=f"Texts in progress at once, for --samples and --prompts. [default: {BATCH_SIZE}]",
 )
+@heading("Chat")
 @click.option("-m", "--mode", type=click.Choice(["generate", "chat"]), help="As in llama2.c.")
 @click.option(
     "-y", "--system", help="The system prompt, with escapes as in -i. It implies -m chat."
 )
 @options.template
 @options.variables
-@options.adapter
-@options.backend
-@options.tokenizer
-@options.threads
-@options.cache
-@options.draft
+@options.model
+@heading("Model")
 @click.option(
     "-pc",
     "--print-config",
@@ -66,7 +68,6 @@ from harness.sources.models import demo_folder
     metavar="0|1",
     help="Describe the model on stderr.",
 )
-@options.as_json
 def command(
     name: str | None,
     prompt: str | None,
@@ -92,12 +93,12 @@ def command(
 ) -> None:
     """Continue a prompt.
 
-    MODEL is a file, a folder, a name from `harness models` or a Hugging Face id. Without one, a
-    tiny bundled model runs.
-
     \b
     Example:
       harness run stories15M -t 0.8 -i "One day, Lily met a dragon"
+
+    MODEL is a file, a folder, a name from `harness models` or a Hugging Face id. Without one, a
+    tiny bundled model runs.
     """
     text = options.prompt_text(prompt, prompt_file, no_escape)
     system = options.system_text(system, no_escape)

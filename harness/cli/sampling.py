@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from harness import plugins
+from harness.cli.help_text import heading
 from harness.cli.options import file_name, read_text, together
 from harness.cli.output import remark, remark_on_default
 from harness.contracts import CacheType
@@ -63,7 +64,19 @@ def _option(name: str, setting: Setting) -> Any:
     return click.option(*flags, help=setting.help, **reading)
 
 
-sampling_options = together(*(_option(name, row) for name, row in SETTINGS.items() if row.help))
+_OUTPUT = ("max_tokens", "stop", "schema", "regex", "grammar", "logprobs")
+sampling_options = together(
+    heading("Sampling"),
+    *(
+        _option(name, row)
+        for name, row in SETTINGS.items()
+        if row.help and name not in (*_OUTPUT, "speculate")
+    ),
+    heading("Speed"),
+    _option("speculate", SETTINGS["speculate"]),
+    heading("Output"),
+    *(_option(name, SETTINGS[name]) for name in _OUTPUT),
+)
 
 
 def sampling_settings(values: Mapping[str, Any]) -> dict[str, Any]:

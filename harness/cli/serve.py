@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from harness.cli import options
+from harness.cli.help_text import Command, heading
 from harness.cli.output import remark
 from harness.cli.sampling import open_model
 from harness.contracts import CacheType
@@ -21,8 +22,9 @@ from harness.system.control_groups import available_bytes
 PREFIX_MEGABYTES = 1024  # or a quarter of what is free
 
 
-@click.command("serve")
+@click.command("serve", cls=Command)
 @click.argument("name", metavar="[MODEL]", required=False)
+@heading("Address and access")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port",
@@ -51,6 +53,7 @@ PREFIX_MEGABYTES = 1024  # or a quarter of what is free
     multiple=True,
     help="A site whose pages may call the server. May be repeated.",
 )
+@heading("Load")
 @click.option(
     "--parallel",
     type=click.IntRange(min=1),
@@ -71,17 +74,14 @@ PREFIX_MEGABYTES = 1024  # or a quarter of what is free
     metavar="MB",
     help=f"Kept for prompts that begin alike. [default: {PREFIX_MEGABYTES}, if there is room]",
 )
+@heading("Speed")
 @click.option(
     "--no-speculate", is_flag=True, help="Make one token in each pass. The text is the same."
 )
+@heading("Chat")
 @options.template
 @options.variables
-@options.adapter
-@options.backend
-@options.tokenizer
-@options.threads
-@options.cache
-@options.draft
+@options.model
 def command(
     name: str | None,
     host: str,
@@ -104,12 +104,12 @@ def command(
 ) -> None:
     """Serve a model over the OpenAI API, with a playground at /.
 
-    Without a MODEL, it serves the bundled demo.
-
     \b
     Examples:
       harness serve smollm2-135m
       harness serve model.gguf --host 0.0.0.0 --api-key KEY
+
+    Without a MODEL, it serves the bundled demo.
     """
     from harness.server import listening
     from harness.server.app import Service, application

@@ -8,12 +8,13 @@ from typing import BinaryIO
 import click
 
 from harness.cli import options
+from harness.cli.help_text import Command
 from harness.cli.output import print_table
 from harness.sources.model_files import ModelFiles
 from harness.text.long_texts import encode_in_blocks
 
 
-@click.command("tokenize")
+@click.command("tokenize", cls=Command)
 @click.argument("name", metavar="MODEL")
 @options.prompt
 @options.tokenizer

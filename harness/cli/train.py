@@ -9,6 +9,7 @@ from typing import Any, get_args
 import click
 
 from harness.cli import options
+from harness.cli.help_text import Command, heading
 from harness.contracts import TrainingPrecision
 from harness.training.settings import DATA_PLACES, NEW_MODEL, NEW_MODEL_RATE, TrainingSettings, flag
 
@@ -29,8 +30,11 @@ def setting(
 
 
 @click.command(
-    "train", context_settings={"token_normalize_func": lambda token: token.replace("_", "-")}
+    "train",
+    cls=Command,
+    context_settings={"token_normalize_func": lambda token: token.replace("_", "-")},
 )
+@heading("Data")
 @setting(
     "dataset",
     click.Path(),
@@ -43,6 +47,7 @@ def setting(
 @setting("encoding", str, "The text's encoding.")
 @setting("tokenizer", str, "`char`, `bpe:SIZE`, or the path of an existing one.", None, "-z")
 @options.template
+@heading("Fine-tuning")
 @click.option(
     "--init-from",
     metavar="MODEL",
@@ -51,6 +56,7 @@ def setting(
 )
 @setting("lora", click.IntRange(1, 1024), "Train only LoRA adapters of this rank, such as 16.")
 @setting("lora_alpha", POSITIVE, "Their scale, times the rank.", "twice the rank")
+@heading("The run")
 @click.option("--dry-run", is_flag=True, help="Show what would be learnt, and what it would take.")
 @click.option(
     "--out",
@@ -64,6 +70,7 @@ def setting(
     type=click.Path(path_type=Path),
     help="Go on with a run's folder, or with a llama2-notorch checkpoint.",
 )
+@heading("A new model")
 @setting("dim", COUNT, "The model's width.")
 @setting("layers", COUNT, "Its depth.")
 @setting("heads", COUNT, "Query heads.")
@@ -71,12 +78,14 @@ def setting(
 @setting("multiple_of", COUNT, "The feed-forward width is 8/3 of --dim, rounded up to this.")
 @setting("ctx", COUNT, "The context, in tokens.")
 @setting("tied", bool, "Use the embedding as the classifier.")
+@heading("Length")
 @setting(
     "steps", COUNT, "Take exactly this many.", f"up to {NEW_MODEL['most_steps']}, stopping early"
 )
 @setting("epochs", POSITIVE, "Or go through the data this many times.")
 @setting("minutes", POSITIVE, "A time limit. Without --steps, the schedule is fitted to it.")
 @click.option("--pause-at", type=COUNT, metavar="STEP", help="Save and exit after this step.")
+@heading("Optimisation")
 @setting("batch", click.IntRange(1, 4096), "Sequences in a batch, over all MPI ranks together.")
 @setting("accumulate", click.IntRange(1, 4096), "Batches in a step.")
 @setting("seed", WHOLE, "Decides the first weights, the batches and the validation blocks.")
@@ -93,9 +102,11 @@ def setting(
 @setting(
     "chuck_noise", bool, "Add noise to the weights when the loss is flat, as the original does."
 )
+@heading("Reports and saves")
 @setting("eval_every", COUNT, "Steps between validations.", "50 to 250")
 @setting("save_every", COUNT, "Steps between saves and samples. A new best is always saved.")
 @setting("log_every", COUNT, "Steps between printed lines.")
+@heading("Speed")
 @setting(
     "precision",
     click.Choice(get_args(TrainingPrecision)),
@@ -113,15 +124,15 @@ def command(
 ) -> None:
     """Train a Llama on your own text or conversations.
 
-    With no --dataset, a small model trains for two minutes on Python's reference text. The run's
-    folder is a MODEL for every other command.
-
     \b
     Examples:
       harness train --dataset book.txt --out runs/book
       harness train --resume runs/book
       harness train --init-from smollm2-135m --dataset chats.jsonl --lora 16
       mpiexec -n 2 harness train --dataset book.txt --batch 8
+
+    With no --dataset, a small model trains for two minutes on Python's reference text. The run's
+    folder is a MODEL for every other command.
     """
     from harness.cli.train_display import Terminal
     from harness.training.api import opened, train

@@ -8,6 +8,7 @@ import pytest
 
 from harness.bench.models import BenchModel
 from harness.bench.output_check import OutputCheck
+from harness.bench.peers.libraries import LlamaCpp
 from harness.bench.plan import Plan
 from harness.bench.runner import Benchmark
 from harness.checkpoint import Config
@@ -122,4 +123,6 @@ def test_rounding_is_allowed_only_to_a_peer_that_rounds_on_bf16_weights(
     output_check = OutputCheck(checkpoint)
     [logits] = reference_logits(checkpoint, [output_check.tokens])
     off = logits + error * logits.std(axis=1, keepdims=True)
-    assert (output_check.objection(off, "float32", rounds_inputs) is None) == passes
+    peer = LlamaCpp("peer", "float32")
+    peer.rounds_inputs = rounds_inputs
+    assert (output_check.objection(off, peer.arithmetic(checkpoint)) is None) == passes

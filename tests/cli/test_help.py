@@ -1,9 +1,12 @@
+import ast
 import re
 import shlex
+from pathlib import Path
 
 import click
 import pytest
 
+import harness as library
 from harness.cli import COMMANDS, main
 from support.commands import harness
 
@@ -18,3 +21,24 @@ def test_the_help_has_an_example_whose_flags_exist(command):
         parameters = main.get_command(click.Context(main), name).params
         flags = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
         assert {word for word in words if word.startswith("-")} <= flags
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_help_shows_no_ranges(command):
+    assert not re.search(r"RANGE|x[<>]|<=|\d{10}", harness(command, "--help").stdout)
+
+
+def test_a_message_advises_only_options_that_exist():
+    commands = [main.get_command(click.Context(main), name) for name in COMMANDS]
+    known = {flag for command in commands for each in command.params for flag in each.opts}
+    advised = set()
+    for path in Path(library.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if (
+                isinstance(node, ast.Raise)
+                or getattr(getattr(node, "func", 0), "id", 0) == "remark"
+            ):
+                texts = (it.value for it in ast.walk(node) if isinstance(it, ast.Constant))
+                ours = re.sub("`(?!harness).*?`", "", " ".join(map(str, texts)))
+                advised |= set(re.findall(r"(?<!\S)--[a-z][a-z-]*", ours))
+    assert len(advised) > 40 and advised <= known

@@ -28,6 +28,13 @@ with subprocess.Popen(sys.argv[1:], stderr=subprocess.PIPE) as child:
     os.kill(0, getattr(signal, "CTRL_C_EVENT", signal.SIGINT))
     sys.stdout.buffer.write(child.stderr.read())
 """
+GREEDY_PORT = """
+import sys, harness
+token = 1
+with harness.load(sys.argv[1]).sequence() as sequence:
+    for _ in range(int(sys.argv[sys.argv.index("-n") + 1])):
+        print(f"[t{(token := sequence.feed([token]).argmax())}]", end="", flush=True)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +62,14 @@ def test_run_prints_utf8_and_leaves_the_prompt_alone():
     assert said.startswith("東京 %PATH% ~ *\n") and "\r" not in said
     rows = harness("run", "--prompts", "-", "--max-tokens", 4, stdin='{"prompt": "é"}\r\n' * 3)
     assert [json.loads(line)["line"] for line in rows.splitlines()] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("backend", ["c_ref", "numba"])
+def test_stories260k_prints_the_recorded_text_of_llama2c(backend, data):
+    folder = data / "stories260K"
+    for case in json.loads((folder / "expected.json").read_bytes())[:2]:
+        flags = [*case["args"], "-z", folder / "tok512.bin", "--backend", backend]
+        assert harness("run", folder / "stories260K.bin", *flags) == case["stdout"]
 
 
 def test_chat_takes_a_turn_for_each_line():
@@ -118,11 +133,13 @@ def test_fine_tune_convert_and_evaluate():
 
 def test_a_port_is_checked_and_timed():
     Path("a port").mkdir()
-    Path("a port/run.py").write_text("from harness.cli import main; main(prog_name='run')")
-    port = [sys.executable, str(Path("a port", "run.py")), "run"]
-    complete = [*port, "{model}", "-t", "{temperature}", "-n", "{steps}", "-z", "tokenizer.bin"]
-    assert "passed" in harness("check", "--only", "maths", "--command", join_words(complete))
-    flags = ["--workload", "decode", "--backend", "c_ref", "--repeats", 2, "--length", 16]
+    Path("a port/run.py").write_text("from harness.cli import main; main()")
+    Path("a port/greedy.py").write_text(GREEDY_PORT)
+    run, port = ([sys.executable, str(Path("a port", it))] for it in ("run.py", "greedy.py"))
+    complete = "run {model} -t {temperature} -n {steps} -s {seed} -p {top_p} -z tokenizer.bin"
+    said = harness("check", "--only", "sampler", "--command", f"{join_words(run)} {complete}")
+    assert "passed (3 cases)" in said
+    flags = ["--workload", "decode", "--backend", "c_ref", "--repeats", 2, "--length", 64]
     harness("bench", "stories15M", *flags, "--peer", f"port={join_words(port)}", "--json", "a.json")
     saved = Path("a.json").read_text()
     assert [cell["status"] for cell in json.loads(saved)["cells"]] == ["ok", "ok"]
