@@ -17,7 +17,7 @@ from harness.cli import options
 from harness.cli.help_text import Command, heading
 from harness.cli.output import remark
 from harness.cli.progress import progress_bar
-from harness.contracts import CacheType, TrainingPrecision
+from harness.contracts import CacheType, Precision, TrainingPrecision
 from harness.errors import UsageError
 from harness.sampling.rules import TEMPERATURE
 from harness.system.cores import thread_count
@@ -58,7 +58,9 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
 @heading("Contenders")
 @click.option("--all", "everything", is_flag=True, help="The standard models and installed peers.")
 @click.option("--download", is_flag=True, help="Fetch missing models, not time random weights.")
-@click.option("--backend", "backends", metavar="NAME", multiple=True, help="[default: all]")
+@click.option(
+    "--backend", "backends", metavar="NAME", multiple=True, help="A backend to time. [default: all]"
+)
 @click.option(
     "--peer",
     "peers",
@@ -68,13 +70,18 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
 )
 @click.option("--ports", type=SAVED, help="Check and time each port that this TOML file lists.")
 @click.option("--no-peers", is_flag=True, help="With --all: leave out the installed peers.")
+@click.option(
+    "--only",
+    type=click.Choice(get_args(Precision)),
+    help="Time only the contenders of this precision.",
+)
 @heading("Work")
 @click.option(
     "--workload",
     "kinds",
     type=click.Choice(KINDS),
     multiple=True,
-    help="[default: decode, prefill and batch; with --ports, decode]",
+    help="What to time. [default: decode, prefill and batch; with --ports, decode]",
 )
 @click.option(
     "--task",
@@ -251,6 +258,7 @@ def _benchmark(
     peers: tuple[str, ...],
     ports: Path | None,
     no_peers: bool,
+    only: Precision | None,
     kinds: tuple[Kind, ...],
     threads: list[int],
     timeout: float | None,
@@ -279,6 +287,9 @@ def _benchmark(
     installed = everything and not (backends or no_peers)
     contenders = _contenders(backends, peers, plan.kinds if installed else (), cache)
     contenders += map(ListedPort, read_ports(ports) if ports else ())
+    contenders = [each for each in contenders if only in (None, each.precision)]
+    if not contenders:
+        raise UsageError(f"No contender is {only}. Change --only.")
     probes = registry.probes()
     for plugin, error in registry.failures.items():
         remark(f"The plugin {plugin} failed to load, so it is not timed. {error}")

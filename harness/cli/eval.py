@@ -49,6 +49,7 @@ MISSES_SHOWN = 10
 )
 @click.option(
     "--context",
+    "--ctx",
     type=click.IntRange(min=2),
     metavar="N",
     help=f"Tokens in a window. [default: {DEFAULT_CONTEXT}, or the model's context if less]",
@@ -58,6 +59,7 @@ MISSES_SHOWN = 10
     type=click.Choice(DOCUMENT_KINDS),
     help="Divide the text as `harness train` does. [default: as a run did, or else not at all]",
 )
+@options.template
 @click.option("--encoding", default="utf-8", show_default=True, help="The text's encoding.")
 @heading("Model")
 @options.tokenizer

@@ -41,7 +41,8 @@ class FileTokens:
                     text = text[cut:]
         except UnicodeError:
             raise UsageError(
-                f"{self._path} is not {self._encoding.upper()} text. Name its --encoding."
+                f"{self._path} is not {self._encoding.upper()} text. Save it as UTF-8, or give "
+                "`harness eval` its --encoding."
             ) from None
         except OSError as error:
             raise UsageError(f"{self._path} cannot be read: {error.strerror}.") from None

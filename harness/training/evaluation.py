@@ -49,6 +49,7 @@ def evaluate(
     max_tokens: int | None = None,
     documents: str | None = None,
     encoding: str = "utf-8",
+    template: str | None = None,
     progress: Progress = lambda done, total: None,
 ) -> dict[str, Any]:
     """The loss on text, or on the replies of conversations: what ``harness eval --json`` prints.
@@ -72,7 +73,7 @@ def evaluate(
     with as_paths(data) as (paths, _):
         if len(paths) > 1 or from_home(paths[0]).is_dir():
             raise UsageError("Evaluate one file at a time.")
-        asked = DataSettings(paths[0], documents=documents, encoding=encoding)
+        asked = DataSettings(paths[0], documents=documents, encoding=encoding, template=template)
         job = _Job(asked, context, max_tokens, threads, progress)
         if generate:
             for side in sides:
@@ -164,7 +165,9 @@ class _Job:
                 part = rows[start : start + REPLIES_AT_ONCE]
                 # A longer reply could not match, even spelt in a few more tokens.
                 most = 16 + 2 * max(len(model.tokenizer.encode(it["expected"])) for it in part)
-                made = model.stream_batch(part, temperature=0, max_tokens=most)
+                made = model.stream_batch(
+                    part, template=self.asked.template, temperature=0, max_tokens=most
+                )
                 for row, reply in zip(part, made, strict=True):
                     got = _comparable(reply.text, reply.tool_calls)
                     if reply.error or reply.finish_reason != "stop" or got != row["expected"]:

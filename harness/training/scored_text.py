@@ -13,6 +13,7 @@ from harness.generation.file_tokens import FileTokens
 from harness.generation.scoring import Window, joined_windows, windows
 from harness.sources import runs
 from harness.sources.model_files import ModelFiles
+from harness.text.chat import ChatTemplate
 from harness.training.data import DataSettings, documents
 from harness.training.data.conversations import LEARNT, Conversations
 from harness.training.data.corpus import Corpus
@@ -27,6 +28,8 @@ class ScoredText:
 
     def __init__(self, path: Path, asked: DataSettings, model: ModelFiles, context: int) -> None:
         self._tokenizer, self._context, self._asked = model.tokenizer, context, asked
+        if asked.template:
+            self._tokenizer = ChatTemplate(model.tokenizer, asked.template).saved_with_tokenizer()
         self._run = _run_of(model)
         self._whole = FileTokens(path, model.tokenizer, asked.encoding)
         first_rules = bool(self._run and self._run[0].first_rules)

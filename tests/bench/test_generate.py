@@ -6,6 +6,7 @@ from harness.bench.peers import parse_peer
 from harness.formats import read_checkpoint
 from harness.sources.models import demo_folder
 from support.commands import harness
+from support.servers import serving
 
 SERVER = f"""#!{sys.executable} -S
 import http.server, json, sys
@@ -54,3 +55,17 @@ def test_llama_server_is_given_a_draft_and_the_prompts_ids(tmp_path):
     assert flags[flags.index("-md") + 1].endswith("int8-text.gguf")
     assert body["prompt"] == subject.tokenizer().encode("Why is the sky blue?")
     assert (body["n_predict"], body["temperature"]) == (20, 0.8)
+
+
+def test_our_server_and_a_running_one_are_timed_by_the_same_client():
+    flags = ["--workload", "serve", "--backend", "c_ref", "--backend", "quant_int8", "-j", 1]
+    flags += ["--only", "float32", "--length", 8, "--batch", 3, "--repeats", 2, "--format", "json"]
+    with serving() as other:
+        results = json.loads(harness("bench", "demo", *flags, "--peer", f"b={other.url}").stdout)
+        asked = other.metric("requests_total")
+    assert [(it["backend"], it["checked"]) for it in results["cells"]] == [
+        ("c_ref", "logits"),
+        ("b", None),
+    ]
+    assert all(it["tokens_per_s"] > 0 and len(it["waits_s"]) == 6 for it in results["cells"])
+    assert asked >= 9 and asked % 3 == 0

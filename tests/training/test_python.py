@@ -74,3 +74,11 @@ def test_a_flag_of_chuck_brings_the_released_defaults():
     }
     assert record["settings"].items() >= released.items()
     assert record["progress"]["total_steps"] == 12_000
+
+
+def test_evaluating_takes_another_template(tiny_model):
+    counts = [
+        library.evaluate(tiny_model, "chats.jsonl", template=it, generate=True)["tokens"]
+        for it in ("chatml", "llama2")
+    ]
+    assert counts[0] < counts[1]  # Llama 2's puts spaces around a reply
