@@ -203,6 +203,10 @@ class Config:
     def layer_spec(self, index: int) -> LayerSpec:
         return self.layer_pattern[index % len(self.layer_pattern)]
 
+    def window(self, layer: int) -> int:
+        """The most positions that a token sees there."""
+        return min(self.layer_spec(layer).window or self.seq_len, self.seq_len)
+
     def tensor_specs(self) -> dict[str, TensorSpec]:
         """Every tensor by its name, in canonical order."""
         outer = self._outer_tensors()

@@ -42,6 +42,7 @@ __all__ = [
 ]
 
 Precision = Literal["float32", "int8"]
+WEIGHT_BYTES: dict[Precision, float] = {"float32": 4, "int8": 1.125}  # at most, once loaded
 CacheType = Literal["float32", "float16"]
 TrainingPrecision = Literal["float32", "bf16"]  # of the inputs of matrix products
 Wanted = Literal["none", "last", "all"]  # the tokens of a feed whose logits are returned

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from harness import plugins
-from harness.contracts import Backend, Engine, Options
+from harness.contracts import WEIGHT_BYTES, Backend, Engine, Options
 from harness.errors import TokenizerError, UsageError
 from harness.generation.speculation import Speculator
 from harness.generation.speculation.drafts import Draft, RoughCopy, SmallerModel
@@ -18,7 +18,7 @@ FEWEST_PARAMETERS = 4_000_000  # below this, deciding what to guess costs more t
 def speculator_for(
     backend: Backend, engine: Engine, smaller: Draft | None = None
 ) -> Speculator | None:
-    if backend.chunk_invariant is not True:
+    if not plugins.can_speculate(backend):
         return None
     if engine.config.n_parameters < FEWEST_PARAMETERS and not smaller:
         return None
@@ -54,7 +54,7 @@ def open_draft(name: PathLike, model: ModelFiles) -> ModelFiles:
 def load_draft(draft: ModelFiles, model: ModelFiles, threads: int) -> Draft:
     """On an int8 backend if there is one, since its errors cannot reach the text."""
     backend = plugins.installed().quickest_backend(draft.config.features)
-    size = draft.config.n_parameters * (1.125 if backend.precision == "int8" else 4)
+    size = draft.config.n_parameters * WEIGHT_BYTES[backend.precision]
     if size > (free := available_bytes()):
         raise UsageError(
             f"The draft needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB is free. "

@@ -32,3 +32,7 @@ class BackendError(HarnessError):
 
 class UsageError(HarnessError, ValueError):
     """An argument is out of range, or an object was used after it was closed."""
+
+
+class PromptTooLong(UsageError):
+    """The prompt does not fit the model's context."""

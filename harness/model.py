@@ -77,7 +77,7 @@ class Model(Closable):
         draft_files = None if draft is None else drafting.open_draft(draft, files)
         self._engine = plugins.open_engine(chosen, files.checkpoint, options)
         smaller = None
-        if draft_files and chosen.chunk_invariant:
+        if draft_files and plugins.can_speculate(chosen):
             smaller = drafting.load_draft(draft_files, files, self.threads)
         self._speculator = drafting.speculator_for(chosen, self._engine, smaller)
         self._cache_type = cache

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Tensor
+from harness.sampling.probabilities import log_softmax
 
 Array = NDArray[Any]
 # It yields the names of some matrices and their input, (sequences, time, columns), and is sent
@@ -85,3 +86,22 @@ def forward(checkpoint: Checkpoint, embedding: Tensor, sequences: Sequence[Seque
         x = added(x, (yield [layer + "down"], up)[0], layer + "ffn_post_norm")
     x = norm(x, "final_norm") / np.float32(config.logit_divisor)
     yield ["embedding" if config.tied else "classifier"], x
+
+
+def reference_loss(checkpoint: Checkpoint, tokens: Array, targets: Array) -> float:
+    losses = []
+    for sequence, wanted in zip(tokens, targets, strict=True):  # one at a time: logits are large
+        [logits] = reference_logits(checkpoint, [sequence.tolist()])
+        losses.append(-log_softmax(logits)[np.arange(len(wanted)), wanted])
+    return float(np.mean(losses, dtype=np.float64))
+
+
+def reference_logits(checkpoint: Checkpoint, sequences: Sequence[Sequence[int]]) -> Array:
+    """(sequences, time, vocab), for sequences of one length."""
+    steps = forward(checkpoint, checkpoint.tensors["embedding"], sequences)
+    names, x = next(steps)
+    while True:
+        outputs = [project(x, checkpoint.tensors[name]) for name in names]
+        if names[0] in ("embedding", "classifier"):
+            return outputs[0]
+        names, x = steps.send(outputs)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from harness import hookspecs
+from harness.adapters import Adapters
 from harness.checkpoint import Checkpoint
 from harness.contracts import Backend, CacheType, Engine, Options
 from harness.errors import BackendError
@@ -164,6 +165,14 @@ def declared(features: object) -> frozenset[str]:
     return frozenset(name for name in names if isinstance(name, str))
 
 
+def can_speculate(backend: Backend) -> bool:
+    return backend.chunk_invariant is True  # an older plugin may use the name for something else
+
+
+def training_needs(features: frozenset[str], adapters: Adapters | None) -> frozenset[str]:
+    return features | {"lora"} if adapters else features
+
+
 def open_engine(backend: Backend, checkpoint: Checkpoint, options: Options) -> Engine:
     """The only way to ``Backend.load``, which would compute an unknown model as a Llama."""
     _require(backend, "run", checkpoint.config.features, "features")
@@ -172,27 +181,22 @@ def open_engine(backend: Backend, checkpoint: Checkpoint, options: Options) -> E
 
 def open_trainer(backend: Backend, checkpoint: Checkpoint, options: Options) -> Trainer:
     """The same for ``Backend.trainer``."""
-    needs = checkpoint.config.features | ({"lora"} if options.adapters else set())
+    needs = training_needs(checkpoint.config.features, options.adapters)
     _require(backend, "train", needs, "training_features")
     return backend.trainer(checkpoint, options)
 
 
 def _require(backend: Backend, action: str, needs: frozenset[str], attribute: str) -> None:
     if missing := needs - declared(getattr(backend, attribute)):
+        able = [
+            name
+            for name, other in installed().backends.items()
+            if needs <= declared(getattr(other, attribute)) and not other.unavailable()
+        ]
         raise BackendError(
             f"The backend {backend.name} cannot {action} a model with {_listed(missing)}. "
-            + backends_with(needs, attribute)
+            + (f"These backends can: {', '.join(able)}." if able else "No backend here can.")
         )
-
-
-def backends_with(needs: frozenset[str], attribute: str = "features") -> str:
-    """The remedy for a backend, peer or format that lacks a feature."""
-    able = [
-        name
-        for name, backend in installed().backends.items()
-        if needs <= declared(getattr(backend, attribute)) and not backend.unavailable()
-    ]
-    return f"These backends can: {', '.join(able)}." if able else "No backend here can."
 
 
 def _listed(features: frozenset[str]) -> str:

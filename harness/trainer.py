@@ -127,6 +127,11 @@ class Trainer(SharedResource):
         return merged(Checkpoint(self.config, self.frozen), updates)
 
     def free_activations(self) -> None:
+        with self._lock:
+            self._require_open()
+            self.release_activations()
+
+    def release_activations(self) -> None:
         """Optional: give back the memory that is kept from one pass to the next."""
 
     def _mean_loss(self, tokens: ArrayLike, targets: ArrayLike, scale: float | None) -> float:

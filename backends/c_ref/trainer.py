@@ -13,7 +13,7 @@ from harness_backends.native.formats import BF16, F16, F32, GGUF_BLOCKS, INT8_F1
 from harness_backends.native.matrices import Plan, pack, panels_for
 from harness_backends.native.memory import Pointer
 from harness_backends.native.runtimes import Runtimes
-from harness_backends.native.weights import MATRICES, padded_vector, shape_of, window_of
+from harness_backends.native.weights import MATRICES, padded_vector, shape_of
 
 BUFFERS = "parameters", "gradients", "first_moments", "second_moments"
 NORMS = "attention_norm", "ffn_norm", "attention_post_norm", "ffn_post_norm", "q_norm", "k_norm"
@@ -39,7 +39,7 @@ class NativeTrainer(Trainer):
         matrices |= {} if config.tied else {"classifier": model.classifier}
         model.final_norm = self._parameter("final_norm")
         for index, layer in enumerate(self._layers):
-            layer.window = window_of(config, index)
+            layer.window = config.window(index)
             for name in NORMS:
                 setattr(layer, name, self._parameter(f"layers.{index}.{name}"))
             structs = *layer.qkv, layer.wo, *layer.gate_up, layer.down
@@ -106,9 +106,8 @@ class NativeTrainer(Trainer):
     def apply(self, span: slice, step: AdamStep) -> None:
         self._call(lib.adam_update, span.start, span.stop - span.start, step._asdict())
 
-    def free_activations(self) -> None:
-        with self._lock:
-            self._runtimes.call(lib.runtime_free_activations)
+    def release_activations(self) -> None:
+        self._runtimes.call(lib.runtime_free_activations)
 
     def release(self) -> None:
         del self._runtimes, self._model, self._layers, self._memory

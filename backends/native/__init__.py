@@ -12,7 +12,7 @@ from harness_backends.native.formats import Formats
 KERNELS_VARIABLE = "HARNESS_KERNELS"
 HOW_TO_BUILD = (
     "Install gcc or clang and Python's headers (Debian: `apt install gcc python3-dev`; macOS: "
-    "`xcode-select --install`), then repeat your `pip install` with "
+    "`xcode-select --install`; Windows: llvm-mingw), then repeat your `pip install` with "
     "`--force-reinstall --no-deps --no-cache-dir`."
 )
 

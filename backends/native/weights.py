@@ -32,10 +32,6 @@ def shape_of(config: Config, cache: CacheType = "float32") -> dict[str, float]:
     return {field: values[field] for field, _ in ffi.typeof("Shape").fields}
 
 
-def window_of(config: Config, layer: int) -> int:
-    return min(config.layer_spec(layer).window or config.seq_len, config.seq_len)
-
-
 def padded_vector(values: NDArray[np.float32]) -> Pointer:
     return ffi.from_buffer("float[]", np.pad(values, (0, -len(values) % lib.PANEL)))
 
@@ -69,7 +65,7 @@ class Weights:
             if (table := config.layer_spec(index).rope) is not None:
                 layer.rope_cos = self._own(ffi.from_buffer("float[]", self.rope.cos[table]))
                 layer.rope_sin = self._own(ffi.from_buffer("float[]", self.rope.sin[table]))
-            layer.window = window_of(config, index)
+            layer.window = config.window(index)
             *qkv, wo, gate, up, down = (checkpoint.layer(index, name) for name in MATRICES)
             chosen = zip(formats.for_tensors(qkv, separable=True), qkv, strict=True)
             for shared, run in groupby(chosen, key=lambda pair: pair[0]):

@@ -100,7 +100,7 @@ def load_weights(checkpoint: Checkpoint, rope: RopeTables) -> Weights:
         embedding_scale=np.float32(config.embedding_scale),
         score_scale=np.float32(config.score_scale),
         residual_scale=np.float32(config.residual_scale),
-        windows=np.array([min(it.window or config.seq_len, config.seq_len) for it in specs]),
+        windows=np.array([config.window(index) for index in range(config.n_layers)]),
         ropes=np.array([-1 if it.rope is None else it.rope for it in specs]),
         cos=rope.cos,
         sin=rope.sin,

@@ -51,7 +51,7 @@ class NumbaTrainer(Trainer):
         numbers = np.array([*step, 1 - step.beta1, 1 - step.beta2], np.float32)
         self._run(kernels.adam, tuple(buffer[span] for buffer in buffers), numbers)
 
-    def free_activations(self) -> None:
+    def release_activations(self) -> None:
         self._tape.clear()
 
     def release(self) -> None:
@@ -213,7 +213,7 @@ class NumbaTrainer(Trainer):
     def _attend(self, index: int, heads: list[Array], d_heads: list[Array], backward: bool) -> None:
         shape = self._batch, self._time, -1, self.config.head_dim
         split = [tuple(x.reshape(shape) for x in arrays) for arrays in (heads, d_heads)]
-        window = min(self.config.layer_spec(index).window or self._time, self._time)
+        window = min(self.config.window(index), self._time)
         scale = np.float32(self.config.score_scale)
         self._run(kernels.attention, self._scratch, *split, window, scale, backward)
 

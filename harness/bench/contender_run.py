@@ -10,14 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.bench import tasks
-from harness.bench.contracts import Kind, Peer, Unsupported, Workload
+from harness.bench.contracts import TEXT_KINDS, Kind, Peer, Unsupported, Workload
 from harness.bench.launches import Launch
 from harness.bench.models import BenchModel
 from harness.bench.output_check import CHECKED_TOKENS, Evidence
 from harness.bench.plan import FEWEST_REPEATS, Plan, default_length
 from harness.bench.replies import prompt_count
 from harness.bench.results import Cell, Status
-from harness.plugins import declared
+from harness.plugins import declared, training_needs
 from harness.system.worker import Failure, Worker
 
 SHORTEST_SAMPLE = 0.1  # seconds; a quicker workload is done several times in each sample
@@ -111,10 +111,10 @@ class ContenderRun:
                 if workload.training_precision not in self.peer.training_precisions():
                     raise Unsupported(f"it cannot train in {workload.training_precision} here")
                 offered = self.peer.training_features if kind == "train" else self.peer.features
-                needs = config.features | ({"lora"} if workload.rank else set())
+                needs = training_needs(config.features, workload.adapters)
                 if missing := needs - declared(offered):
                     raise Unsupported(f"it lacks {' and '.join(sorted(missing))}")
-                if kind in ("generate", "serve") and not self._model.path:
+                if kind in TEXT_KINDS and not self._model.path:
                     raise Unsupported("random weights would flatter guessing; add --download")
                 if not workload.length:
                     raise Unsupported(f"the model's context is only {config.seq_len:,} tokens")
@@ -124,7 +124,7 @@ class ContenderRun:
                     step = self._pace.seconds(config, workload)
                     if step > STEP_BUDGETS * self._plan.budget:
                         raise _too_slow(step)
-                elif self._pace and kind in ("generate", "serve"):
+                elif self._pace and kind in TEXT_KINDS:
                     if (reply := self._pace.seconds(config, workload)) > self._plan.timeout:
                         raise _too_slow(reply)
                 elif self._pace:
@@ -166,13 +166,10 @@ class ContenderRun:
             full, cell, longest = self.workloads[kind], self.cells[kind], self._plan.longest_sample
             self._started()
             began, fewest = time.perf_counter(), shortest(full).length
-            if full.task:  # one reply to each prompt, however long it takes
+            if kind in TEXT_KINDS:  # a shorter reply would be other work
                 self._sample(replace(full, length=min(full.length, WARM_UP_TOKENS)))
-                self.repeats[kind] = prompt_count(full.task)
-                cell.warmup_s = (cell.warmup_s or 0) + time.perf_counter() - began
-                return
-            if kind == "serve":  # a shorter reply would be other work
-                self._sample(replace(full, length=min(full.length, WARM_UP_TOKENS)))
+                if full.task:  # one reply to each prompt, however long it takes
+                    self.repeats[kind] = prompt_count(full.task)
                 cell.warmup_s = (cell.warmup_s or 0) + time.perf_counter() - began
                 return
             length, seconds = self._work_up(full)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from harness.adapters import Adapters
 from harness.checkpoint import Checkpoint, Config
-from harness.contracts import Precision, TrainingPrecision
+from harness.contracts import WEIGHT_BYTES, Precision, TrainingPrecision
 from harness.errors import HarnessError
 from harness.text.loading import load_tokenizer
 from harness.text.tokenizer import Tokenizer
@@ -28,6 +28,7 @@ Kind = Literal["decode", "prefill", "batch", "train", "generate", "serve"]
 Task = Literal["questions", "copying"]  # a set of prompts to generate from
 Arithmetic = Literal["float32", "bf16", "int8"]  # the type of the inputs of its products
 INFERENCE: tuple[Kind, ...] = ("decode", "prefill", "batch")
+TEXT_KINDS: tuple[Kind, ...] = ("generate", "serve")  # they need trained weights and a tokenizer
 
 
 class Unsupported(HarnessError):
@@ -192,7 +193,7 @@ class Peer(ABC):
 
     def memory(self, config: Config) -> int:
         """Roughly the bytes that its weights take once loaded."""
-        return int(config.n_parameters * (1.125 if self.precision == "int8" else 4))
+        return int(config.n_parameters * WEIGHT_BYTES[self.precision])
 
     def prepare(self, subject: Subject) -> None:  # noqa: B027 - optional
         """Write the files that ``start`` needs, so that this does not count as load time."""

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from harness.bench.contracts import Arithmetic, Workload, prompt_tokens
 from harness.bench.steps import training_batch
 from harness.checkpoint import Checkpoint
-from harness.conformance.reference import reference_logits, reference_loss
-from harness.numpy_pass import Array
+from harness.numpy_pass import Array, reference_logits, reference_loss
 
 Evidence = NDArray[np.float32] | list[int]  # logits for the checked tokens, or greedy tokens
 

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-import re
-import shlex
 import statistics
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from operator import itemgetter
 from pathlib import Path
@@ -15,6 +12,7 @@ from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 
+from harness.bench.publishing import without_folders
 from harness.errors import UsageError
 from harness.files.atomic import atomic_write
 from harness.files.reading import read_json
@@ -28,9 +26,6 @@ Status = Literal["ok", "skipped", "failed"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Rate = Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
-ABSOLUTE_FOLDERS = re.compile(r"(?<![\w.~/])/(?:[^/\s:'\"]+/)+")
-FOLDERS = re.compile(ABSOLUTE_FOLDERS.pattern + r"|/(?:[^/\s:'\"]+/){3,}")
-DRIVE_FOLDERS = re.compile(r"(?:(?<!\w)[A-Za-z]:(?!//)|\\(?=\\\w))[\\/]+(?:[^\\/:'\"\n]+[\\/]+)*")
 
 
 @dataclass(kw_only=True)
@@ -123,24 +118,6 @@ class Cell:
     def as_dict(self) -> dict[str, Any]:
         derived = "tokens_per_s", "spread", "noisy", "contended", "share", "first_token_s"
         return asdict(self) | {name: getattr(self, name) for name in derived}
-
-
-def without_folders(text: str) -> str:
-    """Results are published, and an error message may quote an absolute path."""
-    return FOLDERS.sub("", DRIVE_FOLDERS.sub("", text))
-
-
-def shareable_word(word: str) -> str:
-    """The same for one argument, in which a folder's name may hold spaces."""
-    word = DRIVE_FOLDERS.sub("", word)
-    start, path = re.split(r"(?:^|(?<==)|(?<=^-\w))(?=/)|$", word, maxsplit=1)
-    return ABSOLUTE_FOLDERS.sub("", start) + ":".join(Path(each).name for each in path.split(":"))
-
-
-def shareable(command: Iterable[str]) -> str:
-    """A command without its absolute paths. Braces need no quotes, as no shell reads it."""
-    words = map(shareable_word, command)
-    return " ".join(w if re.fullmatch(r"[\w{}=./:,+@%-]+", w) else shlex.quote(w) for w in words)
 
 
 class Machine(TypedDict, total=False):

@@ -11,15 +11,17 @@ from pathlib import Path
 
 from harness.bench import machine, tasks
 from harness.bench.contender_run import ContenderRun, contender_process
-from harness.bench.contracts import Kind, Peer, Probe
+from harness.bench.contracts import TEXT_KINDS, Kind, Peer, Probe
 from harness.bench.engines import BackendPeer
 from harness.bench.limits import Limit, Limits
 from harness.bench.models import BenchModel
 from harness.bench.output_check import OutputCheck
 from harness.bench.peers.listed import ListedPort
 from harness.bench.plan import Plan
-from harness.bench.results import Contender, MeasuredLimit, Results, Status, without_folders
+from harness.bench.publishing import without_folders
+from harness.bench.results import Contender, MeasuredLimit, Results, Status
 from harness.errors import UsageError
+from harness.plugins import can_speculate
 from harness.system.control_groups import available_bytes
 from harness.system.worker import Failure, Worker
 
@@ -117,7 +119,7 @@ class Benchmark:
         for peer in self._peers:
             peers.append((peer, peer.name))
             generates = "generate" in part.kinds
-            if generates and isinstance(peer, BackendPeer) and peer.backend.chunk_invariant:
+            if generates and isinstance(peer, BackendPeer) and can_speculate(peer.backend):
                 peers.append((peer.without_speculation(), peer.name))
         return peers
 
@@ -156,7 +158,7 @@ class Benchmark:
 
     def _measure_limits(self, model: BenchModel, group: list[ContenderRun]) -> None:
         """Take another reading, and bring the ceilings of the cells timed so far up to date."""
-        if {"generate", "serve"} & group[0].cells.keys():  # speculation is bound by neither limit
+        if set(TEXT_KINDS) & group[0].cells.keys():  # speculation is bound by neither limit
             return
         self._announce(f"{model.name}: measuring the machine's limits")
         for precision, threads in dict.fromkeys((e.peer.precision, e.threads) for e in group):

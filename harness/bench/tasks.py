@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.bench.contracts import Guesses, Peer, Session, Subject, Workload
+from harness.bench.contracts import TEXT_KINDS, Guesses, Peer, Session, Subject, Workload
 from harness.bench.engines import EngineSession
 from harness.bench.launches import Launch, LaunchingSession
 from harness.bench.models import BenchModel
@@ -97,7 +97,7 @@ def start(
     checkpoint, inventing = model.open(), list[float]()
     if model.path is None:
         checkpoint = _with_timed_reads(checkpoint, inventing)
-    has_text = workloads[0].kind in ("generate", "serve")
+    has_text = workloads[0].kind in TEXT_KINDS
     subject = Subject(checkpoint, scratch, model.tokenizer_path() if has_text else None, model.path)
     peer.prepare(subject)
     inventing.clear()

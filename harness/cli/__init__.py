@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import signal
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 import click
 
 from harness.errors import HarnessError
+from harness.system.pipes import reader_has_gone
 from harness.system.terminal import KILL_SIGNALS, write_utf8
 from harness.text.escapes import for_terminal
 
@@ -72,9 +74,9 @@ class Commands(click.Group):
                 return super().invoke(ctx)
         except HarnessError as error:
             raise click.ClickException(for_terminal(str(error))) from error  # it may quote a file
-        except BrokenPipeError:
-            raise  # click ends quietly
         except OSError as error:  # a full disk, say
+            if error.errno != errno.EIO and reader_has_gone(error):
+                raise BrokenPipeError(errno.EPIPE, error.strerror) from None  # click ends quietly
             raise click.ClickException(for_terminal(str(error))) from error
         except MemoryError as error:
             raise click.ClickException(

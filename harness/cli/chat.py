@@ -13,14 +13,13 @@ import click
 
 from harness.cli import options
 from harness.cli.help_text import Command, heading
+from harness.cli.opening import ModelOptions, model_options
 from harness.cli.output import as_record, print_pieces, remark
-from harness.cli.sampling import open_model, sampling_options, sampling_settings
-from harness.contracts import CacheType
+from harness.cli.sampling import sampling_options, sampling_settings
 from harness.errors import HarnessError, UsageError
 from harness.generation.conversation import Conversation
 from harness.generation.stream import TextStream
 from harness.model import Model
-from harness.sources.model_files import ModelFiles
 from harness.system.terminal import END_OF_INPUT
 from harness.text.chat import ChatTemplate, is_chat_model
 from harness.text.escapes import for_terminal
@@ -39,7 +38,7 @@ PROMPT = "> "
 @sampling_options
 @heading("Output")
 @options.as_json
-@options.model
+@model_options
 def command(
     name: str,
     prompt: str | None,
@@ -48,12 +47,7 @@ def command(
     system: str | None,
     template: str | None,
     variables: dict[str, Any] | None,
-    adapter: str | None,
-    backend: str | None,
-    tokenizer: str | None,
-    threads: int | None,
-    cache: CacheType,
-    draft: str | None,
+    chosen: ModelOptions,
     as_json: bool,
     **values: Any,
 ) -> None:
@@ -70,9 +64,7 @@ def command(
     given = prompt is not None or prompt_file is not None
     message = options.prompt_text(prompt, prompt_file, no_escape) if given else None
     system = options.system_text(system, no_escape)
-    with open_model(
-        ModelFiles(name, tokenizer, adapter), backend, threads, cache, draft, settings
-    ) as model:
+    with chosen.open(chosen.files(name), settings) as model:
         converse(
             model,
             message=message,

@@ -12,7 +12,8 @@ from harness.cli import options
 from harness.cli.help_text import Command, heading
 from harness.cli.output import remark
 from harness.cli.progress import Update, progress_bar
-from harness.conversion import FORMATS, WRITING, convert
+from harness.conversion import WRITING, convert
+from harness.conversion.names import FORMATS
 from harness.text.escapes import for_terminal
 
 

@@ -9,7 +9,6 @@ from typing import Any, BinaryIO, get_args
 
 import click
 
-from harness.cli.help_text import heading
 from harness.contracts import CacheType
 from harness.errors import UsageError
 from harness.text.escapes import expand_escapes
@@ -87,9 +86,6 @@ def together(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-model = together(
-    heading("Model"), backend, tokenizer, adapter, heading("Speed"), threads, cache, draft
-)
 prompt = together(
     click.option("-i", "--prompt", help=r"The input text, with \n, \t and \\ expanded."),
     click.option(

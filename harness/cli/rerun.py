@@ -7,7 +7,7 @@ from collections.abc import Collection
 import click
 from click.core import ParameterSource
 
-from harness.bench.results import shareable, shareable_word
+from harness.bench.publishing import shareable, shareable_word
 from harness.ports.program import split_command
 
 

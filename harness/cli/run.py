@@ -10,9 +10,9 @@ import click
 from harness.checkpoint import LIMITS
 from harness.cli import options
 from harness.cli.help_text import Command, heading
+from harness.cli.opening import ModelOptions, model_options
 from harness.cli.output import as_record, print_pieces, remark, remark_on_full_context
-from harness.cli.sampling import open_model, sampling_options, sampling_settings
-from harness.contracts import CacheType
+from harness.cli.sampling import sampling_options, sampling_settings
 from harness.errors import HarnessError
 from harness.generation.continuation import prompt_ids
 from harness.generation.settings import is_constrained
@@ -58,7 +58,7 @@ from harness.sources.models import demo_folder
 )
 @options.template
 @options.variables
-@options.model
+@model_options
 @heading("Model")
 @click.option(
     "-pc",
@@ -81,12 +81,7 @@ def command(
     system: str | None,
     template: str | None,
     variables: dict[str, Any] | None,
-    adapter: str | None,
-    backend: str | None,
-    tokenizer: str | None,
-    threads: int | None,
-    cache: CacheType,
-    draft: str | None,
+    chosen: ModelOptions,
     print_config: bool,
     as_json: bool,
     **sampling: Any,
@@ -121,7 +116,7 @@ def command(
             "No MODEL, so this is the bundled demo of 0.5M parameters. For a real one, try "
             "`harness run stories15M` or `harness chat smollm2-135m`; `harness models` lists more."
         )
-    files = ModelFiles(demo_folder() if name is None else name, tokenizer, adapter)
+    files = chosen.files(demo_folder() if name is None else name)
     ids = [] if chatting or rows else _plain_prompt(text, files, steps)
     if steps is not None:
         # Each position gives the token after it. In a chat, -n limits each reply.
@@ -132,7 +127,7 @@ def command(
     if is_constrained(settings) and not as_json:
         echo = ""  # so that what is printed matches the constraint
 
-    with open_model(files, backend, threads, cache, draft, settings) as model:
+    with chosen.open(files, settings) as model:
         if print_config:
             _describe(model)
         if rows or samples:

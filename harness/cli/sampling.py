@@ -7,16 +7,11 @@ from typing import Any
 
 import click
 
-from harness import plugins
 from harness.cli.help_text import heading
 from harness.cli.options import file_name, read_text, together
-from harness.cli.output import remark, remark_on_default
-from harness.contracts import CacheType
 from harness.errors import UsageError
 from harness.generation.settings import SETTINGS, Setting, checked
-from harness.model import Model
 from harness.sampling import rules
-from harness.sources.model_files import ModelFiles
 from harness.text.escapes import expand_escapes
 
 
@@ -90,20 +85,3 @@ def sampling_settings(values: Mapping[str, Any]) -> dict[str, Any]:
         settings["stop"] = list(map(expand_escapes, settings["stop"]))
     checked(settings)  # before the model is downloaded or loaded
     return settings
-
-
-def open_model(
-    files: ModelFiles,
-    backend: str | None,
-    threads: int | None,
-    cache: CacheType,
-    draft: str | None,
-    settings: Mapping[str, Any],
-) -> Model:
-    if draft is not None and settings.get("speculate") is False:
-        raise click.UsageError("--draft is for speculation. Leave out it or --no-speculate.")
-    model = Model(files, backend, threads, cache, draft)
-    remark_on_default(model.backend, backend)
-    if draft is not None and not plugins.installed().backend(model.backend).chunk_invariant:
-        remark(f"The backend {model.backend} cannot speculate exactly, so --draft is not used.")
-    return model

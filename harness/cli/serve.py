@@ -10,12 +10,11 @@ import click
 
 from harness.cli import options
 from harness.cli.help_text import Command, heading
+from harness.cli.opening import ModelOptions, model_options
 from harness.cli.output import remark
-from harness.cli.sampling import open_model
-from harness.contracts import CacheType
 from harness.errors import UsageError
+from harness.generation.settings import SETTINGS
 from harness.model import BATCH_SIZE
-from harness.sources.model_files import ModelFiles
 from harness.sources.models import DEMO, demo_folder
 from harness.system.control_groups import available_bytes
 
@@ -75,13 +74,11 @@ PREFIX_MEGABYTES = 1024  # or a quarter of what is free
     help=f"Kept for prompts that begin alike. [default: {PREFIX_MEGABYTES}, if there is room]",
 )
 @heading("Speed")
-@click.option(
-    "--no-speculate", is_flag=True, help="Make one token in each pass. The text is the same."
-)
+@click.option("--no-speculate", is_flag=True, help=SETTINGS["speculate"].help)
 @heading("Chat")
 @options.template
 @options.variables
-@options.model
+@model_options
 def command(
     name: str | None,
     host: str,
@@ -95,12 +92,7 @@ def command(
     no_speculate: bool,
     template: str | None,
     variables: dict[str, Any] | None,
-    adapter: str | None,
-    backend: str | None,
-    tokenizer: str | None,
-    threads: int | None,
-    cache: CacheType,
-    draft: str | None,
+    chosen: ModelOptions,
 ) -> None:
     """Serve a model over the OpenAI API, with a playground at /.
 
@@ -120,13 +112,13 @@ def command(
         raise UsageError("--api-key is empty. Give a key, or leave it out.")
     defaults = {"speculate": not no_speculate, "template": template, "variables": variables}
     with listening.listen(host, port) as listener:
-        files = ModelFiles(name or demo_folder(), tokenizer, adapter)
+        files = chosen.files(name or demo_folder())
         chat_template = ChatTemplate(files.tokenizer, template, variables)
         try:  # this also starts its renderer
             chat_template.ids([{"role": "user", "content": "Hi"}])
         except UsageError as error:
             remark(f"Warning: a short chat fails. {error}")
-        with open_model(files, backend, threads, cache, draft, defaults) as model:
+        with chosen.open(files, defaults) as model:
             usual = min(PREFIX_MEGABYTES * 10**6, available_bytes() // 4)
             memory = usual if prefix_memory is None else prefix_memory * 10**6
             model.share(parallel=parallel, prefix_memory=memory)

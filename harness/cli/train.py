@@ -11,7 +11,8 @@ import click
 from harness.cli import options
 from harness.cli.help_text import Command, heading
 from harness.contracts import TrainingPrecision
-from harness.training.settings import DATA_PLACES, NEW_MODEL, NEW_MODEL_RATE, TrainingSettings, flag
+from harness.training.data.settings import DOCUMENT_KINDS
+from harness.training.settings import DATA_PLACES, MUON, MUON_RATE, TrainingSettings, flag
 
 COUNT, WHOLE = click.IntRange(1, 10**9), click.IntRange(0, 2**63 - 1)
 POSITIVE, NOT_NEGATIVE = click.FloatRange(0, min_open=True), click.FloatRange(0)
@@ -23,7 +24,8 @@ def setting(
     """An option that is None unless given, so that a resume can tell what was asked for."""
     if kind is bool:
         return click.option(flag(name), is_flag=True, default=None, help=text)
-    default = default or NEW_MODEL.get(name) or getattr(TrainingSettings, name)
+    default = default or getattr(TrainingSettings, name)
+    default = f"{default}, or {MUON[name]} with Muon" if name in MUON else default
     shown = "" if default is None else f" [default: {default}]"
     several = name in DATA_PLACES
     return click.option(*aliases, flag(name), type=kind, multiple=several, help=text + shown)
@@ -41,9 +43,7 @@ def setting(
     "Text, or examples as JSON, CSV or Parquet; a file or a folder. May be repeated.",
 )
 @setting("val_dataset", click.Path(), "Validation text.", "blocks from all over the data")
-@setting(
-    "documents", click.Choice(["file", "paragraph", "line"]), "What one sample is.", "by the text"
-)
+@setting("documents", click.Choice(DOCUMENT_KINDS), "What one sample is.", "by the text")
 @setting("encoding", str, "The text's encoding.")
 @setting("tokenizer", str, "`char`, `bpe:SIZE`, or the path of an existing one.", None, "-z")
 @options.template
@@ -51,7 +51,8 @@ def setting(
 @click.option(
     "--init-from",
     metavar="MODEL",
-    help="Fine-tune this model, with its shape and tokenizer. The defaults become cosine, "
+    help="Fine-tune this model, with its shape and tokenizer. The defaults become adamw, "
+    "--batch 4, "
     "--lr 1e-4 (5e-4 with --lora), --ctx 512 at most, and three passes over the data.",
 )
 @setting("lora", click.IntRange(1, 1024), "Train only LoRA adapters of this rank, such as 16.")
@@ -80,7 +81,10 @@ def setting(
 @setting("tied", bool, "Use the embedding as the classifier.")
 @heading("Length")
 @setting(
-    "steps", COUNT, "Take exactly this many.", f"up to {NEW_MODEL['most_steps']}, stopping early"
+    "steps",
+    COUNT,
+    "Take exactly this many.",
+    f"up to {TrainingSettings.most_steps:,}, or {MUON['most_steps']} with Muon",
 )
 @setting("epochs", POSITIVE, "Or go through the data this many times.")
 @setting("minutes", POSITIVE, "A time limit. Without --steps, the schedule is fitted to it.")
@@ -89,13 +93,20 @@ def setting(
 @setting("batch", click.IntRange(1, 4096), "Sequences in a batch, over all MPI ranks together.")
 @setting("accumulate", click.IntRange(1, 4096), "Batches in a step.")
 @setting("seed", WHOLE, "Decides the first weights, the batches and the validation blocks.")
-@setting("optimizer", click.Choice(["chuck", "adamw"]), "The optimizer.")
-@setting("lr", POSITIVE, "The peak learning rate.", NEW_MODEL_RATE)
+@setting(
+    "optimizer",
+    click.Choice(["chuck", "adamw", "muon"]),
+    "The optimizer.",
+    "muon for 200 kB of text or more, unless --steps, --batch or --lr is given; else chuck",
+)
+@setting(
+    "lr", POSITIVE, "The peak learning rate.", f"{TrainingSettings.lr}, or {MUON_RATE} with Muon"
+)
 @setting("schedule", click.Choice(["cosine", "linear"]), "How it falls: to a tenth, or to 0.")
 @setting("init", click.Choice(["xavier", "scaled"]), "A new model's first weights.")
 @setting("warmup", WHOLE, "Steps of warm-up.", "a tenth of the steps")
 @setting("clip", NOT_NEGATIVE, "The largest gradient norm; 0 is off.")
-@setting("weight_decay", NOT_NEGATIVE, "AdamW's weight decay.")
+@setting("weight_decay", NOT_NEGATIVE, "Weight decay, for AdamW and Muon.")
 @setting(
     "chuck_freeze", bool, "Freeze tensors with small gradients for good, as the original does."
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import signal
 import sys
@@ -19,6 +18,7 @@ import click
 
 from harness.cli.output import remark
 from harness.cli.progress import progress_bar
+from harness.system.pipes import reader_has_gone
 from harness.system.terminal import join_words
 from harness.text.escapes import for_terminal
 from harness.training.api import Watcher
@@ -48,12 +48,7 @@ class Remarks:
             else:
                 remark(text)
         except OSError as error:
-            self.reader_gone = error.errno in (
-                errno.EPIPE,
-                errno.EIO,
-                errno.EINVAL,
-                errno.ECONNRESET,
-            )
+            self.reader_gone = reader_has_gone(error)
             with Path(os.devnull).open("wb") as nowhere:  # or Python fails to flush it at exit
                 os.dup2(nowhere.fileno(), sys.stderr.fileno())
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Config, LayerSpec, Tensor
-from harness.formats.gguf_blocks import BLOCK_TYPES, block_tensor
+from harness.formats.gguf_blocks import BLOCK_TYPES, NUMBERS, block_tensor
 from harness.formats.seeded import seeded_checkpoint
 from harness.rope import LinearScaling, Llama3Scaling
 
@@ -134,7 +134,7 @@ def _blocks(usual: str, **others: str) -> Callable[[Tensor], Tensor]:
         if len(tensor.shape) == 1:
             return tensor
         name = others.get(tensor.name.rpartition(".")[2], usual)
-        [(number, kind)] = (row for row in BLOCK_TYPES.items() if row[1].name == name)
+        kind = BLOCK_TYPES[number := NUMBERS[name]]
         count = math.prod(tensor.shape) // kind.weights
         draws = np.random.PCG64(zlib.crc32(tensor.name.encode())).random_raw((count, kind.size))
         blocks = (draws >> np.uint64(8)).astype(np.uint8)

@@ -82,7 +82,7 @@ def check_training(backend: Backend | str, *, quick: bool = False) -> Report:
 def cases_for(backend: Backend) -> list[str]:
     caches = {f"{kind} cache" for kind in backend.cache_types}
     offered = plugins.declared(backend.features) | plugins.declared(backend.packed_types) | caches
-    offered |= {"chunk_invariant"} if backend.chunk_invariant is True else set()
+    offered |= {"chunk_invariant"} if plugins.can_speculate(backend) else set()
     inference = [name for name, case in CASES.items() if case.needs <= offered]
     return [*inference, *(_training_cases(backend) if backend.trains else ())]
 

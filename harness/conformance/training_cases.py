@@ -14,6 +14,7 @@ from harness.conformance.causes import Cause
 from harness.conformance.context import CaseContext, Mismatch
 from harness.conformance.golden_training import GOLDEN_TRAININGS, GoldenTraining, Tensors, sketch
 from harness.conformance.tolerances import training_error
+from harness.plugins import training_needs
 from harness.trainer import AdamStep, Trainer
 
 
@@ -110,7 +111,7 @@ def _case(
             trainer.named(trainer.parameters)[tensor][:] = values
         script(trainer, training)
 
-    needs = training.config.features | ({"lora"} if training.adapters else set())
+    needs = training_needs(training.config.features, training.adapters)
     return Case(name, run, suspect, builds_on, needs)
 
 

@@ -28,12 +28,13 @@ BLOCK_TYPES = {  # by ggml's numbers
     20: BlockType("IQ4_NL", 32, 18, slice(1)),
     23: BlockType("IQ4_XS", 256, 136, slice(1)),
 }
-Q8_0 = BlockType("Q8_0", 32, 34, slice(1))  # number 8, which is read as int8
+Q8_0 = BlockType("Q8_0", 32, 34, slice(1))  # it is read as int8
+NUMBERS = {kind.name: number for number, kind in {**BLOCK_TYPES, 8: Q8_0}.items()}
 
 
 def block_tensor(name: str, shape: tuple[int, ...], number: int, read_bytes: RowReader) -> Tensor:
     """A matrix of any type that the gguf library decodes. It is slow to import, so that waits."""
-    if number == 8:
+    if number == NUMBERS[Q8_0.name]:
         return _int8_tensor(name, shape, read_bytes)
 
     def dequantise(start: int, stop: int) -> NDArray[Any]:

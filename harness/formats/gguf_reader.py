@@ -14,7 +14,7 @@ from harness.errors import CheckpointError
 from harness.files.gguf_header import Entry, Header, read_header
 from harness.formats import gguf_names
 from harness.formats.architectures import ARCHITECTURES, Architecture, by_gguf_name
-from harness.formats.gguf_blocks import BLOCK_TYPES, Q8_0, block_tensor
+from harness.formats.gguf_blocks import BLOCK_TYPES, NUMBERS, Q8_0, block_tensor
 from harness.formats.gguf_settings import read_config
 from harness.formats.row_order import with_adjacent_pairs
 from harness.formats.values import OTHER_RUNNER
@@ -126,7 +126,7 @@ def _row_bytes(name: str, entry: Entry) -> int:
 
 def _group(number: int) -> tuple[int, int]:
     """The weights and the bytes in a group of a type, once the library proves able to read it."""
-    if known := {**BLOCK_TYPES, 8: Q8_0}.get(number):
+    if known := {**BLOCK_TYPES, NUMBERS[Q8_0.name]: Q8_0}.get(number):
         return known.weights, known.size
     import gguf
 

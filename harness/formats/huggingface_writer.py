@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 from harness.checkpoint import Checkpoint, DType, Tensor
-from harness.errors import TokenizerError
 from harness.files.atomic import atomic_write
 from harness.formats.huggingface import CONFIG, WEIGHTS, shifted, stored_name
 from harness.formats.huggingface_config import config_settings, family_of
@@ -13,6 +12,7 @@ from harness.formats.narrowing import narrowed
 from harness.formats.row_order import with_split_pairs
 from harness.formats.safetensors_file import write_tensors
 from harness.text.description import as_json
+from harness.text.exporting import require_rows
 from harness.text.saving import save_tokenizer, special_ids
 from harness.text.settings import GENERATION
 from harness.text.tokenizer import Tokenizer
@@ -27,11 +27,8 @@ def write_model(
     """
     config = checkpoint.config
     offset = family_of(config).gain_offset  # refuses before anything is written
-    if tokenizer is not None and tokenizer.vocab_size > config.vocab_size:
-        raise TokenizerError(
-            f"The tokenizer has {tokenizer.vocab_size:,} tokens, but the model only "
-            f"{config.vocab_size:,}. Use the tokenizer that the model was trained with."
-        )
+    if tokenizer is not None:
+        require_rows(tokenizer, config.vocab_size)
     tensors = {}
     for name, spec in config.tensor_specs().items():
         tensor = checkpoint.tensors[name]

@@ -60,7 +60,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 def read_updates(folder: Path, base: Config) -> dict[str, LowRank]:
     """By our names, and in our row order."""
-    settings = {"r": 8, "lora_alpha": 8} | read_settings(folder)
+    settings = {"lora_alpha": 8} | read_settings(folder)
     if not (folder / WEIGHTS).is_file():
         pickled = (folder / "adapter_model.bin").exists()
         remedy = f"adapter_model.bin is a pickle. {PICKLE_REMEDY}" if pickled else "Download it."

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from harness.checkpoint import Config
 from harness.contracts import Cache, Engine, Wanted
-from harness.errors import UsageError
+from harness.errors import PromptTooLong, UsageError
 
 MOST_TOKENS = 264  # enough to pay for reading the weights; more only takes scratch memory
 FEWEST_TOKENS = 48
@@ -20,7 +20,7 @@ def require_fit(tokens: Sequence[int], config: Config) -> None:
     if not tokens:
         raise UsageError("There are no tokens to start from. Give a prompt.")
     if len(tokens) > config.seq_len:
-        raise UsageError(
+        raise PromptTooLong(
             f"The prompt is {len(tokens):,} tokens long, but the model's context holds "
             f"{config.seq_len:,}. Shorten it."
         )

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.text.long_texts import TO_LAST_GAP
 from harness.text.tokenizer import Tokenizer
 
 BLOCK_CHARACTERS = 1 << 16
-_TO_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)  # tokenizers do not merge across such a gap
 
 
 class FileTokens:
@@ -35,7 +34,7 @@ class FileTokens:
             with self._path.open(encoding=self._encoding) as file:
                 text = file.read(1).removeprefix("\ufeff")
                 while text := text + (more := file.read(BLOCK_CHARACTERS)):
-                    gap = _TO_LAST_GAP.match(text) if len(more) == BLOCK_CHARACTERS else None
+                    gap = TO_LAST_GAP.match(text) if len(more) == BLOCK_CHARACTERS else None
                     cut = gap.end() if gap else len(text)
                     yield text[:cut]
                     text = text[cut:]

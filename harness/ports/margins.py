@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint
-from harness.conformance.reference import reference_logits
 from harness.formats import read_checkpoint
 from harness.formats.llama2c_writer import write_checkpoint
+from harness.numpy_pass import reference_logits
 
 
 def shortfalls(

@@ -28,7 +28,6 @@ REMEDY = (
 class ProgramResult:
     stdout: str
     stderr: str
-    seconds: float
     trouble: str | None  # how it ended, unless that was with status 0
     stopped: bool  # we killed it
 
@@ -91,7 +90,6 @@ def run_program(words: Sequence[str], timeout: float, folder: Path | None = None
     return ProgramResult(
         stdout.decode(errors="replace"),
         stderr.decode(errors="replace"),
-        time.monotonic() - started,
         overrun or (describe_failure(process.returncode) if process.returncode else None),
         stopped=overrun is not None,
     )

@@ -13,7 +13,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.ports.invocations import Candidate, Invocation, Verdict, hollow_checkpoint
+from harness.ports.hollow import hollow_checkpoint
+from harness.ports.invocations import Candidate, Invocation, Verdict
 from harness.ports.labels import find_tokens, labelled_vocabulary, spell
 from harness.ports.template import Arguments
 from harness.sampling.drawing import sample

@@ -13,7 +13,8 @@ from functools import partial
 import numpy as np
 
 from harness.checkpoint import Checkpoint
-from harness.ports.invocations import Candidate, Invocation, Verdict, hollow_checkpoint
+from harness.ports.hollow import hollow_checkpoint
+from harness.ports.invocations import Candidate, Invocation, Verdict
 from harness.ports.labels import BOS, FIRST_PIECE, find_tokens, labelled_vocabulary, spell
 from harness.ports.layouts import OLDER_LAYOUTS
 from harness.ports.template import Arguments

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import gguf
 import numpy as np
 
 from harness import numpy_pass, plugins
 from harness.checkpoint import Checkpoint, Tensor
 from harness.errors import CheckpointError
-from harness.formats.gguf_blocks import block_tensor
+from harness.formats.gguf_blocks import NUMBERS, block_tensor
 from harness.generation.scoring import Score, Window, score_window
 from harness.quantising.calibration import Progress
 from harness.quantising.grids import Array
@@ -62,7 +61,7 @@ def _rounded(tensor: Tensor, kind: str, inputs: Inputs | None) -> Tensor:
             blocks = [round_matrix(tensor.float32(at, at + ROWS), kind, inputs) for at in starts]
     except FloatingPointError:
         raise CheckpointError(f"{tensor.name} has values too large for {kind}.") from None
-    rows, number = np.concatenate(blocks), gguf.GGMLQuantizationType[kind]
+    rows, number = np.concatenate(blocks), NUMBERS[kind]
     return block_tensor(tensor.name, tensor.shape, number, lambda start, stop: rows[start:stop])
 
 

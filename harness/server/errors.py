@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from harness.errors import HarnessError, UsageError
+from harness.errors import HarnessError, PromptTooLong, UsageError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
@@ -24,7 +24,7 @@ class Refusal(Exception):
         if isinstance(error, Refusal):
             return error
         if isinstance(error, UsageError):
-            too_long = str(error).startswith("The prompt is") and "context" in str(error)
+            too_long = isinstance(error, PromptTooLong)
             return cls(400, str(error), code="context_length_exceeded" if too_long else None)
         known = isinstance(error, HarnessError)
         return cls(500, str(error) if known else f"The server failed ({type(error).__name__}).")

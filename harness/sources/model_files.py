@@ -81,17 +81,14 @@ class ModelFiles:
                     return
 
     def _read(self, tokenizer: PathLike | None, adapter: PathLike | None, depth: int) -> None:
-        weights, words_from = self.source.weights, self.source
+        weights, words_from, base_name = self.source.weights, self.source, self.source.name
         self.paths, folders = [weights], []  # all that it is read from, and its adapters
         if (weights / ADAPTER_CONFIG).is_file() and not (weights / CONFIG).exists():
             from harness.sources.adapters import base_of
 
             base = ModelFiles(base_of(weights, depth), depth=depth + 1)
-            self.checkpoint, words_from, folders = (
-                base.checkpoint,
-                base.own_tokenizer.source,
-                [weights],
-            )
+            self.checkpoint, base_name = base.checkpoint, base.source.name
+            words_from, folders = base.own_tokenizer.source, [weights]
             self.paths += base.paths
         else:
             self.checkpoint = read_checkpoint(weights)
@@ -99,15 +96,11 @@ class ModelFiles:
             from harness.sources.adapters import adapter_folder, with_adapter
 
             self.paths.append(found := adapter_folder(folder))
-            self.checkpoint = with_adapter(self.checkpoint, self.source.name, found)
+            self.checkpoint = with_adapter(self.checkpoint, base_name, found)
             if any((found / each).exists() for each in FOLDER_FILES):  # with its template
                 words_from = ModelSource(self.source.name, found)
         self.config = self.checkpoint.config
         self.own_tokenizer = ModelTokenizer(words_from, self.config.vocab_size, tokenizer)
-
-    @property
-    def tokenizer_path(self) -> Path:
-        return self.own_tokenizer.get()[0]
 
     @property
     def tokenizer(self) -> Tokenizer:

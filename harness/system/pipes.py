@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import select
 import sys
 import time
@@ -27,6 +28,12 @@ def readable(descriptors: Sequence[int], seconds: float = 0) -> list[int]:
         return ready
     else:
         return select.select(descriptors, [], [], seconds)[0]
+
+
+def reader_has_gone(error: OSError) -> bool:
+    """Whether a write failed because its pipe or terminal was closed."""
+    closed = errno.EINVAL if sys.platform == "win32" else errno.EIO
+    return error.filename is None and error.errno in (errno.EPIPE, errno.ECONNRESET, closed)
 
 
 def sleep_while_open(descriptor: int, seconds: float) -> None:

@@ -172,7 +172,7 @@ class ChatTemplate:
             starts_thinking=is_thinking and not demanded,
             dropped_tags=tuple(tag for tag in AROUND_ANSWER if tag in self._source),
             calls=calls if may_call else None,
-            opening_token=self._specials.get(calls.opening) if may_call else None,
+            opening_token=self._specials.get(calls.opening.strip()) if may_call else None,
             tool_names={tool["function"]["name"] for tool in functions},
             starts_calling=bool(demanded),
         )

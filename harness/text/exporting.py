@@ -53,13 +53,17 @@ def llama2c_file(tokenizer: Tokenizer, vocab_size: int) -> bytes:
     )
 
 
-def gguf_settings(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
-    """A GGUF file's tokenizer settings, by key, for a model of ``vocab_size`` tokens."""
+def require_rows(tokenizer: Tokenizer, vocab_size: int) -> None:
     if tokenizer.vocab_size > vocab_size:
         raise TokenizerError(
             f"The tokenizer has {tokenizer.vocab_size:,} tokens, but the model only "
             f"{vocab_size:,}. Use the tokenizer that the model was trained with."
         )
+
+
+def gguf_settings(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
+    """A GGUF file's tokenizer settings, by key, for a model of ``vocab_size`` tokens."""
+    require_rows(tokenizer, vocab_size)
     vocabulary = _scored(tokenizer)
     fields = _scored_fields(tokenizer, vocabulary) if vocabulary else _byte_level_fields(tokenizer)
     spare = range(len(fields["tokens"]), vocab_size)  # llama.cpp needs a token for every row

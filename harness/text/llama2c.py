@@ -11,7 +11,6 @@ import struct
 from pathlib import Path
 
 from harness.errors import TokenizerError
-from harness.files.atomic import atomic_write
 from harness.text.description import MARKER
 from harness.text.tokenizer import MAX_TOKENS, SPACE_MARK
 from harness.text.vocabulary import BYTE_PIECES, LONGEST_PIECE, Kind, Vocabulary
@@ -32,12 +31,6 @@ def read_vocabulary(path: Path) -> Vocabulary:
         if "<|" in text and MARKER.fullmatch(text.strip()):
             pieces[token], kinds[token] = text.strip(), Kind.USER_DEFINED
     return Vocabulary(pieces, scores, kinds)
-
-
-def write_vocabulary(path: Path, vocabulary: Vocabulary) -> None:
-    contents = vocabulary_bytes(vocabulary)
-    with atomic_write(path) as file:
-        file.write(contents)
 
 
 def vocabulary_bytes(vocabulary: Vocabulary) -> bytes:

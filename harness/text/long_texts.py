@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from harness.errors import UsageError
+from harness.errors import PromptTooLong
 from harness.text.tokenizer import Tokenizer
 
 BLOCK = 1 << 16  # characters
 REACH = 256  # characters on each side of a cut that are tried with it and without
+TO_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)  # tokenizers do not merge across such a gap
 _BREAK = re.compile(r"(?<=\S)(?=\s)|(?<=\w)(?=\W)")
 
 
@@ -19,7 +20,7 @@ def refuse_if_far_over(tokenizer: Tokenizer, text: str, context: int) -> None:
     size = max(BLOCK, 8 * context)
     while size < len(text):
         if len(tokenizer.encode(text[:size])) > context + REACH:
-            raise UsageError(
+            raise PromptTooLong(
                 f"The prompt is {len(text):,} characters long, far more than the model's context "
                 f"of {context:,} tokens holds. Shorten it."
             )

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
@@ -21,15 +20,12 @@ from harness.generation.scoring import Score, score_window
 from harness.model import Model
 from harness.sampling.rules import POSITIVE_COUNT
 from harness.sources.model_files import ModelFiles, PathLike
-from harness.training.data.conversations import checked_example
-from harness.training.data.corpus import Corpus
 from harness.training.data.rows import Dataset, as_paths
 from harness.training.data.settings import DataSettings
-from harness.training.data.turns import replies
+from harness.training.exact_match import exact_matches
 from harness.training.scored_text import ScoredText
 
 DEFAULT_CONTEXT = 1024
-REPLIES_AT_ONCE = 64
 
 Progress = Callable[[int, int | None], None]
 
@@ -77,7 +73,8 @@ def evaluate(
         job = _Job(asked, context, max_tokens, threads, progress)
         if generate:
             for side in sides:
-                side.result |= job.exact_matches(side)
+                with Model(side.files, side.backend.name, threads, side.cache) as loaded:
+                    side.result |= exact_matches(loaded, asked, progress)
         for group in [sides] if _read_alike(sides) else [[side] for side in sides]:
             job.score(group)
     result = {"backend": sides[0].backend.name, "context": context, **sides[0].result}
@@ -153,54 +150,3 @@ class _Job:
         for reference in sides[1:]:
             reference.result["mean_kl"] = score.kl / score.tokens
             reference.result["top1_agreement"] = score.agreements / score.tokens
-
-    def exact_matches(self, side: _Side) -> dict[str, Any]:
-        corpus = Corpus(self.asked.dataset, self.asked.encoding)
-        if not corpus.holds_chats(prefer_messages=True):
-            raise UsageError(f"{corpus.name} has no replies to compare with. Leave out --generate.")
-        rows = list(_held_back(corpus))
-        misses, done = [], 0
-        with Model(side.files, side.backend.name, self.threads, side.cache) as model:
-            for start in range(0, len(rows), REPLIES_AT_ONCE):
-                part = rows[start : start + REPLIES_AT_ONCE]
-                # A longer reply could not match, even spelt in a few more tokens.
-                most = 16 + 2 * max(len(model.tokenizer.encode(it["expected"])) for it in part)
-                made = model.stream_batch(
-                    part, template=self.asked.template, temperature=0, max_tokens=most
-                )
-                for row, reply in zip(part, made, strict=True):
-                    got = _comparable(reply.text, reply.tool_calls)
-                    if reply.error or reply.finish_reason != "stop" or got != row["expected"]:
-                        where = {key: row[key] for key in ("place", "prompt_text", "expected")}
-                        misses.append(where | {"got": got, "error": reply.error})
-                    self.progress(done := done + 1, len(rows))
-        matches = len(rows) - len(misses)
-        return {
-            "examples": len(rows),
-            "matches": matches,
-            "exact_match": matches / len(rows),
-            "misses": misses,
-        }
-
-
-def _held_back(corpus: Corpus) -> Iterator[dict[str, Any]]:
-    for record in corpus.records():
-        messages, tools, _ = checked_example(record, corpus)
-        last = replies(messages)[-1]
-        expected = _comparable(messages[last]["content"], messages[last].get("tool_calls", []))
-        yield {
-            "messages": messages[: last + 1],  # a batch holds the final answer back
-            "tools": tools,
-            "place": record.place,
-            "prompt_text": messages[last - 1]["content"],
-            "expected": expected,
-        }
-
-
-def _comparable(text: str, calls: list[Any]) -> str:
-    lines = [text.strip()]
-    for function in (call["function"] for call in calls):
-        given = function["arguments"]
-        arguments = json.loads(given) if isinstance(given, str) else given
-        lines.append(function["name"] + json.dumps(arguments, ensure_ascii=False, sort_keys=True))
-    return "\n".join(filter(None, lines))

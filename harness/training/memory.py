@@ -80,12 +80,13 @@ def require_room(
         smaller = "lower --dim, --layers or the --tokenizer's size"
         if settings.init_from:
             smaller = "give --init-from a smaller model" + " or add --lora 16" * (not settings.lora)
+        per_pass = ADAPTER_TOKENS_PER_PASS if settings.lora else TOKENS_PER_PASS
         parts = [
             (sum(n.model for n in needs), f"{config.n_parameters:,} parameters", smaller),
             (
                 sum(n.activations for n in needs),
                 "activations",
-                "lower --ctx" if context > TOKENS_PER_PASS else smaller,
+                "lower --ctx" if context > per_pass else smaller,
             ),
             (sum(n.batch for n in needs), "a step's rows", "lower --batch or --accumulate"),
         ]

@@ -20,7 +20,7 @@ from harness import plugins
 from harness.checkpoint import Checkpoint, Config, RowReader, Tensor
 from harness.contracts import Backend, Options
 from harness.errors import BackendError, HarnessError, UsageError
-from harness.formats.gguf_blocks import BLOCK_TYPES, block_tensor
+from harness.formats.gguf_blocks import NUMBERS, block_tensor
 from harness.trainer import Buffer, Trainer
 from harness.training.interruption import interruption
 from harness.training.passes import Work
@@ -188,9 +188,8 @@ def _from_stored(name: str, shape: tuple[int, ...], kind: Any, rows: Any, scales
     def reader(array: Any) -> RowReader:
         return lambda start, stop: array[start:stop]
 
-    for number, block in BLOCK_TYPES.items():
-        if block.name == kind:
-            return block_tensor(name, shape, number, reader(rows))
+    if kind in NUMBERS:
+        return block_tensor(name, shape, NUMBERS[kind], reader(rows))
     if scales is None:
         return Tensor(name, shape, kind, reader(rows))
     return Tensor(name, shape, kind, reader(rows), shape[1] // scales.shape[1], reader(scales))

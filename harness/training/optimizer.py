@@ -40,6 +40,9 @@ class Optimizer(ABC):
         self._update(rate, loss, norms, scale)
         return total
 
+    def rehearse(self) -> None:  # noqa: B027 - optional
+        """Do the work of an update, if that is much, and change nothing."""
+
     @abstractmethod
     def _update(self, rate: float, loss: float, norms: Mapping[str, float], scale: float) -> None:
         """``norms`` are each gradient's, before it is multiplied by ``scale``."""

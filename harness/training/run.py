@@ -70,14 +70,16 @@ class Run:
         return Measurement(self.progress.step, loss, rate, norm, round(speed, 1))
 
     def step_seconds(self, patience: float) -> float:
-        """What a step's gradients take, measured for about so many seconds."""
+        """What a step takes, measured for about so many seconds."""
         self.backward(0)  # warms up
         start, passes, n_tokens = time.perf_counter(), 0, 0
         while not passes or time.perf_counter() - start < patience:
             n_tokens += self.backward(passes)[1]
             passes += 1
         self.trainer.gradients.fill(0)
-        return (time.perf_counter() - start) / n_tokens * self.tokens_per_step
+        middle = time.perf_counter()
+        self.optimizer.rehearse()
+        return (middle - start) / n_tokens * self.tokens_per_step + time.perf_counter() - middle
 
     def validation_loss(self) -> float:
         batch = self.data.validation()

@@ -24,15 +24,13 @@ Count = Annotated[int, Meta(ge=1, le=2**62)]
 Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0)]
 
-# The fields' own defaults are llama2-notorch's, and hold with Chuck. Otherwise a new model gets:
-NEW_MODEL = {
-    "optimizer": "adamw",
-    "batch": 4,
-    "schedule": "linear",
-    "init": "scaled",
-    "most_steps": 1400,
-}
-NEW_MODEL_RATE = 2e-3  # at the default --dim; a wider model gets less
+# The fields' own defaults are llama2-notorch's. A new model that is trained with Muon gets these.
+MUON = {"batch": 12, "schedule": "linear", "init": "scaled", "most_steps": 400}
+MUON_RATE = 4e-3  # at the default --dim; a wider model gets less
+# Muon is the default from this much text up: its steps are too large for less. It also gives way
+# to flags whose right values depend on the optimizer.
+MUON_BYTES = 200_000
+TUNED_FLAGS = {"steps", "batch", "accumulate", "lr", "chuck_freeze", "chuck_noise", "init_from"}
 # Without a data set: a model that learns something of the built-in text in two minutes.
 DEMONSTRATION = {"dim": 128, "layers": 4, "heads": 4, "ctx": 128, "batch": 4, "lr": 2e-3}
 DEMONSTRATION_MINUTES = 2.0
@@ -66,13 +64,13 @@ class TrainingSettings(DataSettings):
     accumulate: Count = 1
     seed: Whole = 0
 
-    optimizer: Literal["chuck", "adamw"] = "chuck"
+    optimizer: Literal["chuck", "adamw", "muon"] = "chuck"
     lr: Amount = 3e-4
     schedule: Literal["cosine", "linear"] = "cosine"
     init: Literal["xavier", "scaled"] = "xavier"
     warmup: Whole | None = None  # None: a tenth of the steps
     clip: Amount = 1.0  # 0 is off
-    weight_decay: Amount = 0.1  # AdamW's
+    weight_decay: Amount = 0.1  # not Chuck's
     chuck_freeze: bool = False
     chuck_noise: bool = False
 
@@ -104,15 +102,18 @@ class TrainingSettings(DataSettings):
         return Adapters(self.lora, self.lora_alpha or 2 * self.lora) if self.lora else None
 
     @classmethod
-    def for_new_run(cls, given: Mapping[str, Any]) -> TrainingSettings:
+    def for_new_run(cls, given: Mapping[str, Any], n_bytes: int = 0) -> TrainingSettings:
+        """``n_bytes`` is the size of its data."""
         defaults: dict[str, Any] = {}
-        if "init_from" not in given and not wants_chuck(given):
-            defaults |= NEW_MODEL | {"lr": NEW_MODEL_RATE * min(1, cls.dim / given.get("dim", 1))}
+        if n_bytes >= MUON_BYTES and TUNED_FLAGS.isdisjoint(given):
+            given = {"optimizer": "muon", **given}
+        if given.get("optimizer") == "muon" and "init_from" not in given:
+            defaults |= MUON | {"lr": MUON_RATE * min(1, cls.dim / given.get("dim", 1))}
         if "dataset" not in given:
             defaults |= DEMONSTRATION
             defaults["minutes"] = None if given.keys() & LENGTHS else DEMONSTRATION_MINUTES
         settings = cls(**defaults | _with_absolute_paths(given))
-        if "weight_decay" in given and settings.optimizer != "adamw":
+        if "weight_decay" in given and settings.optimizer == "chuck":
             raise UsageError("Chuck has no weight decay. Add --optimizer adamw.")
         return settings
 

@@ -26,11 +26,13 @@ from harness.trainer import Trainer
 from harness.training.base_model import fine_tuning_settings, open_base_model, shape_flags
 from harness.training.chuck import Chuck
 from harness.training.data import prepare
+from harness.training.data.corpus import Corpus
 from harness.training.data.settings import listed
 from harness.training.initial import initial_checkpoint
 from harness.training.lora import restore_adapters, start_adapters
 from harness.training.memory import in_words, require_room, stored_bytes
 from harness.training.metrics import MetricsLog
+from harness.training.muon import Muon
 from harness.training.optimizer import AdamW, Optimizer
 from harness.training.process_group import ProcessGroup, require_precision
 from harness.training.run import Run
@@ -103,7 +105,8 @@ def _new(given: Mapping[str, Any], original: Path | None) -> tuple[TrainingSetti
             raise UsageError("Give --init-from or --resume, not both.")
         return fine_tuning_settings(given), Progress()
     if original is None:
-        return TrainingSettings.for_new_run(given), Progress()
+        n_bytes = Corpus(given["dataset"], "utf-8").n_bytes if given.get("dataset") else 0
+        return TrainingSettings.for_new_run(given, n_bytes), Progress()
     if "dataset" not in given:
         raise UsageError(f"{original} does not hold its vocabulary. Give its text with --dataset.")
     config = read_checkpoint(original).config
@@ -126,8 +129,8 @@ def _assemble(
     reading: Reading,
 ) -> Run:
     checkpoint, tokenizer = _existing_model(settings, weights, folder.path)
-    needs = checkpoint.config.features if checkpoint else frozenset()
-    needs |= {"lora"} if settings.lora else set()
+    features = checkpoint.config.features if checkpoint else frozenset()
+    needs = plugins.training_needs(features, settings.adapters)
     frozen = stored_bytes(checkpoint) if checkpoint and settings.lora else 0
     backend = plugins.installed().training_backend(settings.backend, needs)
     options = Options(
@@ -167,7 +170,7 @@ def _assemble(
         ) from None
     base = _prepare_adapters(trainer, checkpoint, settings, weights) if settings.lora else None
     group.start(trainer, backend, options)
-    optimizer = _optimizer(settings, trainer)
+    optimizer = _optimizer(settings, trainer, group.threads)
     if progress.saved_step is not None and progress.optimizer is not None:
         folder.read_moments(progress.saved_step, trainer)
         with reading_record(folder.path):
@@ -231,7 +234,9 @@ def _epoch_steps(run: Run) -> int:
     return math.ceil(rows / (settings.batch * settings.accumulate))
 
 
-def _optimizer(settings: TrainingSettings, trainer: Trainer) -> Optimizer:
+def _optimizer(settings: TrainingSettings, trainer: Trainer, threads: int) -> Optimizer:
+    if settings.optimizer == "muon":
+        return Muon(trainer, settings.clip, settings.weight_decay, threads)
     if settings.optimizer == "adamw":
         return AdamW(trainer, settings.clip, settings.weight_decay)
     return Chuck(trainer, settings.clip, settings.chuck_freeze, settings.chuck_noise)

@@ -9,9 +9,9 @@ import pytest
 from harness import plugins
 from harness.checkpoint import Checkpoint, Tensor
 from harness.conformance.golden_models import GOLDEN_MODELS
-from harness.conformance.reference import reference_logits
 from harness.conformance.tolerances import first_wrong_row
 from harness.contracts import Options
+from harness.numpy_pass import reference_logits
 from support.backends import INT8, select_backend
 
 

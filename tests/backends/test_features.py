@@ -11,12 +11,12 @@ import harness
 from harness.checkpoint import LayerSpec
 from harness.conformance.cases import FEATURE_CAUSES
 from harness.conformance.golden_models import GOLDEN_MODELS
-from harness.conformance.reference import reference_logits
 from harness.conformance.suite import cases_for
 from harness.contracts import Backend, Options
 from harness.formats.gguf_writer import write_gguf
 from harness.formats.huggingface_writer import write_model
 from harness.formats.llama2c_writer import write_checkpoint
+from harness.numpy_pass import reference_logits
 from harness.plugins import installed, open_engine, open_trainer
 from harness.training.initial import initial_checkpoint
 

@@ -5,9 +5,9 @@ import pytest
 
 from harness.checkpoint import Checkpoint
 from harness.conformance.golden_models import GOLDEN_MODELS
-from harness.conformance.reference import reference_logits
 from harness.conformance.tolerances import first_wrong_row
 from harness.contracts import Options
+from harness.numpy_pass import reference_logits
 from support.backends import INT8, NATIVE, select_backend
 
 # The golden models that wq, wk and wv are taken from, and the matrices that they should make.

@@ -12,10 +12,10 @@ from harness.bench.peers.libraries import LlamaCpp
 from harness.bench.plan import Plan
 from harness.bench.runner import Benchmark
 from harness.checkpoint import Config
-from harness.conformance.reference import reference_logits
 from harness.contracts import Options
 from harness.formats import read_checkpoint
 from harness.formats.seeded import seeded_checkpoint
+from harness.numpy_pass import reference_logits
 from harness_backends.pure_python import PurePython
 from support.checkpoints import write_hf
 from support.contenders import TIMED, Clocked, faulty

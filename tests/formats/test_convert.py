@@ -68,7 +68,7 @@ def test_int8_formats_stay_close(source, arguments):
 def test_the_written_tokenizer_wins_over_its_neighbours(source):
     write_tokenizer(Path("am.tokenizer.bin"), 400)
     assert harness("convert", source, "m.bin").stdout.split() == ["m.bin", "m.tokenizer.bin"]
-    assert ModelFiles("m.bin").tokenizer_path.name == "m.tokenizer.bin"
+    assert ModelFiles("m.bin").own_tokenizer.located.name == "m.tokenizer.bin"
 
 
 def test_a_model_without_a_tokenizer_is_converted_with_a_warning(source):

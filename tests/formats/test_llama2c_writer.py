@@ -12,7 +12,7 @@ from harness.formats.seeded import seeded_checkpoint
 from harness.formats.weights_file import WeightsFile
 from harness.ports.labels import labelled_vocabulary
 from harness.rope import LinearScaling
-from harness.text.llama2c import read_vocabulary, write_vocabulary
+from harness.text.llama2c import read_vocabulary, vocabulary_bytes
 from harness.text.vocabulary import Kind
 
 SMALL = Config(64, 96, n_layers=1, n_heads=4, n_kv_heads=2, vocab_size=40, seq_len=8)
@@ -98,7 +98,7 @@ def test_an_unwritable_place_is_named(tmp_path, name, message):
 
 @pytest.mark.parametrize("name", ["stories260K/tok512.bin", "llama2_tokenizer/tokenizer.bin"])
 def test_tokenizers_have_the_exporters_bytes(data, out, name):
-    write_vocabulary(out, read_vocabulary(data / name))
+    out.write_bytes(vocabulary_bytes(read_vocabulary(data / name)))
     assert out.read_bytes() == (data / name).read_bytes()
 
 
@@ -111,4 +111,4 @@ def test_a_vocabulary_that_would_read_back_as_another_is_refused(out):
         {"pieces": [*plain.pieces[:-1], ""]},
     ):
         with pytest.raises(TokenizerError, match="cannot hold"):
-            write_vocabulary(out, dataclasses.replace(plain, **change))
+            out.write_bytes(vocabulary_bytes(dataclasses.replace(plain, **change)))

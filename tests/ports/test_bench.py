@@ -7,7 +7,8 @@ from html.parser import HTMLParser
 import pytest
 
 from harness.bench.peers import listed
-from harness.bench.results import Cell, Results, shareable
+from harness.bench.publishing import shareable
+from harness.bench.results import Cell, Results
 from harness.formats.llama2c_writer import write_checkpoint
 from harness.ports import check, maths
 from harness.system.cores import usable_cores

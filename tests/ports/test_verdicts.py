@@ -28,7 +28,7 @@ def test_a_right_port_passes_despite_banners_and_leaves_nothing(port, tmp_path, 
 
 def test_harness_run_passes_as_a_port(monkeypatch, tmp_path, capsys):
     def in_this_process(words, timeout, folder):
-        return ProgramResult(harness(*words[1:]).stdout, "", 0, None, False)
+        return ProgramResult(harness(*words[1:]).stdout, "", None, False)
 
     monkeypatch.setattr(invocations, "run_program", in_this_process)
     assert check_command(shlex.join([HARNESS[0], "run"]), None, tmp_path)

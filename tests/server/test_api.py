@@ -185,3 +185,9 @@ def test_other_routes_get_a_clear_404(client):
     for ask in (client.embeddings.create, client.responses.create):
         with pytest.raises(openai.NotFoundError, match="This server has /v1/models"):
             ask(model="", input="a")
+
+
+def test_a_prompt_past_the_context_has_the_code_that_clients_look_for(client):
+    with pytest.raises(openai.BadRequestError) as refused:
+        client.completions.create(model="any", prompt="word " * 9999)
+    assert refused.value.code == "context_length_exceeded"

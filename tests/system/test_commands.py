@@ -72,6 +72,14 @@ def test_stories260k_prints_the_recorded_text_of_llama2c(backend, data):
         assert harness("run", folder / "stories260K.bin", *flags) == case["stdout"]
 
 
+def test_a_closed_pipe_ends_a_text_quietly():
+    words = [*HARNESS, "run", "demo", "--slide", "-n", "0", "--logit-bias", "1=-inf"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(9)
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
 def test_chat_takes_a_turn_for_each_line():
     said = harness("chat", "demo", "--json", "--max-tokens", 4, stdin="Hé\r\nAnd?\r\n")
     assert len([json.loads(line) for line in said.splitlines()]) == 2

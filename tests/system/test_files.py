@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import harness as library
-from harness.bench.results import shareable_word, without_folders
+from harness.bench.publishing import shareable_word, without_folders
 from harness.files.atomic import atomic_folder, atomic_write
 from harness.formats.weights_file import WeightsFile
 from harness.system import file_system

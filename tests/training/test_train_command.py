@@ -211,7 +211,6 @@ def test_a_full_disk_leaves_the_previous_save_intact(monkeypatch):
 
 def test_divergence_stops_the_run_with_the_last_good_save():
     flags = ["--lr", 1e30, "--steps", 20, "--save-every", 1, "--out", "run"]  # step 1 has rate 0
-    flags += ["--optimizer", "chuck"]
     assert "The save of step 1 is intact" in train(*flags, status=1).stderr
     assert np.isfinite(library.load("run").logits([1, 2])).all()
 

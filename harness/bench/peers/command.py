@@ -5,7 +5,7 @@ from __future__ import annotations
 import subprocess
 from dataclasses import dataclass
 
-from harness.bench.results import without_folders
+from harness.bench.publishing import without_folders
 from harness.errors import BackendError
 from harness.ports.crashes import LINE_WIDTH, cause_line
 from harness.ports.program import find_program, mentions, split_command

@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.bench.peers.llama2c import Llama2cProgram
-from harness.bench.results import Contender, PartVerdict, shareable, without_folders
+from harness.bench.publishing import shareable, without_folders
+from harness.bench.results import Contender, PartVerdict
 from harness.errors import UsageError
 from harness.ports.check import candidate_for, verdicts
 from harness.ports.crashes import LINE_WIDTH, cause_line

@@ -19,6 +19,7 @@ from harness.bench.peers.llama_server import Server
 from harness.checkpoint import Config
 from harness.contracts import Precision
 from harness.errors import BackendError
+from harness.system.terminal import PROGRAM_SUFFIXES
 
 SHARED_OPTIONS = {"-ctk", "-ctv", "--cache-type-k", "--cache-type-v", "-b", "-ub"}
 SERVER_SPELLINGS = {"-fa 1": "-fa on", "-fa 0": "-fa off", "-rtr 1": "-rtr"}
@@ -62,7 +63,10 @@ class LlamaBench(GgufPeer):
         """The command for the llama-server beside it, if that can be given the same options."""
         words = list(self.command.words)
         at = next(i for i, word in enumerate(words) if Path(word).name.startswith("llama-bench"))
-        program = Path(words[at]).resolve().with_name("llama-server")
+        bench = Path(words[at]).resolve()
+        program = bench.with_name(
+            "llama-server" + bench.suffix * (bench.suffix in PROGRAM_SUFFIXES)
+        )
         if not program.is_file() or not set(words[at + 1 :: 2]) <= SHARED_OPTIONS:
             return None
         return [*words[:at], str(program), *words[at + 1 :]]

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-from harness.bench.contracts import Guesses, Session, Subject, Timing, Workload
+from harness.bench.contracts import TEXT_KINDS, Guesses, Session, Subject, Timing, Workload
 from harness.bench.peers.command import Command, failure, require_success
 from harness.bench.peers.files import GgufPeer, gguf_with_tokenizer
 from harness.bench.replies import TOP_P, prompt_for
@@ -36,7 +36,7 @@ PLAIN = {"flash attention": "-fa on", "plain attention": "-fa off"}
 
 
 class LlamaServer(GgufPeer):
-    kinds = ("generate", "serve")
+    kinds = TEXT_KINDS
 
     def __init__(self, name: str, precision: Precision, command: Command) -> None:
         self.name, self.precision, self.command = name, precision, command

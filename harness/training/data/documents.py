@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
+from harness.text.long_texts import TO_LAST_GAP
 from harness.training.data.corpus import Corpus, Text
 from harness.training.data.records import PIECE
 
@@ -15,7 +16,6 @@ _BREAKS = {
     "line": re.compile(r"\n(?:[ \t]*\n)*"),
     "paragraph": re.compile(r"\n(?:[ \t]*\n)+"),
 }
-_TO_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)  # tokenizers do not merge across such a gap
 
 
 def choose_kind(corpus: Corpus) -> str:
@@ -52,7 +52,7 @@ def blocks(texts: Iterable[Text], kind: str) -> Iterator[str]:
             while len(pending) > BLOCK:
                 cut = pending.rfind(START, 0, BLOCK)
                 if cut <= 0:
-                    gap = _TO_LAST_GAP.match(pending, 1, BLOCK)
+                    gap = TO_LAST_GAP.match(pending, 1, BLOCK)
                     cut = gap.end() if gap else BLOCK
                 yield pending[:cut]
                 pending = pending[cut:]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -13,68 +12,31 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from harness.checkpoint import Checkpoint, Config, DType, Tensor
+from harness.checkpoint import Checkpoint, Config, Tensor
+from harness.checkpoint import DType as DType
+from harness.conversion.names import FLOAT_TYPES, FORMATS, LLAMA2C_VERSIONS, QUANTISED, format_for
+from harness.conversion.overwriting import require_room
 from harness.errors import TokenizerError, UsageError
 from harness.files.atomic import atomic_folder, atomic_write, make_durable, require_writable
 from harness.files.paths import from_home
-from harness.formats import huggingface, huggingface_writer, llama2c_writer
+from harness.formats import huggingface as huggingface
+from harness.formats import huggingface_writer, llama2c_writer
 from harness.formats.gguf_settings import settings_for
 from harness.formats.huggingface_config import config_settings
 from harness.formats.narrowing import with_dtype
 from harness.generation.scoring import Score
-from harness.quantising.mixes import Mix
+from harness.quantising.mixes import Mix as Mix
 from harness.rope import LinearScaling
-from harness.sources import runs
+from harness.sources import runs as runs
 from harness.sources.model_files import ModelFiles, PathLike
-from harness.sources.models import FILE_SUFFIXES
+from harness.sources.models import FILE_SUFFIXES as FILE_SUFFIXES
 from harness.sources.tokenizers import locate_tokenizer, own_tokenizer_path
 from harness.text import exporting
-from harness.text.description import END_OF_TURN, OTHER_TEMPLATES
+from harness.text.description import END_OF_TURN
+from harness.text.description import OTHER_TEMPLATES as OTHER_TEMPLATES
 from harness.text.tokenizer import PASS_ONE, Tokenizer
 
-LLAMA2C_VERSIONS = {"llama2c": 0, "llama2c-v1": 1, "llama2c-int8": 2}
-FLOAT_TYPES: dict[str, DType] = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
-QUANTISED: dict[str, Mix] = {"gguf-q4_0": "q4_0", "gguf-q4_k_m": "q4_k_m"}
-FORMATS = (
-    *LLAMA2C_VERSIONS,
-    *(f"{kind}{ending}" for kind in ("hf", "gguf") for ending in ("", "-f32", "-f16", "-bf16")),
-    "gguf-q8_0",
-    *QUANTISED,
-)
 WRITING = "Writing the weights"
-
-_QUANTISATION = re.compile(r"(?<![a-z0-9])i?q[1-8]_(?:[01]|k(?:_[sml])?|x*s|m|nl)(?![a-z0-9])")
-_FLOAT_TYPE = re.compile(r"(?<![a-z0-9])(b?f)p?(16|32)(?![a-z0-9])")
-
-# What a Hugging Face folder may hold and still be replaced.
-_MODEL_FILE = re.compile(
-    r"(generation_|tokenizer_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    r"|tokenizer\.(json|model|bin)|(special_tokens_map|added_tokens)\.json|chat_template\.j\w+"
-    f"|{OTHER_TEMPLATES}"
-)
-
-
-def format_for(destination: Path) -> str:
-    """The format that a name suggests."""
-    name = destination.name.lower()
-    named = "".join(f"-{kind}{bits}" for kind, bits in _FLOAT_TYPE.findall(name)[-1:])
-    named = named if named[1:] in FLOAT_TYPES else ""
-    if name.endswith(".gguf"):
-        found = "q8_0" if "q8_0" in name else next(iter(_QUANTISATION.findall(name)), None)
-        if found and f"gguf-{found}" not in FORMATS:
-            raise UsageError(
-                f"The name says {found.upper()}, but the quantised GGUF written here is Q8_0, Q4_0 "
-                "or Q4_K_M. Name it so, or write a plain .gguf and give that to llama-quantize."
-            )
-        return f"gguf-{found}" if found else "gguf" + named
-    if name.endswith(".bin"):
-        return "llama2c"
-    if name.endswith(FILE_SUFFIXES):
-        raise UsageError(
-            f"No format is written as {destination.name}. Name a .gguf or .bin file, or a folder "
-            "for Hugging Face's format."
-        )
-    return "hf" + named
 
 
 class Conversion:
@@ -121,26 +83,7 @@ class Conversion:
         return [self._destination, *self._beside]
 
     def require_room(self, sources: list[Path], force: bool) -> None:
-        """Refuse to replace the files being read, and anything else unless ``force`` is set."""
-        read = [file for source in sources for file in _model_files(source)]
-        if run := runs.run_that_saves_to(self._destination):
-            raise UsageError(f"{self._destination} is where the run {run} saves. Write elsewhere.")
-        for path in filter(Path.exists, self.paths):
-            if path.is_file() and path in self._beside and path.read_bytes() == self._beside[path]:
-                continue
-            if path.is_dir() != (self._format == "hf"):
-                found, wanted = ("folder", "file") if path.is_dir() else ("file", "folder")
-                raise UsageError(f"{path} is a {found}, but {self._format} is a {wanted}. Rename.")
-            replaced = sorted(path.iterdir()) if path.is_dir() else [path]
-            if any(old.exists() and old.samefile(file) for old in replaced for file in read):
-                raise UsageError(f"Writing {path} would replace the source. Choose another name.")
-            if path.is_dir() and (others := set(replaced) - set(_model_files(path))):
-                raise UsageError(
-                    f"{path} holds {min(others).name}, which is no part of a model and would be "
-                    "lost. Name a new or empty folder."
-                )
-            if replaced and not force:
-                raise UsageError(f"{path} exists. Choose another name, or replace it with --force.")
+        require_room(self._destination, self._format, self._beside, sources, force)
 
     def quantise(
         self, calibration: Path | None, seed: int, progress: Callable[[int, int, str], None]
@@ -253,14 +196,6 @@ def _lost_in_llama2c(tokenizer: Tokenizer) -> Iterator[str]:
     if lost := tokenizer.stop_ids - {1, 2, tokenizer.markers.get(END_OF_TURN)}:
         pieces = ", ".join(tokenizer.piece(token) for token in sorted(lost))
         yield f"llama2.c's format has no list of stop tokens, so text will not end at {pieces}."
-
-
-def _model_files(path: Path) -> list[Path]:
-    folder = huggingface.folder_of(path)
-    inside = (
-        [] if folder is None else [f for f in folder.iterdir() if _MODEL_FILE.fullmatch(f.name)]
-    )
-    return [file for file in (path, *inside) if file.is_file() or file.name == OTHER_TEMPLATES]
 
 
 def _watched(checkpoint: Checkpoint, progress: Callable[[int, int], None]) -> Checkpoint:

@@ -1,0 +1,67 @@
+"""Answering each conversation greedily, and comparing that with its last reply."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from harness.errors import UsageError
+from harness.model import Model
+from harness.training.data.conversations import checked_example
+from harness.training.data.corpus import Corpus
+from harness.training.data.settings import DataSettings
+from harness.training.data.turns import replies
+
+REPLIES_AT_ONCE = 64
+
+
+def exact_matches(
+    model: Model, asked: DataSettings, progress: Callable[[int, int], None]
+) -> dict[str, Any]:
+    corpus = Corpus(asked.dataset, asked.encoding)
+    if not corpus.holds_chats(prefer_messages=True):
+        raise UsageError(f"{corpus.name} has no replies to compare with. Leave out --generate.")
+    rows = list(_held_back(corpus))
+    misses, done = [], 0
+    for start in range(0, len(rows), REPLIES_AT_ONCE):
+        part = rows[start : start + REPLIES_AT_ONCE]
+        # A longer reply could not match, even spelt in a few more tokens.
+        most = 16 + 2 * max(len(model.tokenizer.encode(it["expected"])) for it in part)
+        made = model.stream_batch(part, template=asked.template, temperature=0, max_tokens=most)
+        for row, reply in zip(part, made, strict=True):
+            got = _comparable(reply.text, reply.tool_calls)
+            if reply.error or reply.finish_reason != "stop" or got != row["expected"]:
+                where = {key: row[key] for key in ("place", "prompt_text", "expected")}
+                misses.append(where | {"got": got, "error": reply.error})
+            progress(done := done + 1, len(rows))
+    matches = len(rows) - len(misses)
+    return {
+        "examples": len(rows),
+        "matches": matches,
+        "exact_match": matches / len(rows),
+        "misses": misses,
+    }
+
+
+def _held_back(corpus: Corpus) -> Iterator[dict[str, Any]]:
+    for record in corpus.records():
+        messages, tools, _ = checked_example(record, corpus)
+        last = replies(messages)[-1]
+        expected = _comparable(messages[last]["content"], messages[last].get("tool_calls", []))
+        yield {
+            "messages": messages[: last + 1],  # a batch holds the final answer back
+            "tools": tools,
+            "place": record.place,
+            "prompt_text": messages[last - 1]["content"],
+            "expected": expected,
+        }
+
+
+def _comparable(text: str, calls: list[Any]) -> str:
+    lines = [text.strip()]
+    for function in (call["function"] for call in calls):
+        given = function["arguments"]
+        arguments = json.loads(given) if isinstance(given, str) else given
+        lines.append(function["name"] + json.dumps(arguments, ensure_ascii=False, sort_keys=True))
+    return "\n".join(filter(None, lines))
