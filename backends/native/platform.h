@@ -7,7 +7,6 @@
 #if defined(_WIN32)
 #define WIN32_LEAN_AND_MEAN
 #define NOGDI
-#include <cpuid.h>
 #include <malloc.h>
 #include <windows.h>
 
@@ -44,6 +43,8 @@ static inline void *allocate_aligned(size_t alignment, size_t size) {
 }
 static inline void free_aligned(void *memory) { _aligned_free(memory); }
 
+#if defined(__x86_64__)
+#include <cpuid.h>
 /* __builtin_cpu_supports needs a library that clang may not find here. A feature is a bit of
  * cpuid's answer, and counts only if Windows saves its registers. */
 enum { EAX, EBX, ECX, EDX, YMM_SAVED = 0x6, ZMM_SAVED = 0xe6 };
@@ -61,6 +62,9 @@ static inline bool cpuid_has(int leaf, int subleaf, int word, unsigned bit, unsi
 #define CPU_HAS_avx512bw cpuid_has(7, 0, EBX, bit_AVX512BW, ZMM_SAVED)
 #define CPU_HAS_avx512vnni cpuid_has(7, 0, ECX, bit_AVX512VNNI, ZMM_SAVED)
 #define CPU_HAS_avx512bf16 cpuid_has(7, 1, EAX, bit_AVX512BF16, ZMM_SAVED)
+#else
+#define CPU_HAS_DOTPROD IsProcessorFeaturePresent(43) /* PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE */
+#endif
 
 #else
 #include <pthread.h>

@@ -44,6 +44,11 @@ def setting(
 )
 @setting("val_dataset", click.Path(), "Validation text.", "blocks from all over the data")
 @setting("documents", click.Choice(DOCUMENT_KINDS), "What one sample is.", "by the text")
+@setting(
+    "order",
+    click.Choice(["random", "even"]),
+    "Whether windows of a text may repeat before all is seen.",
+)
 @setting("encoding", str, "The text's encoding.")
 @setting("tokenizer", str, "`char`, `bpe:SIZE`, or the path of an existing one.", None, "-z")
 @options.template
@@ -120,8 +125,8 @@ def setting(
 @heading("Speed")
 @setting(
     "precision",
-    click.Choice(get_args(TrainingPrecision)),
-    "Of the inputs of matrix products. Weights, sums and the optimizer stay float32.",
+    click.Choice([*get_args(TrainingPrecision), "auto"]),
+    "Of the inputs of matrix products. auto is bf16 where the CPU has it.",
 )
 @options.backend
 @options.threads

@@ -56,7 +56,7 @@ class Remarks:
 class Display:
     def __init__(self, run: Run, remarks: Remarks, bar: Progress | None) -> None:
         self._run, self._remarks, self._bar = run, remarks, bar
-        self._first_step, self._start = run.progress.step, time.monotonic()
+        self._first_step, self._start = run.progress.step, time.perf_counter()
         self._recent: list[Measurement] = []
         self._val_loss, self._said = "-", self._start
         if bar:
@@ -74,7 +74,7 @@ class Display:
             self._say(f"Validation loss before the first step: {self._val_loss}")
         if measurement.val_loss is not None:
             self._val_loss = f"{measurement.val_loss:.3f}"
-        pace = (time.monotonic() - self._start) / (step - self._first_step)
+        pace = (time.perf_counter() - self._start) / (step - self._first_step)
         status = (
             f"{step}/{run.total_steps} loss {fmean(m.loss for m in self._recent):.3f} "
             f"val {self._val_loss} passes {step * run.tokens_per_step / run.data.train_tokens:.2f} "
@@ -83,7 +83,7 @@ class Display:
         )
         if self._bar:
             self._bar.update(self._task, completed=step, description=status)
-        is_overdue = not self._bar and time.monotonic() > self._said + QUIET_SECONDS
+        is_overdue = not self._bar and time.perf_counter() > self._said + QUIET_SECONDS
         if step % run.settings.log_every == 0 or is_overdue:
             self._say(f"step {status}")
 
@@ -92,7 +92,7 @@ class Display:
         self._say(f"Sample at step {self._run.progress.step}:\n{textwrap.indent(text, '  | ')}")
 
     def _say(self, text: str) -> None:
-        self._said = time.monotonic()
+        self._said = time.perf_counter()
         self._remarks.say(text, self._bar)
 
 
@@ -143,7 +143,7 @@ def _introduction(run: Run) -> Iterator[str]:
     yield (
         f"{config.n_parameters:,} parameters, a vocabulary of {config.vocab_size:,}, "
         f"{run.data.train_tokens:,} tokens of text, {run.tokens_per_step:,} a step; "
-        f"{settings.optimizer} in {settings.precision} on {run.backend.name}, "
+        f"{settings.optimizer} in {run.options.training_precision} on {run.backend.name}, "
         f"threads: {' + '.join(str(rank.threads(ranks)) for rank in ranks)}."
     )
     if len(ranks) > 1:

@@ -28,6 +28,7 @@ class BaseRecord(msgspec.Struct, kw_only=True):
     sha256: str
     storage: list[str]  # of each tensor
     sample: list[float]
+    gains: list[float]  # a sample of those, which quantising leaves as they are
 
     @classmethod
     def of(cls, base: Checkpoint, name: str) -> BaseRecord:
@@ -39,7 +40,12 @@ class BaseRecord(msgspec.Struct, kw_only=True):
                 digest.update(np.ascontiguousarray(read(*rows)).data)
         sample = [it.float32(0, 1)[0, :SAMPLED] for it in tensors if len(it.shape) == 2]
         storage, values = list(map(_storage, tensors)), np.concatenate(sample).tolist()
-        return cls(name=name, sha256=digest.hexdigest(), storage=storage, sample=values)
+        gains = np.concatenate(
+            [it.float32()[:SAMPLED] for it in tensors if len(it.shape) == 1]
+        ).tolist()
+        return cls(
+            name=name, sha256=digest.hexdigest(), storage=storage, sample=values, gains=gains
+        )
 
     @classmethod
     def read(cls, folder: Path) -> BaseRecord | None:
@@ -62,16 +68,21 @@ class BaseRecord(msgspec.Struct, kw_only=True):
         if exactly or self.storage == other.storage:
             is_same = self.sha256 == other.sha256
         else:
-            allowed = max(ROUNDING.get(kind, 0) for kind in self.storage + other.storage)
-            is_same = len(self.sample) == len(other.sample) and bool(
-                np.linalg.norm(np.subtract(self.sample, other.sample))
-                <= allowed * np.linalg.norm(self.sample)
+            kinds = {*self.storage, *other.storage}
+            of_gains = ROUNDING["bfloat16" if kinds & {"float16", "bfloat16"} else "float32"]
+            is_same = _near(self.gains, other.gains, of_gains) and _near(
+                self.sample, other.sample, max(ROUNDING.get(kind, 0) for kind in kinds)
             )
         if not is_same:
             raise CheckpointError(
                 f"{adapter} is an adapter for another base: it was trained on {self.name:.200} as "
                 f"that was then, and {other.name} has other weights. Use it with its own base."
             )
+
+
+def _near(ours: list[float], theirs: list[float], share: float) -> bool:
+    norm = np.linalg.norm
+    return len(ours) == len(theirs) and bool(norm(np.subtract(ours, theirs)) <= share * norm(ours))
 
 
 def _storage(tensor: Tensor) -> str:

@@ -129,7 +129,7 @@ class Continuation:
         if form and (form.starts_calling or not self.constrained):
             from harness.text import replies
 
-            self._parser = replies.ReplyParser(form, self.seed)
+            self._parser = replies.ReplyParser(form, (self.seed, len(self.prompt)))
         if most == 0 and self.prompt_logprobs is None:
             self.finish_reason = self._at_limit
             if self._constraint:

@@ -154,8 +154,8 @@ class Dispatcher:
         taking_part = []
         for channel in self._channels:
             assert channel.request
-            # The caller's own thread cannot read its other texts meanwhile.
-            is_read = not caller or channel.thread != caller.thread
+            # The caller's thread cannot read its other texts meanwhile, but they may hold places.
+            is_read = not caller or channel.thread != caller.thread or self._ahead > AHEAD
             if channel is caller or (is_read and _has_room(channel)):
                 taking_part.append(channel)
                 channel.request.paused = False

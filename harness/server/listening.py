@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import signal
 import socket
 
@@ -9,8 +10,9 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from harness.errors import UsageError
+from harness.system.pipes import event_loop
 
-MAX_CONNECTIONS = 900  # under the usual limit of open files
+NEW_LOOP, MAX_CONNECTIONS = event_loop()
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so they close first
 
 
@@ -45,4 +47,5 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
     server = uvicorn.Server(config)
     # uvicorn raises the signal again when it is done, but this is a normal end.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-    server.run([listener])
+    with asyncio.Runner(loop_factory=NEW_LOOP) as runner:
+        runner.run(server.serve([listener]))

@@ -30,6 +30,10 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     **dict.fromkeys(("structured_outputs", "chat_template", "continue_final_message", "lora"), ()),
     **dict.fromkeys(("typical_p", "tfs_z", "length_penalty", "best_of"), (1,)),
+    **dict.fromkeys(
+        ("allowed_token_ids", "truncate_prompt_tokens", "samplers", "max_new_tokens"), ()
+    ),
+    **dict.fromkeys(("include_stop_str_in_output", "repeat_last_n", "min_keep"), ()),
     "top_n_sigma": (-1,),
     "modalities": (["text"],),
     "verbosity": ("medium",),
@@ -54,7 +58,7 @@ class Request(Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    max_tokens: Whole | None = None
+    max_tokens: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
     max_completion_tokens: Whole | None = None
     temperature: float | None = None
     top_p: Share | None = None
@@ -127,11 +131,17 @@ class ChatRequest(Request, kw_only=True):
     reasoning_effort: Literal["none"] | None = None  # no template here has degrees of it
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
+    enable_thinking: bool | None = None
+    echo: bool | None = None
 
     def streams(self, model: Model, **defaults: Any) -> list[TextStream]:
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        if self.echo:
+            raise Refusal(400, "echo is for /v1/completions. Leave it out.", "echo")
         variables = dict(defaults.pop("variables", None) or {})
+        if self.enable_thinking is not None:
+            variables |= dict.fromkeys(("enable_thinking", "thinking"), self.enable_thinking)
         if self.reasoning_effort:
             variables |= {"enable_thinking": False, "thinking": False}
         if self.add_generation_prompt is False:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from harness.adapters import merged
@@ -48,4 +49,18 @@ def with_adapter(base: Checkpoint, base_name: str, folder: Path) -> Checkpoint:
     updates = peft.read_updates(folder, base.config)
     if record := BaseRecord.read(folder):
         record.require_match(BaseRecord.of(base, base_name), folder)
+    else:
+        _require_named_base(folder, lasting_name(base_name))
     return merged(base, updates)
+
+
+def _require_named_base(folder: Path, base: str) -> None:
+    """PEFT records only a name. It counts if both are hub ids; a mirror's may be longer."""
+    stated = str(peft.read_settings(folder).get(peft.BASE_KEY))
+    if all(re.fullmatch(r"[\w-]+/[\w.-]+", it) and not Path(it).exists() for it in (stated, base)):
+        theirs, ours = (it.partition("/")[2].lower() for it in (stated, base))
+        if not theirs.startswith(ours):
+            raise CheckpointError(
+                f"{folder} is an adapter for another base: {stated}, not {base}. Use it with "
+                "that one, or name this model by its folder to apply it regardless."
+            )

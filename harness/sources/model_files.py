@@ -25,8 +25,10 @@ ATTEMPTS = 20  # at reading a model that is being replaced, as a run's is while 
 class ModelTokenizer:
     """Read at once, since the files may change. Only a fault or a download waits for first use."""
 
-    def __init__(self, source: ModelSource, vocab_size: int, given: PathLike | None) -> None:
-        self.source, self._vocab_size = source, vocab_size
+    def __init__(
+        self, source: ModelSource, vocab_size: int, given: PathLike | None, base: Path | None = None
+    ) -> None:
+        self.source, self._vocab_size, self._base = source, vocab_size, base
         self._found: tuple[Path, Tokenizer] | None = None
         self._fault: str | None = None
         self.located: Path | None = None  # even if it does not load
@@ -48,7 +50,7 @@ class ModelTokenizer:
     def _load(self, path: Path) -> tuple[Path, Tokenizer]:
         self.located = path
         model = folder_of(self.source.weights) or self.source.weights
-        self._found = path, load_tokenizer(path, self._vocab_size, model=model)
+        self._found = path, load_tokenizer(path, self._vocab_size, model=model, base=self._base)
         return self._found
 
 
@@ -82,6 +84,7 @@ class ModelFiles:
 
     def _read(self, tokenizer: PathLike | None, adapter: PathLike | None, depth: int) -> None:
         weights, words_from, base_name = self.source.weights, self.source, self.source.name
+        beneath = None  # the model whose tokenizer an adapter's replaces
         self.paths, folders = [weights], []  # all that it is read from, and its adapters
         if (weights / ADAPTER_CONFIG).is_file() and not (weights / CONFIG).exists():
             from harness.sources.adapters import base_of
@@ -98,9 +101,9 @@ class ModelFiles:
             self.paths.append(found := adapter_folder(folder))
             self.checkpoint = with_adapter(self.checkpoint, base_name, found)
             if any((found / each).exists() for each in FOLDER_FILES):  # with its template
-                words_from = ModelSource(self.source.name, found)
+                beneath, words_from = words_from.weights, ModelSource(self.source.name, found)
         self.config = self.checkpoint.config
-        self.own_tokenizer = ModelTokenizer(words_from, self.config.vocab_size, tokenizer)
+        self.own_tokenizer = ModelTokenizer(words_from, self.config.vocab_size, tokenizer, beneath)
 
     @property
     def tokenizer(self) -> Tokenizer:

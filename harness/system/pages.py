@@ -6,6 +6,8 @@ from contextlib import suppress
 
 from harness.errors import BackendError
 
+ARE_LAZY = sys.platform != "win32"  # Windows counts pages against its limit before they are written
+
 
 def zeroed_pages(size: int, purpose: str, huge: bool = False) -> mmap.mmap:
     """Aligned memory that costs nothing until written, and goes back to the system when dropped."""

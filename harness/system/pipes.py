@@ -1,4 +1,4 @@
-"""Waiting on pipes, which Windows's ``select`` cannot do."""
+"""Waiting on pipes and sockets. Windows's ``select`` takes no pipe, and few sockets."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ import errno
 import select
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 if sys.platform == "win32":
     import _winapi
@@ -44,3 +48,13 @@ def sleep_while_open(descriptor: int, seconds: float) -> None:
         closing = select.poll()
         closing.register(descriptor, select.POLLHUP)
         closing.poll(int(1000 * seconds))
+
+
+def event_loop() -> tuple[Callable[[], AbstractEventLoop] | None, int]:
+    """How to make a server's loop, and how many connections it can hold.
+
+    Windows's usual loop stops accepting for good if one client leaves at the wrong moment.
+    """
+    import asyncio
+
+    return (asyncio.SelectorEventLoop, 480) if sys.platform == "win32" else (None, 900)

@@ -25,10 +25,11 @@ def write_utf8() -> None:
 
 
 def split_words(command: str) -> list[str]:
-    """As a shell would, with nothing expanded. On Windows a backslash is part of a path."""
+    """As a shell would, with nothing expanded. On Windows a path may hold \\ and '."""
     lexer = shlex.shlex(command, posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
-    lexer.escape = "" if sys.platform == "win32" else "\\"
+    if sys.platform == "win32":
+        lexer.escape, lexer.quotes = "", '"'
     return list(lexer)
 
 

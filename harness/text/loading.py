@@ -27,16 +27,18 @@ def load_tokenizer(
     model_vocab_size: int | None = None,
     *,
     model: Path | None = None,
+    base: Path | None = None,
     first_rules: bool = False,
 ) -> Tokenizer:
     """Open a llama2.c ``.bin``, a ``.model``, a ``tokenizer.json``, a folder or a GGUF file.
 
     Any other text file stands for its distinct bytes, which are llama2-notorch's vocabulary.
     A file with no settings beside it takes those of the ``model``, a GGUF file or a folder.
+    An adapter's, with no generation_config.json, also stops where its ``base`` does.
     """
     try:
         path = _file_in(path) if path.is_dir() else path
-        tokenizer, rows = _open(path, model_vocab_size, model, first_rules)
+        tokenizer, rows = _open(path, model_vocab_size, model, base, first_rules)
     except OSError as error:
         raise TokenizerError(
             f"Cannot read the tokenizer {error.filename or path}: {error.strerror}. Check the path."
@@ -63,7 +65,11 @@ def count_tokens(path: Path) -> int | None:
 
 
 def _open(
-    path: Path, model_vocab_size: int | None, model: Path | None, first_rules: bool
+    path: Path,
+    model_vocab_size: int | None,
+    model: Path | None,
+    base: Path | None,
+    first_rules: bool,
 ) -> tuple[Tokenizer, int]:
     """The tokenizer, and the most rows that its model's embedding may have."""
     tokenizer: Tokenizer
@@ -80,6 +86,10 @@ def _open(
         raise TokenizerError(f"{path} is empty. Download or export it again.")
     if path.suffix.lower() in (".json", ".model"):
         stated = read_settings(path.parent) or _settings_of(model) or LLAMA2C_RULES
+        if not stated.generation and (inherited := _settings_of(base)):
+            stated = replace(
+                stated, ends=[*stated.ends, *inherited.ends], generation=inherited.generation
+            )
         tokenizer = _load(
             path, replace(stated, model_rows=model_vocab_size, first_rules=first_rules)
         )

@@ -22,7 +22,7 @@ def checked_messages(messages: object) -> list[dict[str, Any]]:
     example = '{"role": "user", "content": "Hi"}'
     if not isinstance(messages, list | tuple) or not messages:
         raise UsageError(f"A chat needs a list of one or more messages, such as [{example}].")
-    checked = []
+    checked: list[dict[str, Any]] = []
     for number, message in enumerate(messages, 1):
         calls = _calls(message, number) if isinstance(message, Mapping) else []
         if not isinstance(message, Mapping) or "role" not in message:
@@ -40,6 +40,8 @@ def checked_messages(messages: object) -> list[dict[str, Any]]:
         }
         if role in ("assistant", "tool"):
             entry |= {key: message[key] for key in _KEPT_TEXTS if isinstance(message.get(key), str)}
+        if role == "developer" and checked and checked[-1]["role"] == "system":
+            entry["content"] = checked.pop()["content"] + "\n\n" + entry["content"]
         checked.append(entry | ({"tool_calls": calls} if calls else {}))
     if sum(len(message["content"]) for message in checked) > MAX_CHAT_LENGTH:
         raise UsageError(f"The messages hold over {MAX_CHAT_LENGTH:,} characters. Shorten them.")

@@ -42,7 +42,8 @@ class ReplyForm:
 class ReplyParser:
     """Holds text back while it could be the start of a tag, or is space beside one."""
 
-    def __init__(self, form: ReplyForm, seed: int) -> None:
+    def __init__(self, form: ReplyForm, seed: object) -> None:
+        """``seed`` decides the ids of its calls."""
         self._form, self._seed = form, seed
         self._held, self._trims = "", form.starts_thinking
         self._state = self._call if form.starts_calling else self._start
@@ -112,7 +113,13 @@ class ReplyParser:
         assert form
         while rest or not bodies:
             rest = rest.removeprefix(self._opening).lstrip(" \n;")
-            body, end = json.JSONDecoder().raw_decode(rest)
+            try:
+                body, end = json.JSONDecoder(strict=False).raw_decode(rest)
+            except ValueError:
+                if not bodies:
+                    raise
+                rest = self._opening + rest  # a later call that was cut short stays text
+                break
             bodies += body if isinstance(body, list) else [body]
             rest = rest[end:].lstrip().removeprefix(form.closing.strip()).lstrip()
             if self._opening and self._opening in rest:  # words between two calls are dropped
@@ -120,11 +127,12 @@ class ReplyParser:
             elif self._opening:
                 break
         for index, body in enumerate(bodies):
-            name, arguments = body["name"], body.get("arguments", body.get("parameters", {}))
+            name, arguments = body["name"], body.get("arguments", body.get("parameters")) or {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             if name not in self._form.tool_names or not isinstance(arguments, dict):
                 raise ValueError(name)
-            function = Function(name=name, arguments=json.dumps(arguments, ensure_ascii=False))
+            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+            function = Function(name=name, arguments=text)
             yield ToolCall(id=short_id(self._seed, index, body), type="function", function=function)
         self._said += rest
 

@@ -103,14 +103,16 @@ def as_plain_turns(
     """Definitions join the system message, or else the first. Results become the user's turns."""
     turns: list[dict[str, Any]] = []
     for before, message in zip([None, *messages], messages, strict=False):
-        if message["role"] != "tool":
-            turns.append(with_calls_in_content(message, TAGGED))
-            continue
-        result = f"<tool_response>\n{message['content']}\n</tool_response>"
-        if before and before["role"] == "tool":
-            turns[-1]["content"] += "\n" + result
+        turn = with_calls_in_content(message, TAGGED)
+        if message["role"] == "tool":
+            turn = {
+                "role": "user",
+                "content": f"<tool_response>\n{turn['content']}\n</tool_response>",
+            }
+        if before and before["role"] == "tool" and turn["role"] == "user":  # turns must alternate
+            turns[-1]["content"] += "\n" + turn["content"]
         else:
-            turns.append({"role": "user", "content": result})
+            turns.append(turn)
     if tools:
         lines = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         text = INSTRUCTIONS.format(tools=lines)

@@ -73,7 +73,7 @@ def train(
     on_step: Callable[[Measurement], object] | Watcher | None = None,
     **settings: Any,
 ) -> TrainingResult | None:
-    """Train or fine-tune. The keywords are the flags of ``harness train``, such as ``lora=16``.
+    """Train or fine-tune. The keywords are the settings of ``harness train``, such as ``lora=16``.
 
     ``dataset`` is a path, several, or an iterable of strings or dicts. ``on_step`` gets each step's
     measurement. An interrupt, or an exception in it, saves the run before it is raised.

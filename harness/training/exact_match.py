@@ -8,12 +8,14 @@ from typing import Any
 
 from harness.errors import UsageError
 from harness.model import Model
+from harness.text.replies import END_THINK, THINK
 from harness.training.data.conversations import checked_example
 from harness.training.data.corpus import Corpus
 from harness.training.data.settings import DataSettings
 from harness.training.data.turns import replies
 
 REPLIES_AT_ONCE = 64
+CALL_TOKENS, REASONING_TOKENS = 32, 1024  # room for a call's tags and keys, and for thinking first
 
 
 def exact_matches(
@@ -23,11 +25,12 @@ def exact_matches(
     if not corpus.holds_chats(prefer_messages=True):
         raise UsageError(f"{corpus.name} has no replies to compare with. Leave out --generate.")
     rows = list(_held_back(corpus))
-    misses, done = [], 0
+    misses, done, tokenizer = [], 0, model.tokenizer
     for start in range(0, len(rows), REPLIES_AT_ONCE):
         part = rows[start : start + REPLIES_AT_ONCE]
         # A longer reply could not match, even spelt in a few more tokens.
-        most = 16 + 2 * max(len(model.tokenizer.encode(it["expected"])) for it in part)
+        most = 16 + max(2 * len(tokenizer.encode(it["expected"])) + it["framing"] for it in part)
+        most += REASONING_TOKENS * (THINK in (tokenizer.chat_template or ""))
         made = model.stream_batch(part, template=asked.template, temperature=0, max_tokens=most)
         for row, reply in zip(part, made, strict=True):
             got = _comparable(reply.text, reply.tool_calls)
@@ -55,11 +58,12 @@ def _held_back(corpus: Corpus) -> Iterator[dict[str, Any]]:
             "place": record.place,
             "prompt_text": messages[last - 1]["content"],
             "expected": expected,
+            "framing": CALL_TOKENS * len(messages[last].get("tool_calls", [])),
         }
 
 
 def _comparable(text: str, calls: list[Any]) -> str:
-    lines = [text.strip()]
+    lines = [text.rpartition(END_THINK)[2].strip()]
     for function in (call["function"] for call in calls):
         given = function["arguments"]
         arguments = json.loads(given) if isinstance(given, str) else given

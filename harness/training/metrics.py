@@ -34,9 +34,9 @@ class MetricsLog:
         self.faults: dict[Path, str] = {}  # for each file that could not be written, why
         self._path, self._plot = path, LossPlot()
         self._file: BinaryIO | None = None
-        with self._noting_faults(path):
-            with atomic_write(path) as file:
-                file.writelines(self._kept_lines(saved_step) if path.exists() else [])
+        with self._noting_faults(path), atomic_write(path) as file:
+            file.writelines(self._kept_lines(saved_step) if path.exists() else [])
+        with self._noting_faults(path):  # even if another program keeps it from being replaced
             self._file = path.open("ab", buffering=0)
 
     def add(self, measurement: Measurement) -> None:

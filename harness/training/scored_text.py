@@ -19,6 +19,7 @@ from harness.training.data.conversations import LEARNT, Conversations
 from harness.training.data.corpus import Corpus
 from harness.training.data.encoding import OPENING
 from harness.training.data.framing import Framing
+from harness.training.data.records import TABLE_SUFFIXES
 from harness.training.run_folder import Progress, read_run
 from harness.training.settings import TrainingSettings
 
@@ -33,6 +34,7 @@ class ScoredText:
         self._run = _run_of(model)
         self._whole = FileTokens(path, model.tokenizer, asked.encoding)
         first_rules = bool(self._run and self._run[0].first_rules)
+        first_rules &= path.suffix.lower() not in TABLE_SUFFIXES  # by which a table was plain text
         is_read_twice = path.is_file() or asked.documents  # which a pipe cannot be
         self._corpus = Corpus(str(path), asked.encoding, first_rules) if is_read_twice else None
         self._notes: list[str] = []

@@ -25,7 +25,8 @@ Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0)]
 
 # The fields' own defaults are llama2-notorch's. A new model that is trained with Muon gets these.
-MUON = {"batch": 12, "schedule": "linear", "init": "scaled", "most_steps": 400}
+MUON = {"batch": 12, "schedule": "linear", "init": "scaled", "most_steps": 450}
+MUON |= {"order": "even", "precision": "auto"}
 MUON_RATE = 4e-3  # at the default --dim; a wider model gets less
 # Muon is the default from this much text up: its steps are too large for less. It also gives way
 # to flags whose right values depend on the optimizer.
@@ -75,7 +76,7 @@ class TrainingSettings(DataSettings):
     chuck_noise: bool = False
 
     backend: str | None = None
-    precision: TrainingPrecision = "float32"
+    precision: Literal["auto", TrainingPrecision] = "float32"
     eval_every: Count | None = None  # None: as often as costs a few percent of the time
     save_every: Count = 1000
     log_every: Count = 100

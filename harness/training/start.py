@@ -18,6 +18,7 @@ from harness.errors import UsageError
 from harness.files.paths import from_home
 from harness.formats import notorch, read_checkpoint
 from harness.formats.base_record import BaseRecord
+from harness.sources import locate_model, runs
 from harness.sources.adapters import lasting_name
 from harness.sources.model_files import ModelFiles
 from harness.text.loading import load_tokenizer
@@ -133,8 +134,12 @@ def _assemble(
     needs = plugins.training_needs(features, settings.adapters)
     frozen = stored_bytes(checkpoint) if checkpoint and settings.lora else 0
     backend = plugins.installed().training_backend(settings.backend, needs)
+    precision = settings.precision
+    if precision == "auto":  # other ranks may have other CPUs
+        has_bf16 = "bf16" in backend.training_precisions() and len(group.ranks) == 1
+        precision = "bf16" if has_bf16 else "float32"
     options = Options(
-        threads=group.threads, training_precision=settings.precision, adapters=settings.adapters
+        threads=group.threads, training_precision=precision, adapters=settings.adapters
     )
     require_precision(backend, options)
     # Refuse a bad shape, or one that no data could make fit, before reading any.
@@ -181,6 +186,11 @@ def _assemble(
         settings, progress, folder, log, data, backend, options, trainer, optimizer, group, base
     )
     run.notes += [*data.notes, f"Memory needed: about {in_words(needed)}."]
+    if base and (other := runs.run_that_saves_to(locate_model(base.name).weights)):
+        run.notes.append(
+            f"The base is a checkpoint of {other}, which removes it if it trains on. "
+            "To keep the adapter usable then, start from a copy that `harness convert` makes."
+        )
     if (rows := settings.batch * settings.accumulate) < (ranks := len(group.ranks)):
         run.notes.append(
             f"The {ranks} ranks share a batch of {rows}, so some have nothing to do. "

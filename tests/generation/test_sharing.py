@@ -112,3 +112,12 @@ def test_thinking_is_set_by_a_variable_and_shown_apart(demo, tmp_path):
     result = command(*flags, "--variable", "think=true")
     assert result.stdout.strip() == "" and f"Thinking: {thinking.reasoning}" in result.stderr
     assert command(*flags, "--variable", "think=false").stdout.strip()
+
+
+def test_one_thread_can_interleave_more_streams_than_there_are_places():
+    with harness.load("demo") as model:
+        alone = ["".join(model.generate(it, seed=1, max_tokens=30)) for it in "AB"]
+        model.share(parallel=1)
+        streams = [model.generate(it, seed=1, max_tokens=30) for it in "AB"]
+        assert [next(it) for it in streams] and [list(it) for it in streams]
+        assert [it.text for it in streams] == alone

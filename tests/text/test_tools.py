@@ -62,6 +62,20 @@ REPLIES = [  # its form and text; then its reasoning, answer and calls
     (calling(MISTRAL), f"[TOOL_CALLS] [{BODY}]", "", "", [ADD]),
     (calling(LLAMA), '{"name": "add", "parameters": {"a": 1}}', "", "", [ADD]),
     (calling(LLAMA), '{"sum": 2}', "", '{"sum": 2}', []),
+    (
+        calling(TAGGED),
+        f'<tool_call>{BODY}</tool_call><tool_call>{{"na',
+        "",
+        '<tool_call>{"na',
+        [ADD],
+    ),
+    (
+        calling(LLAMA),
+        '{"name": "add", "parameters": null}',
+        "",
+        "",
+        [{"name": "add", "arguments": {}}],
+    ),
     (calling(LLAMA), "It is {2}", "", "It is {2}", []),
 ]
 

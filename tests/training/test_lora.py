@@ -15,6 +15,8 @@ from harness.contracts import Options
 from harness.formats import read_checkpoint
 from harness.formats.seeded import seeded_checkpoint
 from harness.plugins import installed, open_trainer
+from harness.sources.adapters import with_adapter
+from harness.sources.models import demo_folder
 from harness.training.optimizer import AdamW
 from support.checkpoints import write_hf
 from support.commands import harness
@@ -183,3 +185,20 @@ def test_the_gain_is_shown_beside_the_base(base):
     assert result["matches"] + len(result["misses"]) == 60
     assert result["against"]["misses"][0]["expected"] == "ok"
     assert "exact match of base: 0 of 60" in harness("eval", *flags).stdout
+
+
+def test_an_adapter_with_a_tokenizer_keeps_the_stop_tokens_of_its_base():
+    peft_adapter(demo_folder())
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(demo_folder() / name, "adapter")
+    assert library.load("demo", adapter="adapter").tokenizer.stop_ids == {1, 2}
+
+
+def test_an_adapter_of_peft_that_names_another_model_on_the_hub_is_refused(base):
+    peft_adapter(base)
+    path = Path("adapter/adapter_config.json")
+    named = {"base_model_name_or_path": "HuggingFaceTB/SmolLM2-135M"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | named))
+    with_adapter(read_checkpoint(Path(base)), "mirror/SmolLM2-135M", path.parent)
+    with pytest.raises(library.CheckpointError, match="another base"):
+        with_adapter(read_checkpoint(Path(base)), "smollm2-135m", path.parent)

@@ -3,6 +3,8 @@ import numpy as np
 from harness.contracts import Options
 from harness.formats.seeded import seeded_checkpoint
 from harness.plugins import installed, open_trainer
+from harness.training.data.cache import Stream
+from harness.training.data.windows import EvenWindows
 from harness.training.muon import MOMENTUM, Muon
 from support.oracle import Autograd
 from support.scripted import TINY
@@ -31,3 +33,12 @@ def test_five_steps_are_those_of_pytorch():
             error = np.linalg.norm(trainer.named(trainer.parameters)[name] - expected)
             moved = np.linalg.norm(expected - checkpoint.tensors[name].float32())
             assert error < 0.03 * moved, name  # PyTorch iterates in bfloat16
+
+
+def test_even_windows_cover_a_text_before_they_repeat_it():
+    stream = Stream(np.arange(100_000), np.arange(0, 100_000, 70), "", {})
+    rows = EvenWindows(stream, [(500, 900)], seed=0, bare=False).rows(0, 1500, 100)
+    seen = np.bincount(rows.ravel(), minlength=100_000)
+    assert not seen[500:900].any()
+    assert (seen == 0).mean() < 0.07  # at random, 22% would be
+    assert 0.15 < (rows[:, 0] % 70 == 0).mean() < 0.27

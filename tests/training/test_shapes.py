@@ -90,6 +90,11 @@ def test_a_table_as_a_spreadsheet_saves_it(header, delimiter, tokenizer):
         ("a.jsonl", '{"prompt": "a", "completion": "b", "label": false}', "preference data"),
         ("a.jsonl", '{"question": "a", "answer": "b"}', '"question", "answer"'),
         ("a.json", '[{"prompt": "a", "completion": "b"}, {"prompt": ', "item 2, is not valid"),
+        (
+            "a.jsonl",
+            '{"conversations": [{"from": "human", "value": "a"}], "rejected": "b"}',
+            "preference",
+        ),
         ("a.jsonl.gz", "{}", "not whole gzip"),
     ],
 )
@@ -139,3 +144,23 @@ def test_a_dry_run_shows_how_the_other_samples_are_read(name, shown, data):
 def test_preference_data_is_refused(data):
     said = harness("train", "--dataset", data / "datasets/dpo.jsonl", status=1).stderr
     assert "preference data" in said
+
+
+def test_what_pandas_and_arrow_add_is_not_learnt(tokenizer):
+    lines("a.jsonl", [{"instruction": "Add", "input": float("nan"), "output": "x"}])
+    assert rows("a.jsonl", tokenizer) == as_messages(tokenizer, [chat("Add", "x")])
+    calls = [[{"name": "f", "arguments": it}] for it in ({"city": "Oslo"}, {"q": "x"})]
+    chats = [[*chat("Hi"), {"role": "assistant", "tool_calls": it}] for it in calls]
+    table = pytest.importorskip("pyarrow").Table.from_pylist([{"messages": it} for it in chats])
+    pytest.importorskip("pyarrow.parquet").write_table(table, "a.parquet")
+    turns = [{"from": "human", "value": "Hi"}]
+    lines(
+        "a.jsonl",
+        [
+            {"conversations": [*turns, {"from": "function_call", "value": json.dumps(it[0])}]}
+            for it in calls
+        ],
+    )
+    assert (
+        rows("a.parquet", tokenizer) == rows("a.jsonl", tokenizer) == as_messages(tokenizer, chats)
+    )

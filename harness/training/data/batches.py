@@ -11,7 +11,7 @@ from harness.text.tokenizer import Tokenizer
 from harness.trainer import Tokens
 from harness.training.data.cache import Stream
 from harness.training.data.framing import Framing
-from harness.training.data.windows import Windows, inputs_and_targets, scatter
+from harness.training.data.windows import EvenWindows, Windows, inputs_and_targets, scatter
 
 FEWEST_WINDOWS = 8  # the context is shortened until the training text holds this many
 
@@ -47,7 +47,13 @@ class Data(ABC):
 
 class TextData(Data):
     def __init__(
-        self, framing: Framing, streams: list[Stream], context: int, seed: int, notes: list[str]
+        self,
+        framing: Framing,
+        streams: list[Stream],
+        context: int,
+        seed: int,
+        notes: list[str],
+        even: bool,
     ) -> None:
         super().__init__(framing.tokenizer, streams, notes)
         training, validation = streams[0], streams[-1]  # the same, without a validation set
@@ -58,7 +64,7 @@ class TextData(Data):
             validation, size // 10 if holds_out else size - 1, self.context, seed
         )
         self._held_out = np.stack([validation.tokens[at : at + width + 1] for at, _ in spans])
-        self._windows = Windows(
+        self._windows = (EvenWindows if even else Windows)(
             training, spans if holds_out else [], seed, framing.prompts_lack_opener
         )
 
@@ -71,7 +77,7 @@ class TextData(Data):
             )
 
     def batch(self, step: int, size: int) -> tuple[Tokens, Tokens]:
-        """Tokens and targets, (size, context). Row i depends only on the seed, the step and i."""
+        """Tokens and targets, (size, context)."""
         return inputs_and_targets(self._windows.rows(step, size, self.context + 1))
 
     def validation(self) -> tuple[Tokens, Tokens]:

@@ -74,7 +74,9 @@ def prepare(
     notes += [note for corpus in corpora for note in corpus.notes()]
     if divides and not tokenizer.stop_ids:
         notes.append("The tokenizer has no stop token, so the model cannot learn where to stop.")
-    data = TextData(framing(tokenizer), streams, context, seed, notes + choice.notes)
+    data = TextData(
+        framing(tokenizer), streams, context, seed, notes + choice.notes, settings.order == "even"
+    )
     data.documents = None if corpora[0].has_records else kind
     return data
 

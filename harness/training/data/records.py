@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from harness.errors import UsageError
-from harness.training.data.shapes import Record, names_a_shape
+from harness.training.data.shapes import FIELDS, Record, names_a_shape, without_nulls
 
 PIECE = 1 << 16  # characters
 LONGEST_RECORD = 16_000_000  # characters: a record has to be parsed whole
@@ -115,7 +115,7 @@ class DataFile:
         rows = csv.reader(self._lines(advance), delimiter=self.delimiter or ",", strict=True)
         try:
             header = _header(rows)
-            if twice := [name for name in header if name and header.count(name) > 1]:
+            if twice := [name for name in header if name in FIELDS and header.count(name) > 1]:
                 raise UsageError(f"{self.path} has two columns named {twice[0]:.40}. Rename one.")
             for row in rows:
                 place = f"{self.path}, line {rows.line_num}"
@@ -125,9 +125,10 @@ class DataFile:
                         f"that holds {self.delimiter!r}."
                     )
                 if any(map(str.strip, row)):
-                    yield Record(
-                        place, dict(zip(header, chain(row, [""] * len(header)), strict=False))
-                    )
+                    cells = dict(zip(header, chain(row, [""] * len(header)), strict=False))
+                    if cells.get("text") == "" and names_a_shape(cells.keys() - {"text"}):
+                        del cells["text"]
+                    yield Record(place, cells)
         except csv.Error as error:
             raise UsageError(
                 f"{self.path}, line {rows.line_num}, is not valid CSV ({error}). Check its quotes."
@@ -144,7 +145,7 @@ class DataFile:
             with closing(pyarrow.parquet.ParquetFile(self.path)) as table:
                 rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
                 for number, row in enumerate(rows, 1):
-                    fields = {name.lower(): value for name, value in row.items()}
+                    fields = {name.lower(): without_nulls(it) for name, it in row.items()}
                     yield Record(f"{self.path}, row {number}", fields)
         except (OSError, ValueError, pyarrow.ArrowException) as error:
             raise UsageError(
@@ -195,7 +196,9 @@ def _parsing(place: str) -> Iterator[None]:
 def _record(place: str, fields: object) -> Record:
     if not isinstance(fields, dict):
         raise Record(place, {}).refusal("is not a JSON object")
-    return Record(place, fields)
+    return Record(
+        place, {key: it if it == it else None for key, it in fields.items()}
+    )  # pandas' NaN
 
 
 def _too_long(place: str) -> UsageError:

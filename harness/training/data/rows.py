@@ -14,6 +14,7 @@ from typing import Any
 
 from harness.errors import UsageError
 from harness.files.paths import from_home
+from harness.training.data.shapes import without_nulls
 
 Dataset = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Mapping[str, Any]]
 
@@ -32,6 +33,8 @@ def as_paths(dataset: Dataset) -> Iterator[tuple[tuple[str, ...], bool]]:
             'Give a list of strings or dicts, such as a table\'s to_dict("records").'
         )
     paths, rest = list[Any](), iter(dataset)
+    if hasattr(dataset, "features"):  # Hugging Face's, which Arrow holds
+        rest = map(without_nulls, rest)
     for row in rest:
         if not _is_path(row):
             with TemporaryDirectory() as folder:

@@ -25,6 +25,7 @@ class DataSettings:
     encoding: str = "utf-8"
     tokenizer: str = "char"  # "char", "bpe:SIZE", or the path of a tokenizer or model folder
     template: str | None = None  # a chat template, in place of the tokenizer's
+    order: Literal["random", "even"] = "random"  # of a text's windows
     data_rules: Literal[1, 2] = 2  # a run keeps those that it began with, and so its ids
 
     @property

@@ -20,6 +20,7 @@ CONVERSATIONS = (
     ("instruction", "output"),
 )
 PREFERENCE = ("chosen", "rejected")
+FIELDS = {"text", "input", "tools", *(key for shape in CONVERSATIONS for key in shape)}
 SPEAKERS = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's
 MESSAGE_KEYS = ("role", "content", "weight", "tool_calls", "function_call", "tool_call_id")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
@@ -63,6 +64,13 @@ def names_a_shape(columns: Collection[str]) -> bool:
     return any(set(shape) <= set(columns) for shape in (("text",), PREFERENCE, *CONVERSATIONS))
 
 
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all the others, as nulls."""
+    if isinstance(value, Mapping):
+        return {key: without_nulls(it) for key, it in value.items() if it is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def example_in(record: Record, first_rules: bool = False) -> Example:
     """By ``first_rules`` there are no tools."""
     if not (shapes := record.conversation_shapes):
@@ -78,6 +86,8 @@ def example_in(record: Record, first_rules: bool = False) -> Example:
         tools = [] if first_rules else checked_tools(_unpacked(fields.pop("tools", None)) or None)
     except UsageError as error:
         raise UsageError(f"{record.place}: {error}") from None
+    if messages[-1]["role"] == "user" and shape != ("messages",) and fields.get("rejected"):
+        raise _preference(record, '"chosen" and "rejected"')
     for number, (message, original) in enumerate(zip(messages, given, strict=True), 1):
         if original.get("weight") not in (None, 0, 1):
             raise UsageError(f'{record.place}: The "weight" of message {number} must be 0 or 1.')
@@ -112,6 +122,12 @@ def _share_gpt_turn(turn: Any) -> Any:
         return turn
     rest = dict(turn)
     speaker, value = rest.pop("from"), rest.pop("value", None)
+    if speaker == "function_call":
+        calls = _unpacked(value)
+        return rest | {
+            "role": "assistant",
+            "tool_calls": calls if isinstance(calls, list) else [calls],
+        }
     return rest | {"role": SPEAKERS.get(str(speaker), speaker), "content": value}
 
 

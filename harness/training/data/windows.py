@@ -15,6 +15,8 @@ FEWEST_BLOCKS = 16  # a small text gets short validation blocks, to have this ma
 SHORTEST_BLOCK = 8
 OPENING_SHARE = 0.25  # of windows, which start where a document does
 
+GOLDEN = 0x9E3779B97F4A7C15  # the golden ratio's fraction, in 64 bits
+
 Span = tuple[int, int]
 
 
@@ -64,12 +66,14 @@ class Windows:
         self.n_tokens = len(stream.tokens) - int(self._removed[-1])
 
     def rows(self, step: int, count: int, length: int) -> NDArray[np.integer]:
-        offsets = np.array([self._offset(step, row, length) for row in range(count)], np.int64)
+        offsets = np.array(
+            [self._offset(step, row, count, length) for row in range(count)], np.int64
+        )
         places = (offsets[:, None] + np.arange(length)) % self.n_tokens
         places += self._removed[np.searchsorted(self._joins, places, side="right")]
         return self._stream.tokens[places]
 
-    def _offset(self, step: int, row: int, length: int) -> int:
+    def _offset(self, step: int, row: int, count: int, length: int) -> int:
         starts, name = self._stream.starts, (self._seed, step, row)
         # With few documents, the share falls, or their openings would be learnt by heart.
         openings = OPENING_SHARE * min(self.n_tokens, 8 * len(starts) * length)
@@ -79,3 +83,19 @@ class Windows:
             if not before or start >= self._end[before - 1]:
                 return int(start - self._removed[before]) + (self._bare and draw(2, "bare", *name))
         return draw(self.n_tokens, "offset", *name)
+
+
+class EvenWindows(Windows):
+    """Each window starts in the widest gap left by the others, so that no text is seen twice while
+    some is unseen. A model that learns quickly would learn repeated text by heart."""
+
+    def _offset(self, step: int, row: int, count: int, length: int) -> int:
+        index, starts = step * count + row, self._stream.starts
+        offset = (draw(2**64, "first", self._seed) + index * GOLDEN) % 2**64 * self.n_tokens >> 64
+        if index % round(1 / OPENING_SHARE):
+            return offset
+        place = offset + int(self._removed[np.searchsorted(self._joins, offset, side="right")])
+        latest = np.searchsorted(starts, place, side="right") - 1
+        if latest < 0 or (back := place - int(starts[latest])) >= length // 2:
+            return offset
+        return offset - back + (self._bare and draw(2, "bare", self._seed, index))
