@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -26,10 +27,21 @@ NEEDS_C = r"no C compiler worked|native\._native"
 # A shell's background jobs ignore SIGINT, and the Ctrl-C tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Workers share the cores, and collecting garbage often slows the import of the oracles.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(50_000)
+
 
 def pytest_xdist_auto_num_workers(config):
     """Benchmarks need the machine to themselves. A worker may hold a gigabyte."""
     return 0 if config.getoption("benchmark_only", False) else min(usable_cores(), 4)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if re.search(r"(every_kernel_set|byte_for_byte)\[pure_python", item.name):
+            item.add_marker("lengthy")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,7 +6,7 @@ import math
 import shutil
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -106,7 +106,9 @@ def _new(given: Mapping[str, Any], original: Path | None) -> tuple[TrainingSetti
             raise UsageError("Give --init-from or --resume, not both.")
         return fine_tuning_settings(given), Progress()
     if original is None:
-        n_bytes = Corpus(given["dataset"], "utf-8").n_bytes if given.get("dataset") else 0
+        n_bytes = 0
+        with suppress(UsageError):  # reading it will say what is wrong
+            n_bytes = Corpus(given["dataset"], "utf-8").n_bytes if given.get("dataset") else 0
         return TrainingSettings.for_new_run(given, n_bytes), Progress()
     if "dataset" not in given:
         raise UsageError(f"{original} does not hold its vocabulary. Give its text with --dataset.")

@@ -14,6 +14,7 @@ def test_every_backend_passes_on_every_kernel_set(parameter, monkeypatch):
     assert report.passed, report
 
 
+@pytest.mark.lengthy
 def test_the_recorded_logits_are_what_transformers_gives_today():
     for golden in GOLDEN_MODELS.values():
         fresh = transformers_logits(golden.checkpoint(), golden.tokens())

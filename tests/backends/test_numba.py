@@ -146,6 +146,7 @@ print(model.backend, len(compilations.buffer))
     assert python(code, tiny_model) == ["numba", "False", "numba", "0"]
 
 
+@pytest.mark.lengthy
 def test_an_edit_to_a_callee_in_another_file_is_noticed(tmp_path):
     shutil.copy(Path(harness_backends.numba.__file__).with_name("jit.py"), tmp_path)
     (tmp_path / "caller.py").write_text("from callee import inner\ndef outer(): return inner()")

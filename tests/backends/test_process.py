@@ -126,6 +126,7 @@ with ThreadPoolExecutor(1) as pool:
     "order",
     ["numba quant_int8 c_ref", "torch c_ref numba quant_int8", "quant_int8 c_ref numba torch"],
 )
+@pytest.mark.lengthy
 def test_libraries_load_in_any_order_and_subnormals_survive(run, order):
     if "torch" in order and not find_spec("torch"):
         pytest.skip("torch is not installed")
@@ -154,6 +155,7 @@ for use, result in used:
     run(code, *order.split())
 
 
+@pytest.mark.lengthy
 def test_numba_runs_uncached_when_the_install_and_home_are_read_only(run, tmp_path):
     # Root ignores permissions, but nobody can make a folder where a file is.
     install, home = tmp_path / "harness_backends", tmp_path / "home"

@@ -44,6 +44,7 @@ def test_train_times_baby_by_default_and_skips_those_that_cannot():
     assert "cannot train" in skipped["reason"]
 
 
+@pytest.mark.lengthy
 def test_bf16_is_timed_where_it_is_offered_and_labelled():
     backends = "--backend", "c_ref", "--backend", "pure_python"
     options = "--workload", "train", "--length", 64, "--repeats", 1, "-j", 1, "--format", "json"

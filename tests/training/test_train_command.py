@@ -172,14 +172,15 @@ def test_a_mistake_is_refused_and_nothing_is_lost(flags, message):
     assert "Finished at step 4" in harness("train", "--resume", "run").stderr
 
 
-def test_a_users_files_in_the_run_are_left_alone_and_a_copied_link_is_noticed():
+def test_a_users_files_in_the_run_are_left_alone_and_a_copied_link_is_mended():
     train("--out", "run", "--steps", 2)
     kept = shutil.copytree("run/best", "run/checkpoints/step-000002-keep")
     assert "Nothing to do" in harness("train", "--resume", "run", "--kv-heads", 2).stderr
     assert "refitted to 4" in harness("train", "--resume", "run", "--steps", 4).stderr
     assert Path(kept, "model.safetensors").exists()
     shutil.copytree("run", "copy")
-    assert "would go stale" in harness("train", "--resume", "copy", status=1).stderr
+    harness("train", "--resume", "copy")
+    assert Path("copy/latest").is_symlink()
 
 
 def test_a_tilde_that_the_shell_left_means_home(monkeypatch):
