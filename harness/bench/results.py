@@ -30,27 +30,27 @@ Rate = Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
 
 @dataclass(kw_only=True)
 class Cell:
-    """One contender on one workload. docs/benchmarking.md describes the fields."""
+    """One contender on one workload. Saved results hold these fields, and the derived ones."""
 
     model: str
-    backend: str
+    backend: str  # or a peer
     workload: str
     threads: Count
     status: Status = "ok"
     reason: str | None = None
-    samples: list[Rate] = field(default_factory=list)
+    samples: list[Rate] = field(default_factory=list)  # tokens a second
     weights: Literal["real", "random"] = "real"
     precision: str = "float32"
     length: Count = 0
     depth: Count = 0
     batch: Count = 1
-    shortened_from: Count | None = None
-    setting: str = ""
+    shortened_from: Count | None = None  # the length that was asked for
+    setting: str = ""  # a peer's best
     settings_tried: dict[str, float | str | None] = field(default_factory=dict)
     checked: Literal["logits", "tokens", "loss"] | None = None
     own_clock: bool = False
-    other_cores: float = 0.0
-    group: int = 0
+    other_cores: float = 0.0  # that other processes used meanwhile
+    group: int = 0  # cells of one model and group took turns
     load_s: Amount | None = None
     warmup_s: Amount | None = None
     peak_memory_bytes: Count | None = None
@@ -60,9 +60,9 @@ class Cell:
     guesses: Count = 0
     guesses_kept: Count = 0
     warmup_tokens: Count = 0
-    offered: bool = True
-    rank: Count = 0
-    waits_s: list[Amount] = field(default_factory=list)
+    offered: bool = True  # whether the contender has this workload
+    rank: Count = 0  # LoRA's
+    waits_s: list[Amount] = field(default_factory=list)  # for each client's first token
 
     @property
     def key(self) -> tuple[str, str, str, int]:

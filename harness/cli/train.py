@@ -102,7 +102,8 @@ def setting(
     "optimizer",
     click.Choice(["chuck", "adamw", "muon"]),
     "The optimizer.",
-    "muon for 200 kB of text or more, unless --steps, --batch or --lr is given; else chuck",
+    "muon for 200 kB of text or more, unless --steps, --batch, --accumulate, --lr or a flag of "
+    "Chuck's is given; else chuck",
 )
 @setting(
     "lr", POSITIVE, "The peak learning rate.", f"{TrainingSettings.lr}, or {MUON_RATE} with Muon"

@@ -111,7 +111,8 @@ metric_list: [{metric: acc}]
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_lm_eval_scores_as_with_transformers(smollm2, tmp_path):
-    pytest.importorskip("lm_eval")
+    for module in ("lm_eval", "tenacity", "accelerate"):
+        pytest.importorskip(module, reason="pip install 'lm-eval[api,hf]'")
     (tmp_path / "capitals.yaml").write_text(TASK)
     rows = (
         {"country": it, "answer": n}

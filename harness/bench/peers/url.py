@@ -26,4 +26,4 @@ class RunningServer(Peer):
     def start(
         self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
     ) -> Session:
-        return Clients(self._base_url, os.environ.get("HARNESS_API_KEY"))
+        return Clients(self._base_url, os.environ.get("HARNESS_PEER_API_KEY"))
