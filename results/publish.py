@@ -7,137 +7,141 @@ A page marks each table's place with ``<!-- table: NAME -->`` and ``<!-- end of 
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from harness.bench import chart, page, tables
-from harness.bench.contracts import INFERENCE
-from harness.bench.results import Cell, Results
+from duels import FOLDER, Duel, duel, duels, load, speed
+
+from harness.bench import page, tables
 from harness.files.atomic import atomic_write
 
-FOLDER = Path(__file__).parent
-PAGES = [FOLDER.parent / name for name in ("README.md", "docs/performance.md", "docs/ports.md")]
+PAGES = [FOLDER.parent / name for name in ("README.md", "docs/performance.md", "docs/checking.md")]
 PLACE = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end of table -->)", re.DOTALL)
-OURS = {"float32": "c_ref", "int8": "quant_int8"}
-COLUMNS = [text for name in OURS.values() for text in (name, "Best peer", "Ratio")]
+COLUMNS = ["Ours", "Best peer", "Ratio", "CPU"]
+PREFILLS = ("gguf-prefill", "large-prefill", "granite-prefill")
+TRAINING = ("train-1", "train-4", "train-8", "lora")
+RUNS = ("standard", "gguf-decode", "long-context", *PREFILLS, "replies-135m", "serve", *TRAINING)
+HEADLINES = (
+    ("Plain decoding", "standard", "decode", "stories15M int8"),
+    ("Plain decoding", "standard", "decode", "stories110M float32"),
+    ("Plain decoding", "gguf-decode", "decode", "smollm2-360m Q8_0"),
+    ("Whole replies", "replies-135m", "generate", "smollm2-135m"),
+    ("Prefill", "gguf-prefill", "prefill", "smollm2-360m Q8_0"),
+    ("4 bits, decoding", "gguf-decode", "decode", "smollm2-1.7b Q4_0"),
+    ("4 bits, prefill", "large-prefill", "prefill", "smollm2-1.7b Q4_0"),
+    ("Serving 8 clients", "serve", "serve", "smollm2-135m Q8_0"),
+    ("Training", "train-4", "train", "stories15M"),
+    ("Training LoRA", "lora", "train", "smollm2-135m"),
+)
 
 
-def load(name: str) -> Results:
-    return Results.load(FOLDER / f"{name}.json")
+def table(rows: Iterable[Iterable[object]], *headers: str) -> str:
+    return tables.table(map(list, rows), headers, markdown=True)
 
 
-def speed(cell: Cell, share: bool = False) -> str:
-    parts = [tables.figure(cell.tokens_per_s or 0), tables.marks(cell)]
-    if share and cell.share:
-        parts.append(f"({cell.share:.0%})")
-    return " ".join(filter(None, parts))
+def stored(name: str) -> Any:
+    return json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8"))
 
 
-def rows(workload: str, *files: str) -> Iterator[tuple[list[Cell], list[Cell]]]:
-    """For each model, the timed cells of the backends and those of the peers. A later file's model
-    replaces an earlier one's, so a row never mixes runs."""
-    found = {}
-    for results in map(load, files):
-        timed = [cell for cell in results.cells if cell.workload == workload and cell.samples]
-        backends = results.backends
-        for model in dict.fromkeys(cell.model for cell in timed):
-            row = [cell for cell in timed if cell.model == model]
-            found[model] = (
-                [cell for cell in row if cell.backend in backends],
-                [cell for cell in row if cell.backend not in backends],
-            )
-    yield from found.values()
+def headlines() -> list[tuple[str, Duel]]:
+    """A fixed choice, and the lowest ratio of all."""
+    worst = min((each for run in RUNS for each in duels(run)), key=lambda each: each.ratio)
+    chosen = [(work, duel(*where)) for work, *where in HEADLINES]
+    return [*chosen, (f"Our worst: {worst.ours.workload}", worst)]
 
 
-def duel(backends: list[Cell], peers: list[Cell], precision: str, share: bool) -> list[str]:
-    """Our backend and the fastest peer of one precision, each at its best thread count."""
-    ours = [cell for cell in backends if cell.backend == OURS[precision]]
-    theirs = [cell for cell in peers if cell.precision == precision]
-    us, them = (
-        max(cells, key=lambda cell: cell.tokens_per_s or 0, default=None)
-        for cells in (ours, theirs)
+def share(each: Duel) -> str:
+    return f"{each.ours.share:.0%}" if each.ours.share else ""
+
+
+def inference(workload: str, *files: str) -> str:
+    found = (each for file in files for each in duels(file, workload))
+    rows = ([each.model, *each.columns(), share(each)] for each in found)
+    return table(rows, "Model", *COLUMNS, "Of the limit")
+
+
+def replies() -> str:
+    rows = []
+    for each in duels("replies-135m"):
+        assert each.plain
+        ours, plain = each.ours, tables.figure(speed(each.plain))
+        about = each.model, ours.task, f"{ours.temperature:g}"
+        rows.append([*about, f"{ours.guesses_kept / ours.guesses:.0%}", plain, *each.columns()])
+    return table(rows, "Model", "Prompts", "Temperature", "Guesses kept", "Plain", *COLUMNS)
+
+
+def serving() -> str:
+    rows = []
+    for each in duels("serve"):
+        waits = (
+            f"{1e3 * cell.wait(0.5):.0f} / {1e3 * cell.wait(0.95):.0f}"
+            for cell in (each.ours, each.peer)
+        )
+        rows.append([each.model, *each.columns(), *waits])
+    return table(rows, "Model", *COLUMNS, "Our first token, ms", "The peer's")
+
+
+def latency() -> str:
+    rows = (
+        [row["model"].removesuffix(".gguf"), f"{row['one_client'] / row['library']:.0%}"]
+        + [f"{1e3 * row[key]:,.0f} ms" for key in ("cold_s", "follow_up_s")]
+        for row in stored("latency")["models"]
     )
-    if not (us and us.tokens_per_s and them and them.tokens_per_s):
-        return [speed(us, share) if us else "", "", ""]
-    peer = f"{speed(them)} {them.backend.removesuffix('-int8')}"
-    return [speed(us, share), peer, f"{us.tokens_per_s / them.tokens_per_s:.2f}x"]
+    return table(rows, "Model", "One client, of the library's speed", "Cold", "Follow-up")
 
 
-def duels(ours: list[Cell], peers: list[Cell], share: bool) -> list[str]:
-    return [text for precision in OURS for text in duel(ours, peers, precision, share)]
+def formats() -> str:
+    speeds = {each.ours.model: speed(each.ours) for each in duels("gguf-decode")}
+    rows = []
+    for file in stored("quality")["files"]:
+        name = f"{file['model']}-{file['format'].lower()}.gguf"
+        timed = file["format"] == "Q8_0" or file["maker"] == "llama-quantize"
+        pace = tables.figure(speeds[name]) if timed and name in speeds else ""
+        about = file["model"], file["format"], file["maker"], f"{file['bytes'] / 1e6:.0f}", pace
+        rows.append([*about, *(f"{kl:.3f}" for kl in file["kl"].values())])
+    return table(rows, "Model", "Format", "Made by", "MB", "Decoding", "KL: prose", "Code", "Chat")
 
 
-def inference(workload: str, *files: str, share: bool = True) -> str:
-    body = [
-        [tables.model_label(ours[0]), *duels(ours, peers, share)]
-        for ours, peers in rows(workload, *files)
-    ]
-    return tables.table(body, ["Model", *COLUMNS], markdown=True)
-
-
-def every_workload(file: str) -> str:
-    body = [
-        [workload, ours[0].model, *duels(ours, peers, share=False)]
-        for workload in INFERENCE
-        for ours, peers in rows(workload, file)
-    ]
-    return tables.table(body, ["Workload", "Model", *COLUMNS], markdown=True)
-
-
-def training(*files: str) -> str:
-    body = []
-    for ours, peers in (row for name in files for row in rows("train", name)):
-        speeds = duel(ours, peers, "float32", share=True)
-        body.append([tables.model_label(ours[0]), ours[0].batch, *speeds, peers[0].setting])
-    headers = ["Model", "Batch", "c_ref", "Peer", "Ratio", "Its best setting"]
-    return tables.table(body, headers, markdown=True)
-
-
-def replies(*files: str) -> str:
-    body = []
-    for results in map(load, files):
-        for cells in tables.sections(results).values():
-            for model in dict.fromkeys(cell.model for cell in cells):
-                row = [cell for cell in cells if cell.model == model and cell.samples]
-                ours, plain = (cell for cell in row if cell.backend in results.backends)
-                peers = [cell for cell in row if cell.backend not in results.backends]
-                gain = (ours.tokens_per_s or 0) / (plain.tokens_per_s or 1)
-                what = [model, ours.backend, ours.task, f"{ours.temperature:g}"]
-                speeds = [speed(plain), speed(ours), f"{gain:.2f}x"]
-                kept = f"{ours.guesses_kept / ours.guesses:.0%}"
-                body.append([*what, *speeds, kept, *duel([ours], peers, ours.precision, False)[1:]])
-    headers = ["Model", "Backend", "Prompts", "Temperature", "Plain", "Speculating", "Gain", "Kept"]
-    return tables.table(body, [*headers, "Best peer", "Ratio"], markdown=True)
-
-
-def port_commands() -> str:
-    body = [
-        f"| {tables.plain(name, True)} | `{about['command']}` |"
-        for name, about in load("ports").ports.items()
-    ]
-    return "\n".join(["| Port | Command |", "|---|---|", *body])
+def training() -> str:
+    found = (each for file in TRAINING for each in duels(file))
+    rows = ([it.model, it.ours.rank or "", it.ours.batch, *it.columns()] for it in found)
+    return table(rows, "Model", "LoRA rank", "Batch", *COLUMNS)
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "machine": lambda: tables.machine_line(load("standard")) + ".",
-    "headline": lambda: inference("decode", "standard", "16-bit", share=False),
-    "decode": lambda: inference("decode", "standard", "smallest", "16-bit"),
-    "long-context": lambda: inference("decode", "long-context"),
-    "prefill": lambda: inference("prefill", "standard", "long-prompt", "16-bit"),
-    "batch": lambda: inference("batch", "standard", "16-bit"),
-    "replies": lambda: replies(
-        *(f"replies-{it}" for it in ("135m", "135m-sampled", "larger", "copying"))
+    "headline": lambda: table(
+        ([work, each.model, *each.columns()] for work, each in headlines()),
+        *("Work", "Model", *COLUMNS),
     ),
-    "replies-machine": lambda: tables.machine_line(load("replies-135m")) + ".",
-    "avx2": lambda: every_workload("avx2"),
-    "training": lambda: training("train-1", "train-8", "train-4", "train-16"),
+    "decode": lambda: inference("decode", "standard", "gguf-decode"),
+    "long-context": lambda: inference("decode", "long-context"),
+    "prefill": lambda: table(
+        (
+            [each.model, each.ours.length, *each.columns()]
+            for file in ("standard", *PREFILLS)
+            for each in duels(file, "prefill")
+        ),
+        *("Model", "Tokens", *COLUMNS),
+    ),
+    "batch": lambda: inference("batch", "standard"),
+    "replies": replies,
+    "serving": serving,
+    "latency": latency,
+    "formats": formats,
+    "training": training,
     "port-verdicts": lambda: tables.table(*tables.port_verdicts(load("ports")), markdown=True),
-    "port-commands": port_commands,
-    "port-run": lambda: f"```sh\nharness bench {shlex.join(load('ports').command)}\n```",
 }
+
+
+def ports_report() -> str:
+    results = load("ports")
+    commands = (f"- {name}: `{about['command']}`" for name, about in results.ports.items())
+    rerun = f"```sh\nharness bench {shlex.join(results.command)}\n```"
+    return "\n\n".join([tables.render(results, "markdown"), rerun, "\n".join(commands)])
 
 
 def pages() -> Iterator[tuple[Path, str]]:
@@ -145,15 +149,34 @@ def pages() -> Iterator[tuple[Path, str]]:
     for path in PAGES:
         text = path.read_text(encoding="utf-8")
         yield path, PLACE.sub(lambda place: f"{place[1]}{TABLES[place[2]]()}\n{place[3]}", text)
-    for name in ("standard", "ports"):
-        yield FOLDER / f"{name}.md", tables.render(load(name), "markdown") + "\n"
+    reports = (f"## {run}\n\n{tables.render(load(run), 'markdown')}\n" for run in RUNS)
+    yield FOLDER / "contenders.md", "\n".join(reports)
+    yield FOLDER / "ports.md", ports_report() + "\n"
     yield FOLDER / "ports.html", page.page(load("ports")) + "\n"
+
+
+def draw(path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = headlines()
+    figure = Figure(figsize=(8.5, 0.27 * len(rows) + 0.8), layout="constrained")
+    axes, places = figure.subplots(), range(len(rows))
+    ratios = [each.ratio for _, each in rows]
+    bars = axes.barh(places, ratios, color=["#1f66b0" if it >= 1 else "#e07b18" for it in ratios])
+    axes.bar_label(bars, [f"{it.ratio:.2f}x {it.peer_name}" for _, it in rows], padding=4)
+    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
+    axes.set_yticks(places, [f"{work}: {each.model}" for work, each in rows])
+    axes.set(xlim=(0, max(ratios) * 1.55), xticks=[1], xticklabels=["the fastest peer"])
+    axes.invert_yaxis()
+    axes.tick_params(length=0)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle("Our speed over the fastest peer's, on two CPU cores")
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=110)
 
 
 if __name__ == "__main__":
     for path, content in pages():
         with atomic_write(path) as file:
             file.write(content.encode())
-    standard = load("standard")
-    decoding = [cell for cell in standard.cells if cell.workload == "decode"]
-    chart.draw(replace(standard, cells=decoding), FOLDER / "decode.png")
+    draw(FOLDER / "speed.png")
