@@ -15,6 +15,7 @@ PEER_NAMES = {"ik": "ik_llama.cpp", "mojo": "llama2.mojo", "pytorch": "PyTorch",
 CPU_NAMES = {
     "family 6, model 85": "Skylake",
     "family 6, model 106": "Ice Lake",
+    "family 25, model 1": "Zen 3",
     "family 26, model 2": "Zen 5",
 }
 
