@@ -51,7 +51,7 @@ def headlines() -> list[tuple[str, Duel]]:
     """A fixed choice, and the lowest ratio of all."""
     worst = min((each for run in RUNS for each in duels(run)), key=lambda each: each.ratio)
     chosen = [(work, duel(*where)) for work, *where in HEADLINES]
-    return [*chosen, (f"Our worst: {worst.ours.workload}", worst)]
+    return [*chosen, (f"Our worst ({worst.ours.workload})", worst)]
 
 
 def share(each: Duel) -> str:
@@ -163,7 +163,8 @@ def draw(path: Path) -> None:
     axes, places = figure.subplots(), range(len(rows))
     ratios = [each.ratio for _, each in rows]
     bars = axes.barh(places, ratios, color=["#1f66b0" if it >= 1 else "#e07b18" for it in ratios])
-    axes.bar_label(bars, [f"{it.ratio:.2f}x {it.peer_name}" for _, it in rows], padding=4)
+    labels = [f"{each.ratio:.2f}x {each.peer_name}" for _, each in rows]
+    axes.bar_label(bars, labels, padding=4, bbox={"color": "white", "pad": 0})
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_yticks(places, [f"{work}: {each.model}" for work, each in rows])
     axes.set(xlim=(0, max(ratios) * 1.55), xticks=[1], xticklabels=["the fastest peer"])
