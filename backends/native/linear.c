@@ -12,6 +12,7 @@ enum { BLOCK_BYTES = 48 * 1024 }; /* of one panel */
  * in long streams. An item takes about STREAM_BYTES from each. */
 enum { FEW_TOKENS = 6 };
 enum { STREAM_AHEAD = 5 * 1024, STREAM_BYTES = 32 * 1024, MOST_STREAMS = 4, STREAM_PANELS = 16 };
+enum { NEAR_AHEAD = 512 };
 enum { SMALL_MATRIX = 40 * 1024 }; /* weights */
 
 typedef struct {
@@ -57,16 +58,23 @@ size_t linear_thread_bytes(const Shape *shape) {
 
 static int panels_per_output(const Matrix *matrix) { return matrix->paired ? 2 : 1; }
 
+/* Worth a sixth on Zen 3. Narrower formats lose as much by it. */
+static bool prefetches_near(const Job *job, const Matrix *matrix) {
+    return job->runtime->near_prefetch && job->linear.tokens == 1 &&
+           format_layouts[matrix->format].weight_bits >= 8;
+}
+
 /* One stream is read fastest. But a panel's sums wait on one another, so the formats with little
  * else to do take two, and four if the matrix is small enough to stay in a cache. */
-static int stream_count(const Matrix *matrix, int tokens) {
-    if (tokens > FEW_TOKENS || format_layouts[matrix->format].weight_bits < 8) return 1;
+static int stream_count(const Job *job, const Matrix *matrix) {
+    if (prefetches_near(job, matrix)) return MOST_STREAMS;
+    if (job->linear.tokens > FEW_TOKENS || format_layouts[matrix->format].weight_bits < 8) return 1;
     return (int64_t)matrix->n_panels * PANEL * matrix->columns < SMALL_MATRIX ? MOST_STREAMS : 2;
 }
 
-static int stream_length(const Matrix *matrix, int tokens) {
+static int stream_length(const Job *job, const Matrix *matrix) {
     int unit = panels_per_output(matrix);
-    return divide_up(matrix->n_panels / unit, stream_count(matrix, tokens)) * unit;
+    return divide_up(matrix->n_panels / unit, stream_count(job, matrix)) * unit;
 }
 
 /* Where one of so many nearly equal parts of a stream starts. */
@@ -78,8 +86,8 @@ static int part_start(const Matrix *matrix, int length, int part, int parts) {
 static void expect_next(const Job *job, int thread) {
     const Matrix *next = job->linear.matrix->next;
     if (!next || job->threads == 1) return;
-    int streams = stream_count(next, job->linear.tokens);
-    int length = stream_length(next, job->linear.tokens);
+    int streams = stream_count(job, next);
+    int length = stream_length(job, next);
     int first = part_start(next, length, thread, job->threads);
     pool_expect(job->runtime->pool, thread,
                 (Upcoming){.start = (uintptr_t)panel_at(next, first),
@@ -159,7 +167,8 @@ static void run_few_tokens(const void *argument, int item, int thread) {
     StreamSums *sums = thread_scratch(job->runtime, thread);
     Product step = job->whole;
     step.out = (float *)sums->latest, step.out_stride = MOST_STREAMS * PANEL;
-    step.panel_bytes *= job->length, step.ahead = STREAM_AHEAD;
+    step.panel_bytes *= job->length;
+    step.ahead = prefetches_near(job, matrix) ? NEAR_AHEAD : STREAM_AHEAD;
     for (int i = 0; i < panels; i++) {
         step.panels = job->whole.panels + (panel + i) * job->whole.panel_bytes;
         step.n_panels = divide_up(matrix->n_panels - panel - i, job->length);
@@ -181,8 +190,8 @@ void linear(const Runtime *runtime, Linear linear) {
     double work = inputs * matrix->n_panels * PANEL;
     bool prepares = linear.norm || input_kernels(runtime, matrix);
 
-    Job job = {
-        .runtime = runtime, .linear = linear, .length = stream_length(matrix, linear.tokens)};
+    Job job = {.runtime = runtime, .linear = linear};
+    job.length = stream_length(&job, matrix);
     job.whole = (Product){
         .x = prepares ? linear.prepared : (const void *)linear.x,
         .panels = matrix->panels,

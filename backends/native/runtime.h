@@ -14,6 +14,7 @@ struct Runtime {
     const TrainingKernels *training;
     FormatKernels formats[N_WEIGHT_FORMATS];
     const MatrixKernels *bf16;
+    bool near_prefetch;
     int threads;
     Pool *pool;
     Scratch shared;     /* activations */
