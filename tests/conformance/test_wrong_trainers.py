@@ -1,6 +1,7 @@
 """The training cases can fail: each fault, put into c_ref's trainer, is caught and named."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -110,7 +111,8 @@ class Faulty(CRef):
 class WrongInBf16(Faulty):
     def trainer(self, checkpoint, options):
         backend = self if options.training_precision == "bf16" else Faulty(NoFault)
-        return Faulty.trainer(backend, checkpoint, options)
+        # Float32 underneath, since this CPU may have no bf16.
+        return Faulty.trainer(backend, checkpoint, replace(options, training_precision="float32"))
 
     def training_precisions(self):
         return "float32", "bf16"
