@@ -16,7 +16,7 @@ from typing import Any
 
 from duels import FOLDER, Duel, duel, duels, load, speed
 
-from harness.bench import page, tables
+from harness.bench import labels, page, tables
 from harness.files.atomic import atomic_write
 
 PAGES = [FOLDER.parent / name for name in ("README.md", "docs/performance.md", "docs/checking.md")]
@@ -68,7 +68,7 @@ def replies() -> str:
     rows = []
     for each in duels("replies-135m"):
         assert each.plain
-        ours, plain = each.ours, tables.figure(speed(each.plain))
+        ours, plain = each.ours, labels.figure(speed(each.plain))
         about = each.model, ours.task, f"{ours.temperature:g}"
         rows.append([*about, f"{ours.guesses_kept / ours.guesses:.0%}", plain, *each.columns()])
     return table(rows, "Model", "Prompts", "Temperature", "Guesses kept", "Plain", *COLUMNS)
@@ -100,7 +100,7 @@ def formats() -> str:
     for file in stored("quality")["files"]:
         name = f"{file['model']}-{file['format'].lower()}.gguf"
         timed = file["format"] == "Q8_0" or file["maker"] == "llama-quantize"
-        pace = tables.figure(speeds[name]) if timed and name in speeds else ""
+        pace = labels.figure(speeds[name]) if timed and name in speeds else ""
         about = file["model"], file["format"], file["maker"], f"{file['bytes'] / 1e6:.0f}", pace
         rows.append([*about, *(f"{kl:.3f}" for kl in file["kl"].values())])
     return table(rows, "Model", "Format", "Made by", "MB", "Decoding", "KL: prose", "Code", "Chat")
@@ -163,8 +163,8 @@ def draw(path: Path) -> None:
     axes, places = figure.subplots(), range(len(rows))
     ratios = [each.ratio for _, each in rows]
     bars = axes.barh(places, ratios, color=["#1f66b0" if it >= 1 else "#e07b18" for it in ratios])
-    labels = [f"{each.ratio:.2f}x {each.peer_name}" for _, each in rows]
-    axes.bar_label(bars, labels, padding=4, bbox={"color": "white", "pad": 0})
+    texts = [f"{each.ratio:.2f}x {each.peer_name}" for _, each in rows]
+    axes.bar_label(bars, texts, padding=4, bbox={"color": "white", "pad": 0})
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_yticks(places, [f"{work}: {each.model}" for work, each in rows])
     axes.set(xlim=(0, max(ratios) * 1.55), xticks=[1], xticklabels=["the fastest peer"])

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from harness.bench.labels import figure, machine_line, marks, plain
 from harness.bench.results import Cell, Results
-from harness.bench.tables import figure, machine_line, marks, plain, table
+from harness.bench.tables import table
 from harness.errors import UsageError
 
 SIGNIFICANCE = 0.05

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from harness.bench import standings, tables
+from harness.bench import labels, standings, tables
 from harness.bench.chart import COLOURS
 from harness.bench.results import Results
 from harness.text.escapes import for_terminal
@@ -27,6 +27,7 @@ def page(results: Results) -> str:
         colours={kind: colour for kind, colour in COLOURS.items() if kind in kinds},
         rerun=results.command and f"harness bench {shlex.join(results.command)} --format html",
         standings=standings,
+        labels=labels,
         tables=tables,
     )
     return for_terminal(html)
