@@ -18,9 +18,12 @@ servers=(--peer "llama.cpp=$LLAMA_CPP/llama-server" --peer "ik=$IK/llama-server"
 int8=(--backend quant_int8 --only int8 --repeats 3 --budget 15)
 small=(smollm2-{135m,360m}-{q8_0,q4_k_m,q4_0}.gguf {qwen3-0.6b,gemma-3-270m}-random-{q8_0,q4_0}.gguf)
 large=(smollm2-1.7b-{q4_k_m,q4_0}.gguf {smollm3-3b,granite-3.3-2b}-{q8_0,q4_0}.gguf)
+standard=("${ours[@]}" "${gguf[@]}" "${others[@]}" --batch 16)
 
-record standard --all "${ours[@]}" --backend numba --backend pure_python "${gguf[@]}" "${others[@]}" \
-    --batch 16
+record standard stories{260K,15M,42M,110M} "${standard[@]}" --backend numba --backend pure_python
+for precision in float32 int8; do # apart, so that the fastest contenders fit in memory together
+    record "tinyllama-$precision" tinyllama "${standard[@]}" --only $precision
+done
 record gguf-decode "${small[@]}" "${large[@]}" "${int8[@]}" "${gguf[@]}" --workload decode
 record gguf-prefill "${small[@]}" "${int8[@]}" "${gguf[@]}" --workload prefill --length 128
 prefill=("${int8[@]}" --workload prefill --length 64 --budget 30)

@@ -25,6 +25,7 @@ print(*kernel_sets())
     platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"),
     reason="needs x86-64 and qemu-user",
 )
+@pytest.mark.lengthy
 def test_a_cpu_without_avx2_gets_portable_kernels_and_right_logits(tiny_model, tmp_path):
     saved = tmp_path / "logits.npy"
     python = ["qemu-x86_64", "-cpu", "SandyBridge", sys.executable, "-P"]

@@ -37,6 +37,7 @@ def test_every_workload_is_saved_without_a_path(tiny_model, tmp_path):
     assert harness("bench", "--show", file).stdout == printed.stdout
 
 
+@pytest.mark.lengthy
 def test_ctrl_c_keeps_finished_cells_and_leaves_nothing_behind(tiny_model, tmp_path):
     scratch, file = tmp_path / "scratch", tmp_path / "out.json"
     scratch.mkdir()

@@ -1,6 +1,8 @@
 import json
 import sys
 
+import pytest
+
 from harness.bench.contracts import Subject, Workload
 from harness.bench.peers import parse_peer
 from harness.formats import read_checkpoint
@@ -57,6 +59,7 @@ def test_llama_server_is_given_a_draft_and_the_prompts_ids(tmp_path):
     assert (body["n_predict"], body["temperature"]) == (20, 0.8)
 
 
+@pytest.mark.lengthy
 def test_our_server_and_a_running_one_are_timed_by_the_same_client():
     flags = ["--workload", "serve", "--backend", "c_ref", "--backend", "quant_int8", "-j", 1]
     flags += ["--only", "float32", "--length", 8, "--batch", 3, "--repeats", 2, "--format", "json"]

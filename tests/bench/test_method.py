@@ -48,6 +48,7 @@ def test_another_process_on_a_core_marks_the_cell(sleepy_beside_a_busy_core):
     assert sleepy_beside_a_busy_core.contended
 
 
+@pytest.mark.lengthy
 def test_wrong_backends_get_no_speed_even_when_they_are_the_majority():
     cells = run([*faulty("wrong", "always wrong", "right"), Clocked("babbler", offset=1)])
     reasons = {"wrong": "wrong logits", "always wrong": "conformance", "babbler": "greedy token"}
@@ -58,6 +59,7 @@ def test_wrong_backends_get_no_speed_even_when_they_are_the_majority():
     assert (cells["right", "decode"].status, cells["right", "decode"].checked) == ("ok", "logits")
 
 
+@pytest.mark.lengthy
 def test_a_crash_or_a_hang_fails_one_cell_and_leaves_no_process():
     before = psutil.Process().children()
     cells = run(faulty("crashing", "hanging"), kinds=("batch", "decode"), timeout=1.5, repeats=1)

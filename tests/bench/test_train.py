@@ -33,6 +33,7 @@ def torch():
     module.set_num_threads(threads)
 
 
+@pytest.mark.lengthy
 def test_train_times_baby_by_default_and_skips_those_that_cannot():
     backends = "--backend", "c_ref", "--backend", "quant_int8"
     options = "--workload", "train", "--length", 4, "--repeats", 1, "-j", 1, "--format", "json"

@@ -213,6 +213,7 @@ def compared(llama_cpp_matcher, rng, tokens, count):
     return kept
 
 
+@pytest.mark.lengthy
 def test_generated_grammars_accept_the_texts_that_llama_cpp_does(tiny, llama_cpp_matcher):
     rng, verdicts = random.Random(0), []
 

@@ -41,6 +41,7 @@ def saved(port_binary, tmp_path_factory):
     return folder / "a.json"
 
 
+@pytest.mark.lengthy
 def test_wrong_tokens_cost_the_speed_and_other_faults_stand_beside_it(saved):
     results = Results.load(saved)
     assert {cell.threads for cell in results.cells} == {1, usable_cores()}
@@ -55,6 +56,7 @@ def test_wrong_tokens_cost_the_speed_and_other_faults_stand_beside_it(saved):
     assert row.split()[1:5] == ["C", "fails", "sampler", "(1)"]
 
 
+@pytest.mark.lengthy
 def test_the_results_hold_the_command_and_no_folder(saved):
     words = "model.bin --backend c_ref --ports ports.toml --length 64 --repeats 2 --budget 0.5"
     assert Results.load(saved).command == words.split()
@@ -63,6 +65,7 @@ def test_the_results_hold_the_command_and_no_folder(saved):
     assert shareable(command) == "run --lib=x.so -Lb ../a/b/c/d {model} 'two words'"
 
 
+@pytest.mark.lengthy
 def test_workloads_that_nobody_offers_are_left_out(saved, tmp_path):
     results = Results.load(saved)
     unoffered = Cell(model="m", backend="wrong", workload="prefill", threads=1, offered=False)
@@ -85,6 +88,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.lengthy
 def test_the_page_stands_alone_and_names_stay_text(saved):
     page = Page(harness("bench", "--show", saved, "--format", "html").stdout)
     assert not [tag for tag, attrs in page.tags if tag == "script" or {"src", "href"} & set(attrs)]

@@ -19,6 +19,7 @@ def page():
         browser.close()
 
 
+@pytest.mark.lengthy
 def test_it_works_by_keyboard_on_a_phone_and_shows_text_as_text(page, model):
     from playwright.sync_api import expect
 

@@ -90,6 +90,7 @@ def wait_for_step(process, step):
     pytest.fail("the run ended")
 
 
+@pytest.mark.lengthy
 def test_killed_at_random_moments_a_run_ends_with_the_same_weights():
     flags = ["--steps", 150, "--save-every", 3, "--log-every", 1, "--eval-every", 7]
     train(*flags, "--out", "whole")
