@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +12,6 @@ from harness.bench.results import Cell, Results
 FOLDER = Path(__file__).parent
 OURS = ("c_ref", "quant_int8")
 PEER_NAMES = {"ik": "ik_llama.cpp", "mojo": "llama2.mojo", "pytorch": "PyTorch", "peft": "PEFT"}
-CPU_NAMES = {
-    "family 6, model 85": "Skylake",
-    "family 6, model 106": "Ice Lake",
-    "family 25, model 1": "Zen 3",
-    "family 26, model 2": "Zen 5",
-}
 
 
 def load(name: str) -> Results:
@@ -32,7 +26,6 @@ class Duel(NamedTuple):
     ours: Cell
     peer: Cell
     plain: Cell | None  # ours without speculation
-    cpu: str
 
     @property
     def ratio(self) -> float:
@@ -58,13 +51,12 @@ class Duel(NamedTuple):
 
     def columns(self) -> list[str]:
         peer = f"{labels.figure(speed(self.peer))} {self.peer_name}"
-        return [labels.figure(speed(self.ours)), peer, f"{self.ratio:.2f}x", self.cpu]
+        return [labels.figure(speed(self.ours)), peer, f"{self.ratio:.2f}x"]
 
 
-def duels(file: str, workload: str | None = None) -> Iterator[Duel]:
+def duels_in(file: str) -> Iterator[Duel]:
     results = load(file)
-    (cpu,) = (name for model, name in CPU_NAMES.items() if f"({model})" in results.machine["cpu"])
-    timed = [cell for cell in results.cells if cell.samples and workload in (None, cell.workload)]
+    timed = [cell for cell in results.cells if cell.samples]
     for ours in (cell for cell in timed if cell.backend in OURS):
         row = [
             cell
@@ -75,8 +67,15 @@ def duels(file: str, workload: str | None = None) -> Iterator[Duel]:
         ]
         if peers := [cell for cell in row if cell.backend not in results.backends]:
             plain = next((cell for cell in row if cell.backend.startswith(ours.backend)), None)
-            yield Duel(ours, max(peers, key=speed), plain, cpu)
+            yield Duel(ours, max(peers, key=speed), plain)
 
 
-def duel(file: str, workload: str, model: str) -> Duel:
-    return next(each for each in duels(file, workload) if each.model.startswith(model))
+def duels(files: Iterable[str], workload: str | None = None) -> list[Duel]:
+    """Where two runs time the same work, the later one counts, whichever way it went."""
+    latest = {
+        (each.ours.key, each.ours.batch, each.ours.depth, each.ours.rank): each
+        for file in files
+        for each in duels_in(file)
+        if workload in (None, each.ours.workload)
+    }
+    return list(latest.values())

@@ -14,28 +14,31 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from duels import FOLDER, Duel, duel, duels, load, speed
+from duels import FOLDER, Duel, duels, load, speed
 
 from harness.bench import labels, page, tables
 from harness.files.atomic import atomic_write
 
 PAGES = [FOLDER.parent / name for name in ("README.md", "docs/performance.md", "docs/checking.md")]
 PLACE = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end of table -->)", re.DOTALL)
-COLUMNS = ["Ours", "Best peer", "Ratio", "CPU"]
-PREFILLS = ("gguf-prefill", "large-prefill", "granite-prefill")
+COLUMNS = ["Ours", "Best peer", "Ratio"]
+SHORT_CONTEXT = (
+    *("standard", "tinyllama-float32", "tinyllama-int8", "tinyllama-ik"),
+    *("gguf-decode", "large-decode", "gguf-prefill", "large-prefill", "granite-prefill"),
+)
 TRAINING = ("train-1", "train-4", "train-8", "lora")
-RUNS = ("standard", "gguf-decode", "long-context", *PREFILLS, "replies-135m", "serve", *TRAINING)
+RUNS = (*SHORT_CONTEXT, "long-context", "replies-135m", "serve", *TRAINING)
 HEADLINES = (
-    ("Plain decoding", "standard", "decode", "stories15M int8"),
-    ("Plain decoding", "standard", "decode", "stories110M float32"),
-    ("Plain decoding", "gguf-decode", "decode", "smollm2-360m Q8_0"),
-    ("Whole replies", "replies-135m", "generate", "smollm2-135m"),
-    ("Prefill", "gguf-prefill", "prefill", "smollm2-360m Q8_0"),
-    ("4 bits, decoding", "gguf-decode", "decode", "smollm2-1.7b Q4_0"),
-    ("4 bits, prefill", "large-prefill", "prefill", "smollm2-1.7b Q4_0"),
-    ("Serving 8 clients", "serve", "serve", "smollm2-135m Q8_0"),
-    ("Training", "train-4", "train", "stories15M"),
-    ("Training LoRA", "lora", "train", "smollm2-135m"),
+    ("Plain decoding", "decode", "stories15M int8"),
+    ("Plain decoding", "decode", "stories110M float32"),
+    ("Plain decoding", "decode", "smollm2-360m Q8_0"),
+    ("Whole replies", "generate", "smollm2-135m"),
+    ("Prefill", "prefill", "smollm2-360m Q8_0"),
+    ("4 bits, decoding", "decode", "smollm2-1.7b Q4_0"),
+    ("4 bits, prefill", "prefill", "smollm2-1.7b Q4_0"),
+    ("Serving 8 clients", "serve", "smollm2-135m Q8_0"),
+    ("Training", "train", "stories15M"),
+    ("Training LoRA", "train", "smollm2-135m"),
 )
 
 
@@ -49,8 +52,11 @@ def stored(name: str) -> Any:
 
 def headlines() -> list[tuple[str, Duel]]:
     """A fixed choice, and the lowest ratio of all."""
-    worst = min((each for run in RUNS for each in duels(run)), key=lambda each: each.ratio)
-    chosen = [(work, duel(*where)) for work, *where in HEADLINES]
+    worst = min(duels(RUNS), key=lambda each: each.ratio)
+    chosen = [
+        (work, next(each for each in duels(RUNS, workload) if each.model.startswith(model)))
+        for work, workload, model in HEADLINES
+    ]
     return [*chosen, (f"Our worst ({worst.ours.workload})", worst)]
 
 
@@ -58,15 +64,14 @@ def share(each: Duel) -> str:
     return f"{each.ours.share:.0%}" if each.ours.share else ""
 
 
-def inference(workload: str, *files: str) -> str:
-    found = (each for file in files for each in duels(file, workload))
-    rows = ([each.model, *each.columns(), share(each)] for each in found)
+def inference(workload: str, files: Iterable[str] = SHORT_CONTEXT) -> str:
+    rows = ([each.model, *each.columns(), share(each)] for each in duels(files, workload))
     return table(rows, "Model", *COLUMNS, "Of the limit")
 
 
 def replies() -> str:
     rows = []
-    for each in duels("replies-135m"):
+    for each in duels(RUNS, "generate"):
         assert each.plain
         ours, plain = each.ours, labels.figure(speed(each.plain))
         about = each.model, ours.task, f"{ours.temperature:g}"
@@ -76,7 +81,7 @@ def replies() -> str:
 
 def serving() -> str:
     rows = []
-    for each in duels("serve"):
+    for each in duels(RUNS, "serve"):
         waits = (
             f"{1e3 * cell.wait(0.5):.0f} / {1e3 * cell.wait(0.95):.0f}"
             for cell in (each.ours, each.peer)
@@ -95,7 +100,7 @@ def latency() -> str:
 
 
 def formats() -> str:
-    speeds = {each.ours.model: speed(each.ours) for each in duels("gguf-decode")}
+    speeds = {each.ours.model: speed(each.ours) for each in duels(SHORT_CONTEXT, "decode")}
     rows = []
     for file in stored("quality")["files"]:
         name = f"{file['model']}-{file['format'].lower()}.gguf"
@@ -107,8 +112,7 @@ def formats() -> str:
 
 
 def training() -> str:
-    found = (each for file in TRAINING for each in duels(file))
-    rows = ([it.model, it.ours.rank or "", it.ours.batch, *it.columns()] for it in found)
+    rows = ([it.model, it.ours.rank or "", it.ours.batch, *it.columns()] for it in duels(TRAINING))
     return table(rows, "Model", "LoRA rank", "Batch", *COLUMNS)
 
 
@@ -117,17 +121,13 @@ TABLES: dict[str, Callable[[], str]] = {
         ([work, each.model, *each.columns()] for work, each in headlines()),
         *("Work", "Model", *COLUMNS),
     ),
-    "decode": lambda: inference("decode", "standard", "gguf-decode"),
-    "long-context": lambda: inference("decode", "long-context"),
+    "decode": lambda: inference("decode"),
+    "long-context": lambda: inference("decode", ["long-context"]),
     "prefill": lambda: table(
-        (
-            [each.model, each.ours.length, *each.columns()]
-            for file in ("standard", *PREFILLS)
-            for each in duels(file, "prefill")
-        ),
+        ([each.model, each.ours.length, *each.columns()] for each in duels(RUNS, "prefill")),
         *("Model", "Tokens", *COLUMNS),
     ),
-    "batch": lambda: inference("batch", "standard"),
+    "batch": lambda: inference("batch"),
     "replies": replies,
     "serving": serving,
     "latency": latency,

@@ -1,13 +1,35 @@
+import json
 import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_published_tables_are_those_of_the_stored_results(monkeypatch):
+@pytest.fixture
+def publish(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "results")
-    publish = runpy.run_path(str(ROOT / "results/publish.py"))
+    return runpy.run_path(str(ROOT / "results/publish.py"))
+
+
+def test_all_results_come_from_one_cpu():
+    files = ROOT.glob("results/*.json")
+    machines = [json.loads(path.read_text(encoding="utf-8"))["machine"] for path in files]
+    assert len({machine["cpu"] for machine in machines}) == 1
+
+
+def test_each_ratio_is_between_checked_contenders_that_took_turns(publish):
+    found = publish["duels"](publish["RUNS"])
+    assert found
+    for each in found:
+        assert each.ours.checked and each.peer.checked, each.model
+        assert each.ours.group == each.peer.group, each.model
+        assert not each.ours.contended and not each.peer.contended, each.model
+
+
+def test_the_published_tables_are_those_of_the_stored_results(publish):
     pages = dict(publish["pages"]())
     for path, expected in pages.items():
         assert path.read_text(encoding="utf-8") == expected, "Run python results/publish.py"
