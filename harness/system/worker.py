@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 # The parent's import path goes along, so that whatever it can pickle can be unpickled.
 BOOT = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
+PR_SET_PDEATHSIG = 1
 
 
 class Failure(Exception):
@@ -91,6 +93,9 @@ def serve() -> None:
     else:
         os.set_inheritable(connection.fileno(), False)
         threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True).start()
+    if sys.platform == "linux":
+        # To end, it must be awake. Linux wakes an orphan only if it had already come to a stop.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     passed_on = connection.recv()
     while True:
