@@ -20,18 +20,19 @@ SLEEPER = """
 import os, subprocess, sys
 print(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"]).pid, flush=True)
 """
-ABANDONER = """
+PARENT = """
 import os
 from harness.system.worker import Worker
 worker = Worker(quiet=True)
 print(worker.call(60, os.getpid), flush=True)
 os._exit(0)
 """
-SUBREAPER = """
+GRANDPARENT = """
 import ctypes, subprocess, sys
 PR_SET_CHILD_SUBREAPER = 36
-assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1)) == 0
-subprocess.run(sys.argv[1:])
+if sys.platform == "linux":  # so that the kernel never wakes the stopped orphan unasked
+    assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1)) == 0
+subprocess.run(sys.argv[1:], stdin=subprocess.DEVNULL, stdout=sys.stdout)
 sys.stdin.read()
 """
 
@@ -57,14 +58,9 @@ def test_a_worker_answers_and_its_crash_or_hang_is_reported():
 
 
 def test_a_worker_ends_with_its_parent():
-    assert_ends(int(subprocess.check_output([sys.executable, "-P", "-c", ABANDONER])))
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has subreapers")
-def test_a_stopped_worker_ends_where_the_kernel_would_not_wake_it():
-    command = [sys.executable, "-c", SUBREAPER, sys.executable, "-P", "-c", ABANDONER]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as subreaper:
-        assert_ends(int(subreaper.stdout.readline()))
+    command = [sys.executable, "-c", GRANDPARENT, sys.executable, "-P", "-c", PARENT]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as grandparent:
+        assert_ends(int(grandparent.stdout.readline()))
 
 
 def test_a_program_leaves_nothing_running():
