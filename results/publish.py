@@ -52,11 +52,15 @@ def stored(name: str) -> Any:
 
 def headlines() -> list[tuple[str, Duel]]:
     """A fixed choice, and the lowest ratio of all."""
-    worst = min(duels(RUNS), key=lambda each: each.ratio)
-    chosen = [
-        (work, next(each for each in duels(RUNS, workload) if each.model.startswith(model)))
-        for work, workload, model in HEADLINES
-    ]
+    found = duels(RUNS)
+
+    def first(workload: str, model: str) -> Duel:
+        return next(
+            it for it in found if it.ours.workload == workload and it.model.startswith(model)
+        )
+
+    worst = min(found, key=lambda each: each.ratio)
+    chosen = [(work, first(*where)) for work, *where in HEADLINES]
     return [*chosen, (f"Our worst ({worst.ours.workload})", worst)]
 
 
