@@ -21,7 +21,7 @@ large=(smollm2-1.7b-{q4_k_m,q4_0}.gguf {smollm3-3b,granite-3.3-2b}-{q8_0,q4_0}.g
 standard=("${ours[@]}" "${gguf[@]}" "${others[@]}" --batch 16)
 
 record standard stories{260K,15M,42M,110M} "${standard[@]}" --backend numba --backend pure_python
-for precision in float32 int8; do
+for precision in float32 int8; do # apart, so that more contenders fit in memory together
     record "tinyllama-$precision" tinyllama "${standard[@]}" --only $precision
 done
 record gguf-decode "${small[@]}" "${large[@]}" "${int8[@]}" "${gguf[@]}" --workload decode
@@ -30,7 +30,8 @@ prefill=("${int8[@]}" --workload prefill --length 64 --budget 30)
 record large-prefill smollm2-1.7b-q4_0.gguf smollm3-3b-{q8_0,q4_0}.gguf "${prefill[@]}" \
     --peer "ik=$IK/llama-bench"
 record granite-prefill granite-3.3-2b-{q8_0,q4_0}.gguf "${prefill[@]}" --peer llama.cpp
-# A peer runs once for each of its settings. With these models, only one fits in memory beside us.
+# A peer runs once for each of its settings. With TinyLlama in float32 and SmolLM3, only one peer
+# fits in memory beside us. SmolLM2-1.7B fits, and is simply timed again.
 record large-decode smollm2-1.7b-q4_0.gguf smollm3-3b-{q8_0,q4_0}.gguf "${int8[@]}" --workload decode \
     --peer "ik=$IK/llama-bench"
 record tinyllama-ik tinyllama --backend c_ref --only float32 --workload decode --workload prefill \
