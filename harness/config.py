@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from harness import rope
 from harness.errors import CheckpointError, UsageError
 
+# The classifier is the output projection (lm_head), and a gain is an RMSNorm weight.
 Role = Literal["embedding", "classifier", "matrix", "gain", "bias"]
 
 # Far above any published Llama, and low enough that no index overflows in a backend.
@@ -31,7 +32,8 @@ LIMITS = {
     "head_dim": 1 << 10,
 }
 
-MAX_ROPE_VALUES = 1 << 27  # seq_len * head_dim: the file's size does not bound these tables
+# This limits seq_len * head_dim, or else a small file could ask for huge RoPE tables.
+MAX_ROPE_VALUES = 1 << 27
 
 
 class TensorSpec(NamedTuple):
@@ -57,7 +59,7 @@ class LayerSpec(NamedTuple):
 class Config:
     """The shape of a model. Impossible shapes cannot be constructed.
 
-    The keyword-only fields depart from a Llama, and ``features`` names each departure.
+    The keyword-only fields say how a model differs from Llama. ``features`` names those in use.
     """
 
     dim: int
@@ -75,15 +77,16 @@ class Config:
     _: KW_ONLY
     qkv_bias: bool = False
     layer_pattern: tuple[LayerSpec, ...] = (LayerSpec(),)  # repeats through the layers
-    local_rope_base: float | None = None  # of RoPE table 1, which is never scaled
+    local_rope_base: float | None = None  # the base of RoPE table 1, which ignores rope_scaling
     qk_norm: bool = False  # each query and key head is normalised, after its bias and before RoPE
     gelu: bool = False  # the gate's activation is GELU's tanh form, and not SiLU
-    post_norms: bool = False  # each block's output is normalised before it is added
-    embedding_scale: float = 1.0  # multiplies the input alone, even if the classifier is tied
+    post_norms: bool = False  # attention and FFN outputs are normalised before the residual add
+    embedding_scale: float = 1.0  # multiplies the input embeddings, but not a tied classifier
     attention_scale: float | None = None  # in place of 1 / sqrt(head_dim)
-    residual_scale: float = 1.0  # multiplies each block's output as it is added
+    residual_scale: float = 1.0  # multiplies attention and FFN outputs in the residual add
     logit_divisor: float = 1.0
-    family: str | None = field(default=None, compare=False, repr=False)  # used only when saving
+    # This is Hugging Face's model_type. It is used only when saving.
+    family: str | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         self._check_sizes()
@@ -125,6 +128,7 @@ class Config:
             scale = getattr(self, name)
             if scale is not None and not 1e-30 < scale < 1e30:
                 raise CheckpointError(f"{name} is {scale}, but must be a positive number.")
+        # The default scale is stored as None, so that it does not count as a feature.
         if math.isclose(self.score_scale, self.head_dim**-0.5, rel_tol=1e-7):
             object.__setattr__(self, "attention_scale", None)
 
@@ -138,6 +142,7 @@ class Config:
             if table not in (None, *range(len(self.rope_bases))):
                 raise CheckpointError(f"A layer uses RoPE table {table!r:.40}, which has no base.")
         layers = tuple(LayerSpec(*self.layer_spec(index)) for index in range(self.n_layers))
+        # The period is the smallest shift that leaves the sequence of layers unchanged.
         period = next(n for n in range(1, len(layers) + 1) if layers[n:] == layers[:-n])
         object.__setattr__(self, "layer_pattern", layers[:period])
 
@@ -222,6 +227,7 @@ class Config:
         return {name: spec.shape for name, spec in self.tensor_specs().items()}
 
     def _outer_tensors(self) -> dict[str, TensorSpec]:
+        """Return the tensors that belong to no layer."""
         specs = {
             "embedding": TensorSpec((self.vocab_size, self.dim), "embedding"),
             "final_norm": TensorSpec((self.dim,), "gain"),

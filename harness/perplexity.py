@@ -30,7 +30,7 @@ class Score:
     loss: float = 0.0
     reference_loss: float = 0.0
     kl: float = 0.0
-    agreements: int = 0
+    agreements: int = 0  # the positions at which both models have the same top-1 token
 
     def add(
         self, window: Window, models: Sequence[Model], on_block: Callable[[], object] = lambda: None
@@ -42,6 +42,7 @@ class Score:
             span = slice(start, start + len(block))
             rows = slice(None) if window.mask is None else np.array(window.mask[span])
             block, start = block[rows], span.stop
+            # This indexes each scored row at the token that really came next.
             targets = np.arange(len(block)), np.array(window.tokens[span])[rows]
             self.loss -= float(block[targets].sum())
             if reference_blocks:
@@ -54,9 +55,10 @@ class Score:
 
 
 def windows(tokens: Iterable[int], context: int, bos: int | None) -> Iterator[list[int]]:
-    """Yield disjoint windows of up to ``context`` tokens, counting a ``bos`` before each."""
-    start, rest = [] if bos is None else [bos], iter(tokens)
-    while len(window := [*start, *islice(rest, context - len(start))]) > 1:
+    """Yield disjoint windows of up to ``context`` tokens, including ``bos`` at each start."""
+    prefix = [] if bos is None else [bos]
+    rest = iter(tokens)
+    while len(window := [*prefix, *islice(rest, context - len(prefix))]) > 1:
         yield window
 
 
@@ -69,7 +71,10 @@ def joined_windows(tokens: Iterable[int], context: int) -> Iterator[list[int]]:
 
 
 def _log_probabilities(model: Model, tokens: list[int]) -> Iterator[NDArray[np.float64]]:
-    """Yield blocks of (rows, vocabulary), whose sizes depend only on the model's shape."""
+    """Yield blocks of (rows, vocabulary), whose sizes depend only on the model's shape.
+
+    ``Score.add`` relies on this to pair each block with the reference model's.
+    """
     rows = max(1, BLOCK_VALUES // model.config.vocab_size)
     for logits in model.logit_chunks(tokens):
         if not np.isfinite(logits).all():

@@ -18,13 +18,14 @@ from harness.system import machine
 from harness_backends.native._native import ffi, lib
 
 Pointer = Any  # a cffi object; one made by ffi.new or ffi.from_buffer keeps its memory alive
-PROBE_TRIES = 4  # the best counts: any one of them proves that the machine can do it
+PROBE_TRIES = 4  # The fastest try is reported, since noise can only slow a try down.
 
 
 _shared: weakref.WeakValueDictionary[tuple[int, int], Runtimes] = weakref.WeakValueDictionary()
 
 
 def shared_runtimes(kernels: int, threads: int) -> Runtimes:
+    """Return the pool for this thread count and kernel set (``kernel_set`` in api.h)."""
     if (runtimes := _shared.get((kernels, threads))) is None:
         runtimes = _shared[kernels, threads] = Runtimes(kernels, threads)
     return runtimes
@@ -38,7 +39,7 @@ class Runtimes:
         self._idle = [start_runtime(kernels, threads)]
 
     def call(self, function: Pointer, *arguments: object) -> bool:
-        """Call a function of api.h whose first parameter is a Runtime."""
+        """Call a function of api.h whose first parameter is a Runtime. Return its success flag."""
         try:
             runtime = self._idle.pop()
         except IndexError:
@@ -68,17 +69,19 @@ class NativeProbe:
 
     def read_bandwidth(self, n_bytes: int, threads: int) -> float:
         """Return bytes a second, when the threads read a buffer of that size over and over."""
-        each = max(1, n_bytes // threads // 1024) * 256  # floats, in whole cache lines
-        size = 4 * each * threads
+        per_thread = max(1, n_bytes // threads // 1024) * 256  # floats, rounded down to whole KiB
+        size = 4 * per_thread * threads
         memory = zeroed_pages(size, "test data", huge=True)
-        np.frombuffer(ffi.buffer(memory), np.float32).fill(1)  # untouched pages are all one page
+        # Unwritten pages all map to the system's zero page, which would be read from the CPU cache.
+        np.frombuffer(ffi.buffer(memory), np.float32).fill(1)
         runtime, repeats = start_runtime(self._kernels, threads), max(1, (1 << 29) // size)
-        read = partial(lib.probe_reads, runtime, ffi.cast("float *", memory), each, repeats)
-        distances = [0, 512] * PROBE_TRIES  # some CPUs read fastest with prefetch, some without
+        read = partial(lib.probe_reads, runtime, ffi.cast("float *", memory), per_thread, repeats)
+        # These are prefetch distances in bytes. Some CPUs read fastest with no prefetch (0).
+        distances = [0, 512] * PROBE_TRIES
         return size * repeats / min(timeit.timeit(partial(read, d), number=1) for d in distances)
 
     def peak_flops(self, threads: int) -> float:
         """Return float32 operations a second, counting a multiply-add as two."""
-        each = 1 << 30
+        each = 1 << 30  # multiply-adds per thread
         multiply = partial(lib.probe_arithmetic, start_runtime(self._kernels, threads), each)
         return 2 * each * threads / min(timeit.repeat(multiply, number=1, repeat=PROBE_TRIES))

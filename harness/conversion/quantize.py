@@ -18,20 +18,21 @@ from harness.perplexity import Score, Window
 
 Mix = Literal["q4_0", "q4_k_m"]
 
-_FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for rows that are no multiple of 256
+_FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for row lengths that are not a multiple of 256
 ROWS = 1 << 14  # An embedding or a classifier is rounded this many rows at a time.
 
 
 def quantise(
     checkpoint: Checkpoint, mix: Mix, sequences: Sequence[Sequence[int]], progress: Progress
 ) -> Checkpoint:
-    """Round each matrix, given its inputs on ``sequences`` in both the exact and the new model.
+    """Quantise each matrix with GPTQ, using ``sequences`` as the calibration data.
 
+    The original (``exact``) and the quantised model run in step, to give each matrix's inputs.
     The two forward passes are generators. Each pauses before a group of matmuls that share an
     input, yields the matrices' names with that input, and is sent the products.
     """
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
-    total, done = config.n_parameters // 10**6, 0
+    total, done = config.n_parameters // 10**6, 0  # Progress is reported in millions of weights.
 
     def rounded(name: str, inputs: Inputs | None) -> Tensor:
         nonlocal done
@@ -43,14 +44,14 @@ def quantise(
     exact = numpy_pass.forward(checkpoint, checkpoint.tensors["embedding"], sequences)
     quantised = numpy_pass.forward(checkpoint, rounded("embedding", None), sequences)
     (names, x), (_, quantised_x) = next(exact), next(quantised)
-    while names != ["embedding"]:  # That is a tied classifier, which is rounded already.
+    while names != ["embedding"]:  # A tied model ends on its embedding, which is rounded already.
         if not (np.isfinite(x).all() and np.isfinite(quantised_x).all()):
             raise CheckpointError(f"The input of {names[0]} overflows. Check the model's weights.")
         inputs = Inputs(x, quantised_x)
         matrices = [rounded(name, inputs) for name in names]
         if names == ["classifier"]:
             break
-        del inputs
+        del inputs  # Free its Hessian before the next matmuls.
         _, quantised_x = quantised.send([_matmul(quantised_x, matrix) for matrix in matrices])
         names, x = exact.send([_matmul(x, checkpoint.tensors[name]) for name in names])
     return Checkpoint(config, tensors)
@@ -76,6 +77,7 @@ def type_for(name: str, config: Config, mix: Mix) -> str:
     if spec.role == ("embedding" if config.tied else "classifier"):
         wanted = "Q6_K"
     elif mix == "q4_k_m" and spec.layer is not None and name.endswith((".wv", ".down")):
+        # As in llama.cpp, the first and last eighth of the layers, and every third, get more bits.
         layer, eighth = spec.layer, config.n_layers // 8
         if layer < eighth or layer >= 7 * config.n_layers // 8 or (layer - eighth) % 3 == 2:
             wanted = "Q6_K"
@@ -89,7 +91,7 @@ def _matmul(x: Array, matrix: Tensor) -> Array:
 
 
 def _rounded(tensor: Tensor, kind: str, inputs: Inputs | None) -> Tensor:
-    if kind == "F16":
+    if kind == "F16":  # Its rows do not divide into blocks of 32, so it is not quantised.
         return tensor
     starts = range(0, tensor.shape[0], ROWS)
     try:

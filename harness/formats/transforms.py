@@ -37,6 +37,8 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def with_offset(tensor: Tensor, offset: float) -> Tensor:
+    """Add a constant to every value. Gemma's safetensors, for one, store norm weights minus 1."""
+
     def read_rows(start: int, stop: int) -> NDArray[np.float32]:
         return tensor.float32(start, stop) + np.float32(offset)
 
@@ -45,9 +47,12 @@ def with_offset(tensor: Tensor, offset: float) -> Tensor:
 
 def same_values(first: Tensor, second: Tensor) -> bool:
     """True if two tensors are equal. It converts to float32 only if their stored bits differ."""
-    if first is second or first.shape != second.shape:
-        return first is second
-    is_one_type = first.dtype == second.dtype != "int8"
+    if first is second:
+        return True
+    if first.shape != second.shape:
+        return False
+    # Equal int8 bits prove nothing, since the scales may differ.
+    is_one_type = first.dtype == second.dtype and first.dtype != "int8"
 
     def agree(start: int, stop: int) -> bool:
         if is_one_type and np.array_equal(first.stored(start, stop), second.stored(start, stop)):
@@ -62,6 +67,7 @@ def _interleaved(tensor: Tensor, head_dim: int, parts: int) -> Tensor:
 
     def reordered(read: RowReader) -> RowReader:
         def read_rows(start: int, stop: int) -> NDArray[Any]:
+            # Widen the range to whole heads, and view it as (heads, parts, rows of a part, ...).
             first = start - start % head_dim
             heads = read(first, stop + -stop % head_dim)
             cut = heads.reshape(-1, parts, head_dim // parts, *heads.shape[1:])

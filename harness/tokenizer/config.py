@@ -20,7 +20,8 @@ MAX_TOKENS = LIMITS["vocab_size"]
 
 CONTROL_PIECE = re.compile(r"<\|[^\s|]+\|>")  # Such a token is special, whatever its file says.
 END_OF_TURN = "<|im_end|>"
-SENTENCEPIECE_SPECIALS = frozenset({"<s>", "</s>", "<unk>"})  # plain text in a raw prompt
+# These are special, but a prompt that is not a chat encodes them as ordinary text.
+SENTENCEPIECE_SPECIALS = frozenset({"<s>", "</s>", "<unk>"})
 CONFIG, TEMPLATE_FILE = "tokenizer_config.json", "chat_template.jinja"
 TEMPLATES_FOLDER, TOOL_TEMPLATE = "additional_chat_templates", "tool_use"
 SAMPLING_KEYS = {  # GGUF's key for each sampling default that a model may state
@@ -36,7 +37,7 @@ REPETITION_WINDOW = 64  # the tokens that llama.cpp's penalty covers, unless it 
 # Where a SentencePiece-style tokenizer adds a prefix space.
 #   never       nowhere
 #   first       at the start of the text
-#   always      also after each added token, unless the text has its own: transformers' `legacy`
+#   always      also after each added token, unless a space follows it (transformers' `legacy`)
 #   llama.cpp   also after each added token
 #   llama2.c    also after BOS and EOS, since it encodes each turn of a chat as a new text
 Spacing = Literal["never", "first", "always", "llama.cpp", "llama2.c"]
@@ -62,12 +63,13 @@ class AddedToken(NamedTuple):
 class TokenizerConfig:
     """What a folder's config files, or GGUF metadata, say. It overrides the tokenizer file."""
 
-    bos_tokens: Sequence[str | int] = ()  # pieces or ids; the first in the vocabulary is BOS
-    eos_tokens: Sequence[str | int] = ()  # the same for EOS, and every one stops generation
-    special_tokens_map: Mapping[str, str | list[str]] = field(default_factory=dict)  # "pad_token"
+    bos_tokens: Sequence[str | int] = ()  # BOS is the first of these pieces or ids that exists.
+    eos_tokens: Sequence[str | int] = ()  # EOS is chosen likewise, but all of them stop generation.
+    # The other special tokens' pieces, under transformers' keys such as "pad_token".
+    special_tokens_map: Mapping[str, str | list[str]] = field(default_factory=dict)
     added_tokens: Mapping[int, AddedToken] = field(default_factory=dict)
     add_bos: bool | None = None
-    stops_at_bos: bool = False
+    stops_at_bos: bool = False  # Generating BOS ends the text, as in llama2.c.
     spacing: Spacing = "first"
     tokenizer_class: str | None = None
     chat_template: str | None = None
@@ -106,7 +108,10 @@ class TokenizerConfig:
         return replace(self, chat_template=source, chat_adds_bos=False, config_files=files)
 
     def files(self, defaults: Mapping[str, Any], **overrides: Any) -> dict[str, bytes]:
-        """Return the files to save, rewriting tokenizer_config.json only if it changes."""
+        """Return the files to save, rewriting tokenizer_config.json only if it changes.
+
+        ``defaults`` fill in the fields that it lacks, and ``overrides`` replace those that it has.
+        """
         files, original = dict(self.config_files), self.config_json
         fields = {**defaults, **original, **overrides}
         if fields != original:
@@ -139,6 +144,7 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig | None:
         return next(filter(None, (file.piece(key) for file in token_maps)), None)
 
     def candidates(role: str) -> list[str | int]:
+        """Return every piece and id that the files give for "bos" or "eos", the piece first."""
         ids = (token for file in (generation, model) for token in file.ids(f"{role}_token_id"))
         return [*filter(None, [piece(f"{role}_token")]), *ids]
 
@@ -239,6 +245,7 @@ def _added_tokens(
     }
     name = "added_tokens_decoder"
     for key, entry in (config.get(name, dict) or {}).items():
+        # int() raises on thousands of digits, so a long key stays text and is reported as invalid.
         token = config.id(name, int(key) if key.isdecimal() and len(key) < 20 else key)
         piece, flags = config.content(name, entry), entry if isinstance(entry, dict) else {}
         added[token] = AddedToken(

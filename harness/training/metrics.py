@@ -15,7 +15,7 @@ import msgspec
 
 from harness.files.atomic import atomic_write
 
-MAX_POINTS = 256  # of a curve. It must be even, so that they pair up.
+MAX_POINTS = 256  # A curve's most bins. It must be even, since bins are merged in pairs.
 
 
 @dataclass
@@ -88,7 +88,10 @@ class MetricsLog:
             self._validation.add(measurement.step, measurement.val_loss)
 
     def _kept_lines(self, saved_step: int) -> Iterator[bytes]:
-        """Each line is parsed, since an editor or git may have changed the file's length."""
+        """Yield the lines to keep on resuming, and add their measurements to the curves.
+
+        Truncating at a saved byte offset would fail if an editor or git had rewritten the file.
+        """
         decode = msgspec.json.Decoder(Measurement).decode
         with self._path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for line in file:
@@ -96,7 +99,8 @@ class MetricsLog:
                 try:
                     measurement = decode(data)
                 except (ValueError, RecursionError, msgspec.DecodeError):
-                    if data and line.endswith("\n"):  # The user wrote it, and no kill cut it short.
+                    # Keep a line that the user added. One with no newline is an interrupted write.
+                    if data and line.endswith("\n"):
                         yield data + b"\n"
                     continue
                 if measurement.step <= saved_step:

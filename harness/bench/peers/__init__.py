@@ -1,4 +1,4 @@
-"""Other Llama runners, timed beside our backends: installed libraries, and programs by command."""
+"""Peers: other engines that ``bench`` times. Each is a library, a program or a running server."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ def harness_peers() -> list[Peer]:
 
 
 def parse_peer(spec: str) -> list[Peer]:
-    """A ``--peer`` value is ``NAME`` if installed, ``NAME=COMMAND`` or ``NAME=URL``."""
+    """Parse a ``--peer`` value: an installed peer's ``NAME``, ``NAME=COMMAND`` or ``NAME=URL``.
+
+    One value can give two peers, since llama.cpp is timed in both float32 and int8.
+    """
     from harness import plugins
     from harness.bench.peers.llama2c import Llama2cProgram
     from harness.bench.peers.llama_programs import LlamaBench, LlamaServer, RunningServer
