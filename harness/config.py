@@ -127,7 +127,7 @@ class Config:
         for name in ("embedding_scale", "attention_scale", "residual_scale", "logit_divisor"):
             scale = getattr(self, name)
             if scale is not None and not 1e-30 < scale < 1e30:
-                raise CheckpointError(f"{name} is {scale}, but must be a positive number.")
+                raise CheckpointError(f"{name} is {scale}, but must be between 1e-30 and 1e30.")
         # The default scale is stored as None, so that it does not count as a feature.
         if math.isclose(self.score_scale, self.head_dim**-0.5, rel_tol=1e-7):
             object.__setattr__(self, "attention_scale", None)
