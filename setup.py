@@ -25,7 +25,9 @@ if sys.platform == "darwin":
     os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 
 MODULE = "harness_backends.native._native"
-API = Path("backends/native/api.h")
+# What Python sees. Each header is plain enough for cffi to read.
+NATIVE = Path("backends/native")
+HEADERS = ["api.h", *sorted(header.name for header in NATIVE.glob("*_api.h"))]
 WINDOWS_PYTHON = os.environ.get("HARNESS_WINDOWS_PYTHON")
 if sys.platform == "win32":
     WINDOWS_PYTHON = sys.base_prefix
@@ -105,8 +107,9 @@ class BuildNative(build_ext):
 
     def write_bindings(self) -> str:
         ffi = FFI()
-        ffi.cdef(re.sub(r"#(pragma|include).*", "", API.read_text()))
-        ffi.set_source(MODULE, f'#include "{API.name}"')
+        for header in HEADERS:
+            ffi.cdef(re.sub(r"#(pragma|include).*", "", (NATIVE / header).read_text()))
+        ffi.set_source(MODULE, "".join(f'#include "{header}"\n' for header in HEADERS))
         path = str(Path(self.build_temp, "bindings.c"))
         ffi.emit_c_code(path)
         return path
@@ -129,7 +132,7 @@ class BuildForWindows(BuildNative):
         self.link_library(objects, Path(self.build_temp, "trial.pyd"))
 
     def link(self, extension: Extension) -> None:
-        bindings = self.compile(Path(extension.sources[0]), ["-O2", "-w", f"-I{API.parent}"])
+        bindings = self.compile(Path(extension.sources[0]), ["-O2", "-w", f"-I{NATIVE}"])
         self.link_library(bindings + extension.extra_objects, Path(self.get_ext_fullpath(MODULE)))
 
     def link_library(self, objects: list[str], output: Path) -> None:
@@ -150,7 +153,7 @@ setup(
         Extension(
             MODULE,
             sources=[],
-            include_dirs=[str(API.parent)],
+            include_dirs=[str(NATIVE)],
             libraries=["m"],
             extra_link_args=["-pthread"],
             py_limited_api=True,

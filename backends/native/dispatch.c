@@ -27,11 +27,7 @@ const KernelSet kernel_sets[] = {
      .bf16 = &gemm_bf16},
     {.name = "avx512_vnni", .supported = has_vnni, .floats = &floats_avx512, .integers = int8_vnni},
     {.name = "avx512", .supported = has_avx512, .floats = &floats_avx512, .integers = int8_avx2},
-    {.name = "avx2",
-     .supported = has_avx2,
-     .floats = &floats_avx2,
-     .integers = int8_avx2,
-     .near_prefetch = true},
+    {.name = "avx2", .supported = has_avx2, .floats = &floats_avx2, .integers = int8_avx2},
 #elif defined(__aarch64__)
     {.name = "neon_dotprod",
      .supported = has_dotprod,

@@ -71,7 +71,6 @@ typedef struct {
     const FloatKernels *floats;
     const FormatKernels *integers; /* (N_WEIGHT_FORMATS): the formats that `floats` lacks */
     const GemmKernels *bf16;       /* for training; may be NULL */
-    bool near_prefetch; /* its CPUs read memory fastest in more streams, fetched less far ahead */
 } KernelSet;
 
 extern const KernelSet kernel_sets[];

@@ -17,7 +17,6 @@ Runtime *runtime_create(int kernel_set, int threads) {
         .floats = set->floats,
         .training = &set->floats->training,
         .bf16 = set->bf16,
-        .near_prefetch = set->near_prefetch,
         .threads = threads,
         .pool = pool_create(threads),
     };

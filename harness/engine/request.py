@@ -180,7 +180,7 @@ class GenerationRequest(Request):
         self.cache_key = settings["prompt_cache_key"] or ""
         seed = settings["seed"]
         self.seed = int.from_bytes(os.urandom(4)) >> 1 if seed is None else int(seed)
-        self.stop_ids = tokenizer.stop_ids
+        self.tokenizer, self.stop_ids = tokenizer, tokenizer.stop_ids
         self.output_ids: list[int] = []  # without the stop token
         self.finish_reason: FinishReason | None = None
         self.n_drafted = self.n_accepted = 0  # draft tokens
@@ -330,7 +330,7 @@ class GenerationRequest(Request):
 
     def _shift_context(self) -> None:
         """For ``slide``: go on from any BOS and the latest half of the context."""
-        has_bos = self.prompt_ids[0] == self._model.tokenizer().bos_id and self.max_context > 1
+        has_bos = self.prompt_ids[0] == self.tokenizer.bos_id and self.max_context > 1
         recent = self.token_ids[-max(1, self.max_context // 2) :]
         self.token_ids = self.prompt_ids[:1] + recent if has_bos else recent
         self.logits_from = len(self.token_ids) - 1
