@@ -22,13 +22,12 @@ from harness.bench.contracts import (
     Subject,
     Workload,
 )
+from harness.bench.model_session import ModelSession
 from harness.bench.plan import BenchModel
-from harness.bench.workloads import EngineSession
 from harness.checkpoint import Checkpoint, Config, RowReader
 from harness.conformance import check_backend, check_training
 from harness.contracts import Backend, Options
 from harness.formats.seeded import seeded_checkpoint
-from harness.plugins import open_engine
 from harness.system import usage
 from harness.system.worker import Failure
 
@@ -152,9 +151,8 @@ def _require_none(failures: dict[str, str]) -> None:
 
 
 def _token_seconds(backend: Backend, config: Config) -> list[float]:
-    costs = []
-    with open_engine(backend, seeded_checkpoint(config), Options()) as engine:
-        session = EngineSession(engine)
+    costs, session = [], ModelSession(backend, seeded_checkpoint(config), Options())
+    with session.model:
         for workload in Workload("decode", 1), Workload("prefill", 8):
             times: list[float] = []
             while len(times) < 2 or (len(times) < 10 and sum(times) < 0.3):

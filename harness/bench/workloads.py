@@ -34,13 +34,12 @@ from harness.bench.contracts import (
     Timing,
     Unsupported,
     Workload,
-    prompt_tokens,
 )
+from harness.bench.model_session import ModelSession, engine_logits
 from harness.chat.template import chat_ids, is_chat_model
 from harness.checkpoint import Config
-from harness.contracts import Backend, Cache, CacheType, Engine, Options, TrainingPrecision, Wanted
+from harness.contracts import Backend, CacheType, Options, TrainingPrecision
 from harness.engine.params import checked
-from harness.engine.scheduler import chunk_size
 from harness.model import Model
 from harness.plugins import open_engine, open_trainer
 from harness.system.worker import Failure
@@ -186,72 +185,14 @@ class Clients(Session):
 PLAIN_SUFFIX = " --no-speculate"
 
 
-class EngineSession(Session):
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self._workload: Workload | None = None
-        self._caches: list[Cache] = []
-        self._inputs: list[list[int]] = []
-
-    def ready(self, workload: Workload) -> None:
-        engine, depth, old = self.engine, workload.depth, self._workload
-        if old is None or (old.depth, old.batch) != (depth, workload.batch):
-            self._caches = []
-        if not self._caches or self._caches[0].capacity < depth + workload.length:
-            self._caches = self._filled_caches(workload)
-        self._workload = workload
-        fed = workload.length if workload.kind == "prefill" else 1
-        self._inputs = [
-            prompt_tokens(engine.config, depth + fed, sequence)[depth:]
-            for sequence in range(workload.batch)
-        ]
-        for cache in self._caches:
-            cache.truncate(depth)
-
-    def _filled_caches(self, workload: Workload) -> list[Cache]:
-        engine, depth = self.engine, workload.depth
-        # Room to grow, so that a longer trial does not pay for the depth again.
-        cache = engine.new_cache(min(engine.config.seq_len, depth + max(workload.length, 256)))
-        _prefill(engine, cache, prompt_tokens(engine.config, depth), "none")
-        return [cache, *(cache.copy() for _ in range(workload.batch - 1))]
-
-    def run(self, workload: Workload) -> Timing | None:
-        engine, caches, inputs = self.engine, self._caches, self._inputs
-        if workload.kind == "prefill":
-            _prefill(engine, caches[0], inputs[0], "last").argmax()
-            return None
-        for _ in range(workload.length):
-            logits = engine.forward([(c, t, "last") for c, t in zip(caches, inputs, strict=True)])
-            inputs = logits.argmax(axis=1, keepdims=True).tolist()
-        return None
-
-    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        """As a prompt and then one decoding step, since each may have kernels of its own."""
-        with self.engine.new_cache(len(tokens)) as cache:
-            parts = filter(None, [tokens[:-1], tokens[-1:]])
-            return np.concatenate([self.engine.forward([(cache, part, "all")]) for part in parts])
-
-
-def _prefill(
-    engine: Engine, cache: Cache, tokens: list[int], wanted: Wanted
-) -> NDArray[np.float32]:
-    """Feed tokens in the scheduler's chunks. ``wanted`` applies to the last chunk."""
-    size, logits = chunk_size(engine.config), np.empty(0, np.float32)
-    for start in range(0, len(tokens), size):
-        is_last = start + size >= len(tokens)
-        logits = engine.forward([(cache, tokens[start : start + size], wanted if is_last else 0)])
-    return logits
-
-
-class ReplySession(EngineSession):
+class ReplySession(Session):
     """Whole replies through the library, timed from the first token to the last."""
 
     def __init__(self, model: Model, speculate: bool) -> None:
-        super().__init__(model._engine)
         self._model, self._speculate, self._guesses = model, speculate, Guesses(0, 0)
 
-    def ready(self, workload: Workload) -> None:
-        pass
+    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        return engine_logits(self._model._engine, tokens)
 
     def run(self, workload: Workload) -> Timing:
         model = self._model
@@ -295,7 +236,7 @@ class ServerSession(Clients):
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         with self._open() as engine:
-            return EngineSession(engine).logits(tokens)
+            return engine_logits(engine, tokens)
 
 
 class BackendPeer(Peer):
@@ -337,6 +278,6 @@ class BackendPeer(Peer):
         if workloads[0].kind == "train":
             return TrainerSession(open_trainer(self.backend, subject.checkpoint, options))
         if workloads[0].kind != "generate":
-            return EngineSession(open_engine(self.backend, subject.checkpoint, options))
+            return ModelSession(self.backend, subject.checkpoint, options)
         model = Model(self.backend, subject.checkpoint, options, functools.cache(subject.tokenizer))
         return ReplySession(model, self._speculates)

@@ -8,10 +8,11 @@ from harness import plugins
 from harness.bench import tasks
 from harness.bench.contender_run import shortest
 from harness.bench.contracts import INFERENCE, Subject
+from harness.bench.model_session import ModelSession
 from harness.bench.output_check import OutputCheck
 from harness.bench.peers.libraries import PyTorch
 from harness.bench.plan import BABY, STANDARD_MODELS, Plan, find_model
-from harness.bench.workloads import BackendPeer, EngineSession
+from harness.bench.workloads import BackendPeer
 from harness.contracts import Options
 from harness.system.machine import usable_cores
 
@@ -42,8 +43,8 @@ def loaded(request, model):
         > LONGEST_ROUND
     ):
         pytest.skip(f"{backend.name} is too slow for {model.name}")
-    with backend.load(model.open(), Options(threads=usable_cores())) as engine:
-        session = EngineSession(engine)
+    session = ModelSession(backend, model.open(), Options(threads=usable_cores()))
+    with session.model:
         assert (
             output_check.error(session.logits(output_check.tokens[:3]), backend.precision) is None
         )

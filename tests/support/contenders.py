@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.bench.contracts import Peer, Session, Timing
-from harness.bench.workloads import BackendPeer, EngineSession
+from harness.bench.model_session import engine_logits
+from harness.bench.workloads import BackendPeer
 from harness.checkpoint import Config
 from harness.contracts import Backend, Engine, Options
 from harness_backends.c_ref import CRef
@@ -88,8 +89,8 @@ class Clocked(Peer):
         return self.size
 
     def start(self, subject, threads, setting, workloads):
-        session, tokens = EngineSession(CRef().load(subject.checkpoint, Options())), [1]
+        engine, tokens = CRef().load(subject.checkpoint, Options()), [1]
         for _ in range(8):
-            tokens.append(int(session.logits(tokens)[-1].argmax()))
+            tokens.append(int(engine_logits(engine, tokens)[-1].argmax()))
         output = None if self.offset is None else [token + self.offset for token in tokens[1:]]
         return ClockedSession(float(setting), output, self.log and self.log.open("a"))
