@@ -163,7 +163,7 @@ def pre_tokenizer_name(pipeline: Json) -> str | None:
 def byte_level_pipeline(
     pieces: Sequence[str],
     added: Mapping[int, AddedToken],
-    merges: list[list[str]],
+    merges: Sequence[Sequence[str]],
     pre_tokenizer: PreTokenizer,
     bos: int | None,
 ) -> Json:
@@ -204,7 +204,7 @@ def _byte_level(path: Path, fields: Mapping[str, Any]) -> Tokenizer:
         )
     vocabulary = _vocabulary(fields)
     config = _config(fields, vocabulary)
-    merges = [merge.split(" ") for merge in _array(fields, "merges", str)]
+    merges = [tuple(merge.split(" ")) for merge in _array(fields, "merges", str)]
     bos = int(config.bos_tokens[0]) if config.add_bos else None
     spec = byte_level_pipeline(
         vocabulary.pieces, vocabulary.added(), merges, PRE_TOKENIZERS[name], bos

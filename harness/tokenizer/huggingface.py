@@ -38,6 +38,10 @@ from harness.tokenizer.saving import FAST_CLASS, TOKENIZER_JSON, added_token, me
 
 MAX_STEPS, MAX_GROWTH = 256, 64
 _SEQUENCES = ("normalizers", "pretokenizers", "processors", "decoders")
+_BPE_OPTIONS = (
+    *("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix"),
+    *("fuse_unk", "byte_fallback", "ignore_merges"),
+)
 # The most characters that each of these steps can turn one character into.
 _STANDARD_GROWTH = {"NFC": 3, "NFD": 4, "NFKC": 18, "NFKD": 18, "Precompiled": 18, "Lowercase": 2}
 _STANDARD_GROWTH |= {"BertNormalizer": 4, "ByteLevel": 5, "Metaspace": 2, "Nmt": 1}
@@ -49,12 +53,16 @@ class HuggingFaceTokenizer(Tokenizer):
     """A SentencePiece-style or byte-level tokenizer."""
 
     def __init__(
-        self, path: Path, config: TokenizerConfig, spec: dict[str, Any] | None = None
+        self, path: Path, config: TokenizerConfig, contents: str | dict[str, Any] | None = None
     ) -> None:
-        """``spec`` stands in for the contents of a tokenizer.json, if ``path`` is a GGUF file."""
-        text = read_text(path, TokenizerError, MAX_FILE_BYTES) if spec is None else json.dumps(spec)
-        self._path, self._spec = path, spec or parse_json(text, path, TokenizerError)
-        self._contents = text.encode()
+        """``contents`` is the file's text if it has been read, or a GGUF file's pipeline."""
+        if contents is None:
+            contents = read_text(path, TokenizerError, MAX_FILE_BYTES)
+        self._path, self._contents = path, contents
+        if isinstance(contents, str):
+            self._spec = parse_json(contents, path, TokenizerError)
+        else:  # The config edits the added tokens, and the original is what is saved.
+            self._spec = contents | {"added_tokens": list(map(dict, contents["added_tokens"]))}
         with self._library_errors():
             _apply_config(self._spec, config)
             self._library = library = _build(self._spec)
@@ -77,7 +85,8 @@ class HuggingFaceTokenizer(Tokenizer):
             token: AddedToken(each.content, each.special, each.lstrip, each.rstrip)
             for token, each in library.get_added_tokens_decoder().items()
         }
-        ids = list(library.get_vocab(with_added_tokens=False).values())
+        vocab = self._spec["model"]["vocab"]  # The library has checked it.
+        ids = list(vocab.values() if isinstance(vocab, dict) else range(len(vocab)))
         ids += [token for token in added if token < (config.embedding_rows or token + 1)]
         if not ids:
             raise TokenizerError(f"{path} holds no tokens. Download or export it again.")
@@ -94,7 +103,8 @@ class HuggingFaceTokenizer(Tokenizer):
     @cached_property
     def files(self) -> Mapping[str, bytes]:
         config_files = self.config.files({"tokenizer_class": FAST_CLASS})
-        return config_files | {TOKENIZER_JSON: self._contents}
+        text = self._contents if isinstance(self._contents, str) else json.dumps(self._contents)
+        return config_files | {TOKENIZER_JSON: text.encode()}
 
     def has_prefix_space(self, token: int) -> bool:
         return self._adds_space and self.piece(token).startswith(SPACE_MARK)
@@ -195,8 +205,27 @@ def _apply_config(spec: dict[str, Any], config: TokenizerConfig) -> None:
 
 def _build(spec: dict[str, Any]) -> Any:
     _require_bounded(spec)
-    library = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    if spec["model"].get("type") == "BPE":
+        library = _build_bpe(spec)
+    else:
+        library = tokenizers.Tokenizer.from_str(json.dumps(spec))
     library.encode_special_tokens = True  # Encode them as text: Tokenizer.split matches them.
+    return library
+
+
+def _build_bpe(spec: dict[str, Any]) -> Any:
+    """Pass the vocabulary and merges as Python objects, which is quicker than through JSON."""
+    model = spec["model"]
+    bare = spec | {"model": model | {"vocab": {}, "merges": []}}
+    parsed = tokenizers.Tokenizer.from_str(json.dumps(bare))
+    options = {key: value for key in _BPE_OPTIONS if (value := getattr(parsed.model, key))}
+    merges = model["merges"]
+    if merges and isinstance(merges[0], str):  # Older files have "left right".
+        merges = (merge.split(" ") for merge in merges if not merge.startswith("#version"))
+    # An added token's id depends on the vocabulary, so those are added last.
+    library = tokenizers.Tokenizer.from_str(json.dumps(bare | {"added_tokens": []}))
+    library.model = tokenizers.models.BPE(model["vocab"], list(map(tuple, merges)), **options)
+    library.add_tokens([token for _, token in sorted(parsed.get_added_tokens_decoder().items())])
     return library
 
 
@@ -209,7 +238,8 @@ def _require_bounded(spec: dict[str, Any]) -> None:
     if _growth(steps) * math.prod(map(_template_growth, processors)) > MAX_GROWTH:
         raise ValueError(f"its steps can make a text over {MAX_GROWTH} times longer")
     model = spec.get("model") or {}
-    pieces = [it if isinstance(it, str) else it[0] for it in model.get("vocab", ())]
+    vocab = model.get("vocab", ())
+    pieces = vocab if isinstance(vocab, dict) else [piece for piece, _ in vocab]
     if max(map(len, pieces), default=0) > MAX_PIECE_LENGTH:
         raise ValueError(f"a token is over {MAX_PIECE_LENGTH:,} characters long")
     for key in ("unk_token", "continuing_subword_prefix", "end_of_word_suffix"):
