@@ -35,6 +35,7 @@ from harness.chat.tool_calls import Json
 from harness.errors import UsageError
 from harness.system.limited import LimitedFunction, OverLimit
 from harness.tokenizer.base import Tokenizer, any_of, split_at
+from harness.tokenizer.base import is_chat_model as is_chat_model
 from harness.tokenizer.config import TOOL_TEMPLATE, Spacing
 from harness.tokenizer.long_texts import reject_huge_prompt
 
@@ -266,11 +267,6 @@ def chat_ids(
 ) -> list[int]:
     """Encode the prompt for the assistant's next message. ``template`` is as for ChatTemplate."""
     return ChatTemplate(tokenizer, template).ids(messages, context)
-
-
-def is_chat_model(tokenizer: Tokenizer) -> bool:
-    """True if the tokenizer shows that its model was tuned for chat."""
-    return tokenizer.chat_template is not None or "<|im_start|>" in tokenizer.control_tokens
 
 
 def render(name: str, source: str, variables: Mapping[str, object]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from harness.chat.messages import MAX_CHAT_LENGTH
-from harness.chat.template import ChatTemplate, is_chat_model
+from harness.chat.template import ChatTemplate
 from harness.cli import options
 from harness.cli.options import Command, ModelOptions, heading
 from harness.cli.output import as_record, print_pieces, remark
@@ -21,6 +21,7 @@ from harness.engine.stream import TextStream
 from harness.errors import HarnessError, UsageError
 from harness.model import Model
 from harness.system.terminal import END_OF_INPUT, for_terminal
+from harness.tokenizer.base import is_chat_model
 
 PROMPT = "> "
 

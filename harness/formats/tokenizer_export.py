@@ -10,9 +10,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.chat.template import chat_ids, is_chat_model
 from harness.errors import TokenizerError, UsageError
-from harness.tokenizer.base import BYTE_PIECES, Tokenizer, TokenType, Vocabulary, added_token_kind
+from harness.tokenizer.base import (
+    BYTE_PIECES,
+    Tokenizer,
+    TokenType,
+    Vocabulary,
+    added_token_kind,
+    is_chat_model,
+)
 from harness.tokenizer.bpe import BPETokenizer
 from harness.tokenizer.config import END_OF_TURN, SAMPLING_KEYS, SENTENCEPIECE_SPECIALS
 from harness.tokenizer.gguf import (
@@ -237,6 +243,8 @@ def _differences(tokenizer: Tokenizer, converted: Tokenizer) -> Iterator[str]:
             yield f"{text!r} is {before} in the source, and {after} in this format."
             break
     if is_chat_model(tokenizer) and converted.chat_template == tokenizer.chat_template:
+        from harness.chat.template import chat_ids
+
         chat = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
         before, after = (_try_encode(chat_ids, each, chat) for each in (tokenizer, converted))
         if before != after:

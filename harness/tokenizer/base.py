@@ -267,6 +267,11 @@ class StreamDecoder:
         return self._utf8.decode(b"", final=True)
 
 
+def is_chat_model(tokenizer: Tokenizer) -> bool:
+    """True if the tokenizer shows that its model was tuned for chat."""
+    return tokenizer.chat_template is not None or "<|im_start|>" in tokenizer.control_tokens
+
+
 def added_token_kind(added: AddedToken) -> TokenType:
     """A <|name|> piece is always special. It is stored as user-defined so that it decodes."""
     is_control = added.special and not CONTROL_PIECE.fullmatch(added.piece)
