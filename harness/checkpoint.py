@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -42,6 +42,10 @@ class Checkpoint:
 
     config: Config
     tensors: Mapping[str, Tensor]
+    # A GGUF file's metadata, from which its tokenizer is built.
+    metadata: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    # A backend that loads the weights on other threads, without the GIL, may call this meanwhile.
+    while_loading: Callable[[], object] = field(default=lambda: None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         expected = self.config.tensor_shapes()
@@ -69,6 +73,25 @@ class Checkpoint:
     def rope_tables(self, which: int = 0) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Return cosines and sines, each (seq_len, head_dim / 2), for a LayerSpec's ``rope``."""
         return rope.tables(self.config.rope_frequencies(which), 0, self.config.seq_len)
+
+
+@dataclass(frozen=True)
+class FileRows:
+    """A RowReader that also says where its rows are stored, so that C code can read them itself.
+
+    A transformed tensor has another reader, so it cannot be mistaken for the file's bytes.
+    """
+
+    read: RowReader  # It keeps the file open.
+    descriptor: int
+    offset: int  # of the first row
+    row_bytes: int
+    is_q8_0: bool = False  # The file has Q8_0 blocks, and ``read`` gives their values or scales.
+    # If this is not 0, ``read`` interleaves the two halves of each head of this many rows.
+    head_dim: int = 0
+
+    def __call__(self, start: int, stop: int) -> NDArray[Any]:
+        return self.read(start, stop)
 
 
 class Packed(NamedTuple):

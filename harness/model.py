@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
@@ -89,14 +90,16 @@ def load_files(
     chosen = plugins.installed().backend_for(files.checkpoint, backend)
     options = plugins.options_for(chosen, threads, cache)
     tokenizer = files.own_tokenizer  # The model does not keep the files, so they can be closed.
-    return Model(
+    model = Model(
         chosen,
-        files.checkpoint,
+        replace(files.checkpoint, while_loading=tokenizer.build),
         options,
-        lambda: tokenizer.get()[1],
+        tokenizer.get,
         draft=None if draft is None else _draft_checkpoint(draft, files),
         tuned_on_chats=any(map(runs.is_tuned_on_chats, files.paths)),
     )
+    tokenizer.build()  # The backend may not have called it.
+    return model
 
 
 def _no_tokenizer() -> Tokenizer:

@@ -102,6 +102,29 @@ typedef struct {
  * This and the next return false if memory or threads ran out. */
 bool pack_matrix(Runtime *runtime, const Matrix *matrix, int panel, int step, SourceRows rows);
 
+/* Whole rows of a file, in the number type or the GGUF blocks of the matrix's format. For
+ * W_INT8_F16 those are Q8_0's blocks. */
+typedef struct {
+    Matrix matrix;
+    int step; /* this and `panel` are as for pack_matrix */
+    int file; /* a descriptor */
+    size_t row_bytes;
+    int head_dim; /* if not 0, the two halves of each head of this many rows are interleaved */
+    int panel, n_rows;
+    int64_t offset;
+    bool packed; /* out: it stays false if the rows cannot be read, or hold NaN or infinity */
+} FileChunk;
+
+typedef struct {
+    FileChunk *chunks;
+    int n_chunks;
+    bool cancelled; /* another thread may set this, to skip the chunks that have not begun */
+} FileLoad;
+
+/* Read and pack the chunks on all threads. False, with none packed, if memory or threads ran out.
+ */
+bool pack_from_files(Runtime *runtime, FileLoad *load);
+
 /* Fill a self-draft model's matrix by re-quantising another of the same shape. */
 bool quantize_matrix(Runtime *runtime, const Matrix *matrix, const Matrix *source);
 

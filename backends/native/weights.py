@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.contracts import CacheType
-from harness.errors import BackendError
 from harness_backends import RopeTables
 from harness_backends.native._native import ffi, lib
 from harness_backends.native.formats import Formats, WeightFormat
+from harness_backends.native.loading import Placement, fill
 from harness_backends.native.runtimes import Pointer, Runtimes, zeroed_pages
 
 CACHE_TYPES = {"float32": lib.FLOAT32, "float16": lib.FLOAT16}
@@ -80,7 +80,7 @@ class Weights:
         plans.append(plan(model, "classifier", checkpoint.classifier))
         if not config.tied:
             plans.append(plan(model, "embedding", checkpoint.tensors["embedding"]))
-        self._own(pack(runtimes, plans))
+        self._own(pack(runtimes, plans, checkpoint.while_loading))
         self._link_for_prefetch()
         if config.tied:
             model.embedding = model.classifier
@@ -122,7 +122,9 @@ class Weights:
         return memory
 
 
-def pack(runtimes: Runtimes, plans: Sequence[PackingPlan]) -> Pointer:
+def pack(
+    runtimes: Runtimes, plans: Sequence[PackingPlan], meanwhile: Callable[[], object] = lambda: None
+) -> Pointer:
     """Fill the matrices, and return the memory that they lie in."""
     for matrix, weight_format, tensors, interleaved in plans:
         matrix.paired = interleaved and len(tensors) == 2
@@ -131,15 +133,13 @@ def pack(runtimes: Runtimes, plans: Sequence[PackingPlan]) -> Pointer:
         matrix.n_panels = sum(panels_for(tensor.shape[0]) for tensor in tensors)
     memory = allocate([plan.matrix for plan in plans], huge=True)
 
+    placements = []
     for matrix, weight_format, tensors, interleaved in plans:
         first, step = 0, len(tensors) if interleaved else 1
         for tensor in tensors:
-            for start, stop in tensor.blocks():
-                rows = _source_rows(weight_format, tensor, start, stop)
-                panel = first + panels_for(start) * step
-                if not runtimes.call(lib.pack_matrix, matrix, panel, step, rows):
-                    raise BackendError("Memory or threads ran out while loading the model.")
+            placements.append(Placement(tensor, weight_format, matrix, memory, first, step))
             first += 1 if interleaved else panels_for(tensor.shape[0])
+    fill(runtimes, placements, meanwhile)
     return memory
 
 
@@ -155,15 +155,6 @@ def allocate(matrices: Sequence[Pointer], huge: bool) -> Pointer:
     return memory
 
 
-def _source_rows(weight_format: WeightFormat, tensor: Tensor, start: int, stop: int) -> Pointer:
-    if tensor.packed and weight_format.source == tensor.packed.type:
-        rows = tensor.packed.read_rows(start, stop)
-        return {"values": ffi.from_buffer(rows), "n_rows": len(rows), "row_bytes": rows.shape[1]}
-    read = tensor.float32 if weight_format.source == "float32" else tensor.stored
-    scales = ffi.from_buffer(tensor.scales(start, stop)) if weight_format.scales else ffi.NULL
-    return {"values": ffi.from_buffer(read(start, stop)), "scales": scales, "n_rows": stop - start}
-
-
 def shape_of(config: Config, cache: CacheType = "float32") -> dict[str, float]:
     scale = config.attention_scale or 1 / np.sqrt(np.float32(config.head_dim))
     values = vars(config) | {"cache_type": CACHE_TYPES[cache], "score_scale": float(scale)}
@@ -171,4 +162,5 @@ def shape_of(config: Config, cache: CacheType = "float32") -> dict[str, float]:
 
 
 def padded_vector(values: NDArray[np.float32]) -> Pointer:
-    return ffi.from_buffer("float[]", np.pad(values, (0, -len(values) % lib.PANEL)))
+    padding = np.zeros(-len(values) % lib.PANEL, np.float32)
+    return ffi.from_buffer("float[]", np.concatenate([values, padding]))

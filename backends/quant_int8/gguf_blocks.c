@@ -3,6 +3,9 @@
 
 #include <string.h>
 
+/* The code is specialised for each format, so that its loops unroll and vectorise. */
+#define SPECIALISED static inline __attribute__((always_inline))
+
 typedef struct {
     uint8_t d[2], m[2]; /* float16 */
     int8_t sub[16];     /* sub-scales; or eight of them and then eight sub-offsets */
@@ -15,7 +18,7 @@ static inline void read_nibbles(uint8_t *restrict codes, const uint8_t *restrict
 }
 
 /* Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL: | d | (m) | (32 high bits) | nibbles | */
-static const uint8_t *read_small(Block *out, const uint8_t *from, const FormatLayout *layout) {
+SPECIALISED const uint8_t *read_small(Block *out, const uint8_t *from, const FormatLayout *layout) {
     memcpy(out->d, from, 2);
     memcpy(out->m, from + 2, 2);
     const uint8_t *high = from + layout->header_bytes;
@@ -31,7 +34,7 @@ static const uint8_t *read_small(Block *out, const uint8_t *from, const FormatLa
 }
 
 /* Q4_K and Q5_K: | d | dmin | sixteen 6-bit numbers | (256 high bits) | nibbles | */
-static const uint8_t *read_k(Block *restrict out, const uint8_t *restrict from, int bits) {
+SPECIALISED const uint8_t *read_k(Block *restrict out, const uint8_t *restrict from, int bits) {
     memcpy(out->d, from, 2);
     memcpy(out->m, from + 2, 2);
     const uint8_t *six = from + 4, *high = from + 16, *low = high + 32 * (bits - 4);
@@ -72,7 +75,7 @@ static const uint8_t *read_iq4_xs(Block *out, const uint8_t *from) {
 }
 
 /* Returns where the next block starts. */
-static const uint8_t *read_block(Block *out, const uint8_t *from, WeightFormat format) {
+SPECIALISED const uint8_t *read_block(Block *out, const uint8_t *from, WeightFormat format) {
     switch (format) {
     case W_Q4_K: return read_k(out, from, 4);
     case W_Q5_K: return read_k(out, from, 5);
@@ -82,15 +85,14 @@ static const uint8_t *read_block(Block *out, const uint8_t *from, WeightFormat f
     }
 }
 
-static void write_block(char *to, int row, const Block *block, const Matrix *matrix) {
-    const FormatLayout *layout = &format_layouts[matrix->format];
+SPECIALISED void write_block(char *to, int row, const Block *block, const FormatLayout *layout) {
     const int bits = layout->weight_bits, float16s = layout->offsets ? 2 : 1;
     memcpy(to + 2 * row, block->d, 2);
     if (layout->offsets) memcpy(to + 2 * (PANEL + row), block->m, 2);
     to += 2 * PANEL * float16s + 4 * row;
     for (int i = 0; i < layout->header_bytes - 2 * float16s; i += 4, to += 4 * PANEL)
         memcpy(to, block->sub + i, 4);
-    for (int first = 0; first < matrix->group; first += CODE_GROUP) {
+    for (int first = 0; first < (layout->sub_scales ? 8 : 1) * CODE_GROUP; first += CODE_GROUP) {
         uint32_t quads[8], words[6] = {0};
         memcpy(quads, block->codes + first, sizeof quads);
         for (int j = 0; j < 4; j++)
@@ -102,13 +104,30 @@ static void write_block(char *to, int row, const Block *block, const Matrix *mat
     }
 }
 
-void pack_gguf_blocks(const Matrix *matrix, char *panel, SourceRows rows, int first, int count) {
-    Block block;
+SPECIALISED void pack_rows(const Matrix *matrix, char *panel, const uint8_t *rows, size_t row_bytes,
+                           int count, WeightFormat format) {
+    const size_t depth = matrix_depth(matrix), stride = group_bytes(matrix);
     for (int row = 0; row < count; row++) {
-        const uint8_t *from = (const uint8_t *)rows.values + (first + row) * rows.row_bytes;
-        for (int i = 0; i < matrix_depth(matrix); i++) {
-            from = read_block(&block, from, matrix->format);
-            write_block(panel + i * group_bytes(matrix), row, &block, matrix);
+        const uint8_t *from = rows + row * row_bytes;
+        for (size_t i = 0; i < depth; i++) {
+            Block block;
+            from = read_block(&block, from, format);
+            write_block(panel + i * stride, row, &block, &format_layouts[format]);
         }
     }
+}
+
+void pack_gguf_blocks(const Matrix *matrix, char *panel, SourceRows rows, int first, int count) {
+    const uint8_t *from = (const uint8_t *)rows.values + first * rows.row_bytes;
+#define PACK_IF(name)                                                                              \
+    if (matrix->format == name) pack_rows(matrix, panel, from, rows.row_bytes, count, name)
+    PACK_IF(W_Q4_0);
+    PACK_IF(W_Q4_1);
+    PACK_IF(W_Q5_0);
+    PACK_IF(W_Q5_1);
+    PACK_IF(W_Q4_K);
+    PACK_IF(W_Q5_K);
+    PACK_IF(W_Q6_K);
+    PACK_IF(W_IQ4_NL);
+    PACK_IF(W_IQ4_XS);
 }

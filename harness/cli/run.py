@@ -15,8 +15,8 @@ from harness.constraints import is_constrained
 from harness.engine.request import prompt_ids
 from harness.errors import HarnessError
 from harness.model import BATCH_SIZE, Model
-from harness.sources.model_files import ModelFiles
 from harness.sources.resolve import demo_folder
+from harness.tokenizer.base import is_chat_model
 
 
 @click.command("run", cls=Command)
@@ -116,18 +116,19 @@ def command(
             "No MODEL, so this is the bundled demo of 0.5M parameters. For a real one, try "
             "`harness run stories15M` or `harness chat smollm2-135m`; `harness models` lists more."
         )
-    files = chosen.files(demo_folder() if name is None else name)
-    ids = [] if chatting or rows else _plain_prompt(prompt or "", files, steps)
-    if steps is not None:
-        # Each position gives the token after it. In a chat, -n limits each reply.
-        by_steps = steps + 1 - max(1, len(ids)) if steps > 0 else None
-        limits = [limit for limit in (by_steps, settings.get("max_tokens")) if limit is not None]
-        settings["max_tokens"] = min(limits, default=None)
-    echo = files.tokenizer.decode(ids) if prompt else ""
-    if is_constrained(settings) and not as_json:
-        echo = ""  # What is printed must match the constraint.
+    with chosen.open(chosen.files(demo_folder() if name is None else name), settings) as model:
+        ids = [] if chatting or rows else _plain_prompt(prompt or "", model, steps)
+        if steps is not None:
+            # Each position gives the token after it. In a chat, -n limits each reply.
+            by_steps = steps + 1 - max(1, len(ids)) if steps > 0 else None
+            limits = [
+                limit for limit in (by_steps, settings.get("max_tokens")) if limit is not None
+            ]
+            settings["max_tokens"] = min(limits, default=None)
+        echo = model.tokenizer.decode(ids) if prompt else ""
+        if is_constrained(settings) and not as_json:
+            echo = ""  # What is printed must match the constraint.
 
-    with chosen.open(files, settings) as model:
         if values["print_config"]:
             _describe(model)
         batching = settings | templating | {"batch_size": values["batch_size"]}
@@ -151,16 +152,14 @@ def command(
             _run_one(model, ids, echo, as_json, settings)
 
 
-def _plain_prompt(text: str, files: ModelFiles, steps: int | None) -> list[int]:
-    ids = prompt_ids(text, files.tokenizer, files.config)
+def _plain_prompt(text: str, model: Model, steps: int | None) -> list[int]:
+    ids = prompt_ids(text, model.tokenizer, model.config)
     if steps is not None and 0 < steps < len(ids):
         remark(f"The prompt's {len(ids):,} tokens use up -n {steps}. Raise it or use --max-tokens.")
         ids = ids[: steps + 1]
-    if text and not any(marker in text for marker in ("[INST]", *files.tokenizer.control_tokens)):
-        from harness.chat.template import is_chat_model
-
-        if is_chat_model(files.tokenizer):
-            remark("This is a chat model, and `run` only continues text. Try `harness chat`.")
+    markers = ("[INST]", *model.tokenizer.control_tokens)
+    if text and is_chat_model(model.tokenizer) and not any(marker in text for marker in markers):
+        remark("This is a chat model, and `run` only continues text. Try `harness chat`.")
     return ids
 
 

@@ -23,6 +23,9 @@ MAX_HEADER_BYTES = 256 << 20
 MAX_ENTRIES = 1 << 15  # metadata keys, or tensors
 MAX_ITEMS = 1 << 22  # in all the arrays together
 
+WINDOW_BYTES = 1 << 17  # of an array of strings, parsed at once
+SLOW_STRINGS = 1024  # parsed one by one, from a string that cannot be parsed in a window
+
 _U32, _U64, _STRING, _ARRAY, _F32 = 4, 10, 8, 9, 6
 # struct's code for each of the file's number types.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -59,14 +62,6 @@ def read_header(path: Path) -> Header:
         body = file.tell() + -file.tell() % alignment
     tensors = {name: entry._replace(offset=body + entry.offset) for name, entry in entries.items()}
     return Header(metadata, tensors)
-
-
-def read_metadata_value(path: Path, wanted: str) -> Any:
-    """Return one value, or None, and read nothing after it."""
-    with path.open("rb") as file:
-        parser = _Parser(path, file)
-        metadata = (parser.key_value() for _ in range(parser.n_metadata))
-        return next((value for key, value in metadata if key == wanted), None)
 
 
 class _Parser:
@@ -116,8 +111,19 @@ class _Parser:
         if self._items_left < 0:
             raise self.damaged(f"an array of {count:,} items")
         if kind == _STRING:
-            return [self._string() for _ in range(count)]
+            return self._strings(count)
         return self._numbers(kind, count)
+
+    def _strings(self, count: int) -> list[str]:
+        strings: list[str] = []
+        while left := count - len(strings):
+            start = self._file.tell()
+            window = self._file.read(min(WINDOW_BYTES, 4096 * left, self._bytes_left))
+            found, size = _leading_strings(window, left)
+            self._file.seek(start + size)
+            self._bytes_left -= size
+            strings += found or [self._string() for _ in range(min(left, SLOW_STRINGS))]
+        return strings
 
     def _numbers(self, kind: int, count: int) -> list[Any]:
         if kind not in _NUMBERS:
@@ -140,3 +146,26 @@ class _Parser:
             f"{self._path} is {self._size:,} bytes, but its header alone needs at least "
             f"{needed:,}. The file looks cut short; download or convert it again."
         )
+
+
+def _leading_strings(window: bytes, limit: int) -> tuple[list[str], int]:
+    """Parse strings from the start of ``window`` with array operations, and count their bytes.
+
+    A string follows its 64-bit length, whose high bytes are zero, so the ends of runs of zeros are
+    guesses at where strings start. Each guess is checked against the lengths before it. The result
+    may be empty, as when a string is empty or holds a NUL.
+    """
+    data = np.frombuffer(bytearray(window), np.uint8)
+    is_zero = data == 0
+    offsets = np.flatnonzero(is_zero[6:-2] & is_zero[7:-1] & ~is_zero[8:])[:limit]  # of lengths
+    if not len(offsets):
+        return [], 0
+    words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))  # One starts at every byte.
+    ends = offsets + 8 + words[offsets].astype(np.int64)
+    is_right = (offsets == np.append(0, ends[:-1])) & (ends <= len(data))
+    count = len(offsets) if is_right.all() else int(is_right.argmin())
+    size = int(ends[count - 1]) if count else 0
+    words[offsets[:count]] = 0  # Each length becomes a separator.
+    if np.count_nonzero(data[:size]) != size - 8 * count:
+        return [], 0
+    return str(data[:size].data, errors="replace").split("\0" * 8)[1:], size

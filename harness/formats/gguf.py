@@ -14,7 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness import rope
-from harness.checkpoint import Checkpoint, Config, DType, Packed, RowReader, Tensor, not_finite
+from harness.checkpoint import (
+    Checkpoint,
+    Config,
+    DType,
+    FileRows,
+    Packed,
+    RowReader,
+    Tensor,
+    not_finite,
+)
 from harness.errors import CheckpointError
 from harness.files.gguf_header import Header, TensorInfo, read_header
 from harness.formats.architectures import (
@@ -152,7 +161,7 @@ def read(file: WeightsFile) -> Checkpoint:
             )
         scaling = rope.scaling_of(values.astype(np.float32), frequencies)
         config = replace(config, rope_scaling=scaling)
-    return Checkpoint(config, tensors)
+    return Checkpoint(config, tensors, header.metadata)
 
 
 def tensor_name(name: str) -> str:
@@ -180,7 +189,8 @@ def block_tensor(name: str, shape: tuple[int, ...], number: int, read_bytes: Row
             raise not_finite(name)
         return rows
 
-    packed = Packed(BLOCK_TYPES[number].name, read_blocks) if number in BLOCK_TYPES else None
+    checked = _in_place_of(read_bytes, read_blocks)
+    packed = Packed(BLOCK_TYPES[number].name, checked) if number in BLOCK_TYPES else None
     return Tensor(name, shape, "float32", dequantise, packed=packed, is_dequantised=True)
 
 
@@ -397,4 +407,10 @@ def _int8_tensor(name: str, shape: tuple[int, ...], read_bytes: RowReader) -> Te
     def read_scales(start: int, stop: int) -> NDArray[Any]:
         return blocks(start, stop).view("<f2")[..., 0]
 
-    return Tensor(name, shape, "int8", read_values, Q8_0.weights, read_scales)
+    values, scales = (_in_place_of(read_bytes, it, True) for it in (read_values, read_scales))
+    return Tensor(name, shape, "int8", values, Q8_0.weights, scales)
+
+
+def _in_place_of(source: RowReader, read: RowReader, is_q8_0: bool = False) -> RowReader:
+    """Return ``read``, with the position in a file of the blocks that it gets from ``source``."""
+    return replace(source, read=read, is_q8_0=is_q8_0) if isinstance(source, FileRows) else read

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.checkpoint import Checkpoint, DType, RowReader, Tensor
+from harness.checkpoint import Checkpoint, DType, FileRows, RowReader, Tensor
 from harness.errors import CheckpointError
 
 
@@ -74,6 +74,8 @@ def _interleaved(tensor: Tensor, head_dim: int, parts: int) -> Tensor:
             rows = np.swapaxes(cut, 1, 2).reshape(heads.shape)[start - first : stop - first]
             return np.ascontiguousarray(rows)
 
+        if isinstance(read, FileRows) and parts == 2 and not read.head_dim:
+            return replace(read, read=read_rows, head_dim=head_dim)
         return read_rows
 
     scales, packed = tensor.read_scales, tensor.packed

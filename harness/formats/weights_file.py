@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.checkpoint import DType, RowReader, Tensor
+from harness.checkpoint import DType, FileRows, Tensor
 from harness.errors import CheckpointError
 from harness.system.files import RandomAccessFile
 
@@ -47,7 +47,7 @@ class WeightsFile:
             raise self.wrong_size(count, "its header alone")
         return self._read(0, (count,), "u1").tobytes()
 
-    def rows(self, offset: int, shape: tuple[int, ...], dtype: str) -> RowReader:
+    def rows(self, offset: int, shape: tuple[int, ...], dtype: str) -> FileRows:
         """Return a reader for the row-major array that starts at byte ``offset``."""
         row_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
 
@@ -55,7 +55,7 @@ class WeightsFile:
             count = len(range(shape[0])[start:stop])
             return self._read(offset + start * row_bytes, (count, *shape[1:]), dtype)
 
-        return read_rows
+        return FileRows(read_rows, self._file._file.fileno(), offset, row_bytes)
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: DType, offset: int) -> Tensor:
         """Return a lazy float tensor that starts at byte ``offset``."""

@@ -15,7 +15,7 @@ from harness.formats.huggingface import folder_of, is_adapter, is_model
 from harness.sources import hub_cache, locate_model, locate_tokenizer
 from harness.sources.resolve import ModelSource, NeedsDownload
 from harness.tokenizer.base import Tokenizer
-from harness.tokenizer.loading import TOKENIZER_FILES, load_tokenizer
+from harness.tokenizer.loading import TOKENIZER_FILES, Builder, Metadata, read_tokenizer
 
 PathLike = str | os.PathLike[str]
 
@@ -60,6 +60,7 @@ class ModelFiles:
         if is_adapter(source.weights):
             name, source, folders = _split_adapters(name, source)
         self.checkpoint = read_checkpoint(source.weights)
+        metadata = self.checkpoint.metadata
         if folders or adapters:
             folders = self._merge(name, folders, adapters)
         self.config, self.paths = self.checkpoint.config, [source.weights, *folders]
@@ -70,7 +71,13 @@ class ModelFiles:
                     base_weights or source.weights,
                     ModelSource(self.source.name, folder),
                 )
-        self.own_tokenizer = ModelTokenizer(source, self.config.vocab_size, tokenizer, base_weights)
+        self.own_tokenizer = ModelTokenizer(
+            source,
+            self.config.vocab_size,
+            tokenizer,
+            base_weights,
+            None if base_weights else metadata,
+        )
 
     def _merge(self, base_name: str, own: list[Path], given: list[PathLike]) -> list[Path]:
         """Merge the model's own adapters and then the given ones. Returns all their folders."""
@@ -90,42 +97,62 @@ class ModelFiles:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.own_tokenizer.get()[1]
+        return self.own_tokenizer.get()
 
 
 class ModelTokenizer:
-    """A model's tokenizer. It is read at once, because the files may be replaced later.
+    """A model's tokenizer. Its files are read at once, because they may be replaced later.
 
-    A download, or the error if none is found, waits for ``get``: token ids need no tokenizer.
+    It is built on first use, which lets that overlap with loading the weights. A download, or the
+    error if none is found, waits for ``get``: token ids need no tokenizer.
     """
 
     def __init__(
-        self, source: ModelSource, vocab_size: int, given: PathLike | None, base: Path | None = None
+        self,
+        source: ModelSource,
+        vocab_size: int,
+        given: PathLike | None,
+        base: Path | None = None,
+        metadata: Metadata | None = None,  # of the source, if it is a GGUF file
     ) -> None:
         self.source, self._vocab_size, self._base = source, vocab_size, base
-        self._found: tuple[Path, Tokenizer] | None = None
+        self._build: Builder | None = None
+        self._tokenizer: Tokenizer | None = None
         self._error: str | None = None
         self.located: Path | None = None  # the tokenizer's path, even if it failed to load
         if given is not None:
-            self._load(expand_user(given))
+            self._tokenizer = self._read(expand_user(given), metadata)()
             return
         try:
-            self._load(locate_tokenizer(source, vocab_size, download=False))
+            self._build = self._read(
+                locate_tokenizer(source, vocab_size, False, metadata), metadata
+            )
         except NeedsDownload:
             pass
         except TokenizerError as error:
             self._error = str(error)
 
-    def get(self) -> tuple[Path, Tokenizer]:
+    def build(self) -> None:
+        """Build the tokenizer if its files have been read. Any error is kept for ``get``."""
+        if build := self._build:
+            try:
+                self._tokenizer = build()
+            except TokenizerError as error:
+                self._error = str(error)
+            self._build = None
+
+    def get(self) -> Tokenizer:
+        self.build()
         if self._error:
             raise TokenizerError(self._error)
-        return self._found or self._load(locate_tokenizer(self.source, self._vocab_size))
+        if self._tokenizer is None:
+            self._tokenizer = self._read(locate_tokenizer(self.source, self._vocab_size))()
+        return self._tokenizer
 
-    def _load(self, path: Path) -> tuple[Path, Tokenizer]:
+    def _read(self, path: Path, metadata: Metadata | None = None) -> Builder:
         self.located = path
         model = folder_of(self.source.weights) or self.source.weights
-        self._found = path, load_tokenizer(path, self._vocab_size, model=model, base=self._base)
-        return self._found
+        return read_tokenizer(path, self._vocab_size, model, self._base, metadata)
 
 
 def _split_adapters(name: str, source: ModelSource) -> tuple[str, ModelSource, list[Path]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import harness_models
 from harness.errors import CheckpointError, DownloadError, TokenizerError
-from harness.files.gguf_header import is_gguf, read_metadata_value
+from harness.files.gguf_header import is_gguf, read_header
 from harness.files.paths import expand_user
 from harness.formats.huggingface import ADAPTER_CONFIG, CONFIG, folder_of
 from harness.formats.notorch import is_notorch
@@ -24,7 +24,7 @@ from harness.sources.catalogue import (
     parse_name,
 )
 from harness.tokenizer.base import PASS_TOKENIZER
-from harness.tokenizer.loading import TOKENIZER_FILES, count_tokens, load_tokenizer
+from harness.tokenizer.loading import TOKENIZER_FILES, Metadata, count_tokens, load_tokenizer
 
 DEMO = "demo"
 
@@ -64,9 +64,14 @@ def locate_model(name: str | os.PathLike[str], update: bool = False) -> ModelSou
         ) from error
 
 
-def locate_tokenizer(source: ModelSource, vocab_size: int, download: bool = True) -> Path:
-    """Look beside the model, then in the search folders, then in the catalogue."""
-    if _embeds_tokenizer(source.weights):
+def locate_tokenizer(
+    source: ModelSource, vocab_size: int, download: bool = True, metadata: Metadata | None = None
+) -> Path:
+    """Look beside the model, then in the search folders, then in the catalogue.
+
+    ``metadata`` is the model's, if it is a GGUF file whose header has been read.
+    """
+    if _embeds_tokenizer(source.weights, metadata):
         return source.weights
     if is_notorch(source.weights):
         raise TokenizerError(
@@ -209,9 +214,11 @@ def _suggest(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {' or '.join(close)}? " if close else ""
 
 
-def _embeds_tokenizer(path: Path) -> bool:
-    absent = (None, "no_vocab", "none")
-    return is_gguf(path) and read_metadata_value(path, "tokenizer.ggml.model") not in absent
+def _embeds_tokenizer(path: Path, metadata: Metadata | None) -> bool:
+    if not is_gguf(path):
+        return False
+    kind = (metadata or read_header(path).metadata).get("tokenizer.ggml.model")
+    return kind not in (None, "no_vocab", "none")
 
 
 def _candidates(folder: Path, weights: Path) -> list[Path]:

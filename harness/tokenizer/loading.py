@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from harness.errors import TokenizerError
 from harness.files.gguf_header import is_gguf, read_header
-from harness.files.reading import require_small
+from harness.files.reading import read_text, require_small
 from harness.tokenizer.base import MAX_FILE_BYTES, Tokenizer
 from harness.tokenizer.bpe import BPETokenizer, ByteTokenizer, read_alphabet
 from harness.tokenizer.config import (
@@ -26,6 +28,10 @@ from harness.tokenizer.saving import METADATA_KEY, TOKENIZER_BIN, TOKENIZER_JSON
 TOKENIZER_FILES = (TOKENIZER_JSON, "tokenizer.model")  # in a Hugging Face folder, best first
 
 
+Builder = Callable[[], Tokenizer]
+Metadata = Mapping[str, Any]
+
+
 def load_tokenizer(
     path: Path,
     model_vocab_size: int | None = None,
@@ -40,36 +46,65 @@ def load_tokenizer(
     ``model`` and ``base`` are the model and, for an adapter, its base: see ``_find_config``.
     ``version_1`` is for resuming a training run of data version 1.
     """
-    padding = 0  # how many rows the embedding may have beyond the vocabulary
+    return read_tokenizer(path, model_vocab_size, model, base, version_1=version_1)()
+
+
+def read_tokenizer(
+    path: Path,
+    model_vocab_size: int | None,
+    model: Path | None,
+    base: Path | None,
+    metadata: Metadata | None = None,
+    version_1: bool = False,
+) -> Builder:
+    """Read the files now, and return a function that does the slow rest of ``load_tokenizer``.
+
+    ``metadata`` is that of ``model``, if it is a GGUF file whose header has been read.
+    """
     try:
         path = _file_in(path) if path.is_dir() else path
         if is_gguf(path):
-            from harness.tokenizer.gguf import PREFIX, tokenizer_from_metadata
-
-            metadata = read_header(path).metadata
-            tokenizer = tokenizer_from_metadata(path, metadata)
-            padding = len(metadata[f"{PREFIX}tokens"]) - tokenizer.vocab_size
-        elif _is_training_text(path):
-            tokenizer = ByteTokenizer(read_alphabet(path, model_vocab_size))
-        else:
-            require_small(path, TokenizerError, MAX_FILE_BYTES)
-            if not path.stat().st_size:
-                raise TokenizerError(f"{path} is empty. Download or export it again.")
-            if path.suffix.lower() in (".json", ".model"):
-                config = _find_config(path.parent, model, base)
-                tokenizer = _load(path, replace(config, embedding_rows=model_vocab_size))
-                if version_1:
-                    from harness.tokenizer.version1 import as_version_1
-
-                    tokenizer = as_version_1(tokenizer, path)
-                # Hugging Face models round their embedding up, or keep a few rows spare.
-                padding = max(128, tokenizer.vocab_size // 16)
-            else:
-                tokenizer = BPETokenizer(read_vocabulary(path))
+            own = metadata if metadata and path == model else read_header(path).metadata
+            return partial(_from_gguf, path, own, model_vocab_size)
+        if _is_training_text(path):
+            alphabet = read_alphabet(path, model_vocab_size)
+            return partial(_fitting, ByteTokenizer(alphabet), path, model_vocab_size)
+        require_small(path, TokenizerError, MAX_FILE_BYTES)
+        if not path.stat().st_size:
+            raise TokenizerError(f"{path} is empty. Download or export it again.")
+        if path.suffix.lower() not in (".json", ".model"):
+            return partial(_fitting, BPETokenizer(read_vocabulary(path)), path, model_vocab_size)
+        config = _find_config(path.parent, model, base, metadata)
+        build = _read(path, replace(config, embedding_rows=model_vocab_size))
     except OSError as error:
         raise TokenizerError(
             f"Cannot read the tokenizer {error.filename or path}: {error.strerror}. Check the path."
         ) from None
+
+    def finish() -> Tokenizer:
+        tokenizer = build()
+        if version_1:
+            from harness.tokenizer.version1 import as_version_1
+
+            tokenizer = as_version_1(tokenizer, path)
+        # Hugging Face models round their embedding up, or keep a few rows spare.
+        return _fitting(tokenizer, path, model_vocab_size, max(128, tokenizer.vocab_size // 16))
+
+    return finish
+
+
+def _from_gguf(path: Path, metadata: Metadata, model_vocab_size: int | None) -> Tokenizer:
+    from harness.tokenizer.gguf import PREFIX, tokenizer_from_metadata
+
+    tokenizer = tokenizer_from_metadata(path, metadata)
+    padding = len(metadata[f"{PREFIX}tokens"]) - tokenizer.vocab_size
+    return _fitting(tokenizer, path, model_vocab_size, padding)
+
+
+def _fitting(
+    tokenizer: Tokenizer, path: Path, model_vocab_size: int | None, padding: int = 0
+) -> Tokenizer:
+    """Check the size. The embedding may have up to ``padding`` rows beyond the vocabulary."""
     size = tokenizer.vocab_size
     if size > MAX_TOKENS:
         reason = f"the limit is {MAX_TOKENS:,}"
@@ -108,17 +143,19 @@ def _is_training_text(path: Path) -> bool:
     return bool(head) and 0 not in head  # a llama2.c tokenizer starts with a small int32
 
 
-def _find_config(folder: Path, model: Path | None, base: Path | None) -> TokenizerConfig:
+def _find_config(
+    folder: Path, model: Path | None, base: Path | None, metadata: Metadata | None
+) -> TokenizerConfig:
     """Return the config in the tokenizer's folder, or else the model's, or else llama2.c's.
 
     Sampling defaults always come from the model. An adapter that has no generation_config.json
     takes that of its base, and also stops at the base's EOS tokens.
     """
-    config = read_tokenizer_config(folder) or _config_of(model) or LLAMA2C_CONFIG
+    config = read_tokenizer_config(folder) or _config_of(model, metadata) or LLAMA2C_CONFIG
     if model and folder != model:
         sampling_keys = (*SAMPLING_KEYS, "do_sample")
         generation = {k: v for k, v in config.generation.items() if k not in sampling_keys}
-        if model_config := _config_of(model):
+        if model_config := _config_of(model, metadata):
             generation |= model_config.generation
         config = replace(config, generation=generation)
     base_config = None if config.generation else _config_of(base)
@@ -128,26 +165,31 @@ def _find_config(folder: Path, model: Path | None, base: Path | None) -> Tokeniz
     return config
 
 
-def _config_of(model: Path | None) -> TokenizerConfig | None:
+def _config_of(model: Path | None, metadata: Metadata | None = None) -> TokenizerConfig | None:
     if model and is_gguf(model):
         from harness.tokenizer.gguf import config_from_metadata
 
-        return config_from_metadata(read_header(model).metadata)
+        return config_from_metadata(metadata or read_header(model).metadata)
     return read_tokenizer_config(model) if model and model.is_dir() else None
 
 
-def _load(path: Path, config: TokenizerConfig) -> Tokenizer:
-    """Load a .json or .model file, and import only the library that it needs."""
+def _read(path: Path, config: TokenizerConfig) -> Builder:
+    """Read a .json or .model file, and import only the library that it needs."""
     native = _load_native(path.parent, config) if path.name == TOKENIZER_JSON else None
     if native:
-        return native
+        return lambda: native
     if path.suffix.lower() == ".json":
-        from harness.tokenizer.huggingface import HuggingFaceTokenizer
-
-        return HuggingFaceTokenizer(path, config)
+        return partial(_from_json, path, config, read_text(path, TokenizerError, MAX_FILE_BYTES))
     from harness.tokenizer.sentencepiece import SentencePieceTokenizer
 
-    return SentencePieceTokenizer(path, config)
+    tokenizer = SentencePieceTokenizer(path, config)
+    return lambda: tokenizer
+
+
+def _from_json(path: Path, config: TokenizerConfig, text: str) -> Tokenizer:
+    from harness.tokenizer.huggingface import HuggingFaceTokenizer
+
+    return HuggingFaceTokenizer(path, config, text)
 
 
 def _load_native(folder: Path, config: TokenizerConfig) -> Tokenizer | None:
