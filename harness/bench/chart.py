@@ -98,7 +98,7 @@ def _panel(axes: Any, cells: list[Cell], names: list[str], backends: set[str]) -
             continue
         axes.barh(y, speed, color=COLOURS.get((cell.backend in backends, cell.precision)))
         axes.hlines(y, min(cell.samples), max(cell.samples), color="black", linewidth=0.8)
-        label = f"{tables.figure(speed)} {tables.marks(cell)}"
+        label = f"{tables.headline(cell)} {tables.marks(cell)}"
         label += " (shortened)" if cell.shortened_from else ""
         axes.text(max(cell.samples) + widest * 0.02, y, label, va="center")
     axes.set(xlim=(0, widest * 1.35), ylim=(len(names) - 0.4, -0.6), xticks=[])

@@ -51,7 +51,7 @@ class ContenderRun:
         self.cells = {kind: self._new_cell(each) for kind, each in self.workloads.items()}
 
     def _new_cell(self, workload: Workload) -> Cell:
-        asked = self._plan.length
+        asked = None if workload.kind == "start" else self._plan.length
         return Cell(
             model=self._model.name,
             backend=self.peer.name,
@@ -186,6 +186,8 @@ class ContenderRun:
         offered = peer.training_features if kind == "train" else peer.features
         if missing := training_needs(config.features, workload.adapters).difference(offered):
             raise Unsupported(f"it lacks {' and '.join(sorted(missing))}")
+        if kind == "start" and not self._model.path:
+            raise Unsupported("random weights have no file to start from; add --download")
         if kind in TEXT_KINDS and not self._model.path:
             raise Unsupported("random weights loop, which inflates speculation; add --download")
         if not workload.length:

@@ -24,11 +24,15 @@ from harness.errors import HarnessError
 from harness.tokenizer.base import Tokenizer
 from harness.tokenizer.loading import load_tokenizer
 
-Kind = Literal["decode", "prefill", "batch", "train", "generate", "serve"]
+Kind = Literal["decode", "prefill", "batch", "train", "generate", "serve", "start"]
 Task = Literal["questions", "copying"]  # a set of prompts to generate from
 Arithmetic = Literal["float32", "bf16", "int8"]  # the type of a matmul's inputs
 INFERENCE: tuple[Kind, ...] = ("decode", "prefill", "batch")
-TEXT_KINDS: tuple[Kind, ...] = ("generate", "serve")  # they need trained weights and a tokenizer
+TEXT_KINDS: tuple[Kind, ...] = (
+    "generate",
+    "serve",
+    "start",
+)  # they need real files and a tokenizer
 
 _tokenizer = lru_cache(maxsize=1)(load_tokenizer)
 
@@ -62,6 +66,10 @@ class Peer(ABC):
         """Name the ways to run it. Each is timed, and a cell keeps and names the fastest."""
         return [""]
 
+    def settings_for(self, kinds: Sequence[Kind]) -> Sequence[str]:
+        """Return the settings that are worth trying on these workloads, which share a process."""
+        return self.settings()
+
     def training_precisions(self) -> Sequence[TrainingPrecision]:
         """Return the precisions that it can train in. Workloads in any other are skipped."""
         return ["float32"]
@@ -83,7 +91,7 @@ class Peer(ABC):
     ) -> Session:
         """Load the model. No later workload or check needs more room than one of ``workloads``.
 
-        A train workload comes alone, so a session never has to both train and infer.
+        Only decode, prefill and batch come together. Any other kind has a session of its own.
         """
 
 
@@ -136,6 +144,7 @@ class Workload:
     train     one step on ``batch`` sequences of ``length`` tokens
     generate  a reply of up to ``length`` tokens, after its first
     serve     ``batch`` clients get ``length`` tokens
+    start     a new process, from its launch until it prints its first token
     """
 
     kind: Kind
@@ -167,7 +176,7 @@ class Subject:
 
     checkpoint: Checkpoint
     scratch: Path  # shared by all who run this model, and removed afterwards
-    tokenizer_path: Path | None = None  # given for the generate and serve workloads
+    tokenizer_path: Path | None = None  # given for the workloads in TEXT_KINDS
     path: Path | None = None  # of its weights, unless they are random
 
     @property
@@ -195,6 +204,13 @@ class Unsupported(HarnessError):
 def prompt_tokens(config: Config, count: int, sequence: int = 0) -> list[int]:
     """Return the input that every contender gets. Sequence 0 starts with 1, llama2.c's BOS."""
     return [(1 + 131 * sequence + 7919 * index) % config.vocab_size for index in range(count)]
+
+
+def decoding_prompts(config: Config, workload: Workload) -> list[list[int]]:
+    """Return a prompt for each sequence, whose prefill is untimed. Only the last tokens differ."""
+    length = max(1, workload.depth)
+    shared = prompt_tokens(config, length - 1)
+    return [[*shared, prompt_tokens(config, length, row)[-1]] for row in range(workload.batch)]
 
 
 class Timing(NamedTuple):

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.bench.contracts import Session, Timing, Workload, prompt_tokens
+from harness.bench.contracts import Session, Timing, Workload, decoding_prompts, prompt_tokens
 from harness.checkpoint import Checkpoint
 from harness.contracts import Backend, Engine, Options
 from harness.engine import sequence
@@ -60,16 +60,12 @@ class ModelSession(Session):
 
     def _start_streams(self, workload: Workload) -> None:
         """Run each request to its first token, so that only passes of the whole batch are left."""
-        config, runner, length = self.model.config, self.model._runner, max(1, workload.depth)
-        shared = prompt_tokens(config, length - 1)
-        prompts = [
-            [*shared, prompt_tokens(config, length, row)[-1]] for row in range(workload.batch)
-        ]
+        runner, prompts = self.model._runner, decoding_prompts(self.model.config, workload)
         first = self.model.generate(prompts[0], **_greedy(1 + workload.length))
         self._streams = [first, *(first.sibling(None, prompt) for prompt in prompts[1:])]
         requests = [stream._request for stream in self._streams]
         for request in requests:
-            request.use_prefix_cache = bool(shared)  # The context is computed only once.
+            request.use_prefix_cache = workload.depth > 0  # The context is computed only once.
             runner.want(request, 1, threading.get_ident())
         runner.wait(requests[0].group, lambda: all(it.outputs or it.finished for it in requests))
 

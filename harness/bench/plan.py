@@ -47,6 +47,7 @@ class Plan:
     rank: int = 0
     tasks: tuple[Task, ...] = get_args(Task)
     temperatures: tuple[float, ...] = (0.0, 0.8)
+    settings: tuple[str, ...] = ()  # A peer that has any of these is timed with no others.
     repeats: int = 5
     budget: float = 6.0  # seconds for all the samples of one cell
     timeout: float = 60.0  # seconds until a sample counts as hung
@@ -64,10 +65,13 @@ class Plan:
             for task, temperature in itertools.product(self.tasks, self.temperatures):
                 one = replace(self, tasks=(task,), temperatures=(temperature,))
                 parts.append(replace(one, kinds=("generate",)))
-        return parts + [replace(self, kinds=(it,)) for it in self.kinds if it in ("serve", "train")]
+        others = (kind for kind in self.kinds if kind not in (*INFERENCE, "generate"))
+        return parts + [replace(self, kinds=(kind,)) for kind in others]
 
     def workload(self, kind: Kind, config: Config) -> Workload:
         """Return a workload cut to the model's context. Its length is 0 if there is no room."""
+        if kind == "start":
+            return Workload(kind, 1)
         depth = self.depth if kind in INFERENCE else 0
         room = max(0, config.seq_len - depth)
         length = min(self.length or default_length(kind, config), room)

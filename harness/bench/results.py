@@ -115,7 +115,7 @@ class Cell:
     threads: Count
     status: Status = "ok"
     reason: str | None = None
-    samples: list[Rate] = field(default_factory=list)  # tokens a second
+    samples: list[Rate] = field(default_factory=list)  # tokens a second; a start is one token
     weights: Literal["real", "random"] = "real"
     precision: str = "float32"
     length: Count = 0
@@ -182,7 +182,7 @@ class Cell:
     @property
     def first_token_s(self) -> float | None:
         speed = self.tokens_per_s
-        return self.length / speed if speed and self.workload == "prefill" else None
+        return self.length / speed if speed and self.workload in ("prefill", "start") else None
 
     def wait(self, share: float) -> float:
         """Return the seconds within which this fraction of the clients had their first token."""

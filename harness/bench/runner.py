@@ -38,6 +38,7 @@ class Benchmark:
         names = [peer.name for peer in peers]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise UsageError(f"Two contenders are named {repeated[0]}. Give each its own name.")
+        _require_known_settings(peers, plan)
         self._models, self._peers, self._plan = models, peers, plan
         self._limits = Limits(probes)
         self._costs: dict[str, tasks.TokenCost] = {}
@@ -117,7 +118,7 @@ class Benchmark:
             if "train" in plan.kinds and peer.name in self._wrong_trainers:
                 excluded = "failed", self._wrong_trainers[peer.name]
             for variant in _variants(peer, plan):
-                for setting in [""] if excluded else variant.settings():
+                for setting in [""] if excluded else _settings(variant, plan):
                     run = ContenderRun(variant, setting, threads, model, plan, scratch, cost)
                     if excluded:
                         run.end(*excluded)
@@ -146,7 +147,7 @@ class Benchmark:
 
     def _measure_limits(self, model: BenchModel, group: list[ContenderRun]) -> None:
         """Take another reading, and bring the ceilings of the cells timed so far up to date."""
-        if set(TEXT_KINDS) & group[0].cells.keys():  # speculative decoding can pass both
+        if set(TEXT_KINDS) & group[0].cells.keys():  # no roofline applies to these
             return
         self._announce(f"{model.name}: measuring the machine's limits")
         for precision, threads in dict.fromkeys((e.peer.precision, e.threads) for e in group):
@@ -218,6 +219,20 @@ def _groups(runs: list[ContenderRun], room: int) -> list[list[ContenderRun]]:
         else:
             groups.append([run])
     return groups
+
+
+def _settings(peer: Peer, plan: Plan) -> Sequence[str]:
+    offered = peer.settings_for(plan.kinds)
+    return [setting for setting in offered if setting in plan.settings] or offered
+
+
+def _require_known_settings(peers: Sequence[Peer], plan: Plan) -> None:
+    for setting in plan.settings:
+        known = {it for p in peers for part in plan.parts() for it in p.settings_for(part.kinds)}
+        if setting not in known:
+            choices = ", ".join(map(repr, sorted(filter(None, known))))
+            remedy = f"Choose from {choices}." if choices else "Add a --peer that has it."
+            raise UsageError(f"No contender has the setting {setting!r} here. {remedy}")
 
 
 def _variants(peer: Peer, plan: Plan) -> list[Peer]:

@@ -50,12 +50,12 @@ class _Report:
             yield "This run was interrupted. These are the cells that it finished."
         if results.ports:
             for ranking in rankings(results):
-                title = f"{ranking_title(ranking)}. Tokens a second"
+                title = f"{ranking_title(ranking)}. {unit(ranking.cells[0]).capitalize()}"
                 yield self._titled(title, *self._ranking(ranking))
             yield self._titled("Verdicts", *port_verdicts(results))
         else:
             for title, cells in sections(results).items():
-                yield self._titled(f"{title}: tokens a second", *self._speeds(cells))
+                yield self._titled(f"{title}: {unit(cells[0])}", *self._speeds(cells))
             if costs := list(self._costs()):
                 headers = [
                     "model",
@@ -102,7 +102,7 @@ class _Report:
     def _speed(self, cell: Cell) -> str:
         if cell.tokens_per_s is None:
             return f"{cell.status} {self._note(f'{cell.backend}: {cell.reason}')}"
-        parts = [figure(cell.tokens_per_s), spread(cell)]
+        parts = [headline(cell), spread(cell)]
         if cell.share is not None:
             parts.append(f"({cell.share:.0%})")
         if cell.guesses:
@@ -119,7 +119,7 @@ class _Report:
     def _costs(self) -> Iterator[list[str]]:
         timed: dict[tuple[str, str, int], list[Cell]] = {}
         for cell in self._results.cells:
-            if cell.samples:
+            if cell.samples and cell.workload != "start":
                 name = f"{cell.backend} (train)" if cell.workload == "train" else cell.backend
                 timed.setdefault((cell.model, name, cell.threads), []).append(cell)
         for (model, name, threads), cells in timed.items():
@@ -229,7 +229,7 @@ def _speed(cell: Cell | None) -> str:
     if not (cell and cell.tokens_per_s):
         return ""
     setting = f" ({cell.setting})" if cell.setting else ""
-    return f"{figure(cell.tokens_per_s)} {marks(cell)}{setting}"
+    return f"{headline(cell)} {marks(cell)}{setting}"
 
 
 def table(rows: Iterable[Sequence[object]], headers: Sequence[str], markdown: bool) -> str:
@@ -293,6 +293,17 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
+def unit(cell: Cell) -> str:
+    return "time to the first token" if cell.workload == "start" else "tokens a second"
+
+
+def headline(cell: Cell) -> str:
+    """Return a timed cell's median, in its ``unit``."""
+    if cell.workload == "start":
+        return f"{figure(cell.first_token_s or 0)} s"
+    return figure(cell.tokens_per_s or 0)
+
+
 def marks(cell: Cell) -> str:
     applies = cell.noisy, cell.contended, cell.own_clock, cell.checked is None
     return "".join(mark for mark, on in zip(MARKS, applies, strict=True) if on and cell.samples)
@@ -341,7 +352,8 @@ def mark_meanings(results: Results) -> list[str]:
 
 def ranking_title(ranking: Ranking) -> str:
     cell = max(ranking.cells, key=lambda cell: cell.length)
-    return f"{model_label(cell)}: {workload_label(cell).lower()}, {cell.length:,} tokens"
+    length = "" if cell.workload == "start" else f", {cell.length:,} tokens"
+    return f"{model_label(cell)}: {workload_label(cell).lower()}{length}"
 
 
 def machine_line(results: Results) -> str:

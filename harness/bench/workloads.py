@@ -26,6 +26,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.bench.contracts import (
+    TEXT_KINDS,
     Guesses,
     Peer,
     Session,
@@ -36,6 +37,7 @@ from harness.bench.contracts import (
     Workload,
 )
 from harness.bench.model_session import ModelSession, engine_logits
+from harness.bench.programs import START_PROMPT, START_TOKENS, time_start
 from harness.chat.template import chat_ids, is_chat_model
 from harness.checkpoint import Config
 from harness.contracts import Backend, CacheType, Options, TrainingPrecision
@@ -216,17 +218,8 @@ class ServerSession(Clients):
 
     def __init__(self, backend: Backend, subject: Subject, options: Options, clients: int) -> None:
         self._open = partial(open_engine, backend, subject.checkpoint, options)
-        flags = f"--port 0 -j {options.threads} --cache {options.cache} --parallel {clients}"
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "harness",
-            "serve",
-            str(subject.path),
-            *flags.split(),
-        ]
-        command += ["--backend", backend.name]
+        command = _command("serve", backend, subject, options)
+        command += ["--port", "0", "--parallel", str(clients)]
         self._process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         weakref.finalize(self, self._process.kill)
         assert self._process.stdout
@@ -239,13 +232,34 @@ class ServerSession(Clients):
             return engine_logits(engine, tokens)
 
 
+class StartSession(Session):
+    """``harness run``, started afresh for each sample."""
+
+    def __init__(self, backend: Backend, subject: Subject, options: Options) -> None:
+        self._open = partial(open_engine, backend, subject.checkpoint, options)
+        self._command = _command("run", backend, subject, options)
+        self._command += ["-t", "0", "-i", START_PROMPT, "--max-tokens", str(START_TOKENS)]
+
+    def run(self, workload: Workload) -> Timing:
+        return time_start(self._command)
+
+    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        with self._open() as engine:
+            return engine_logits(engine, tokens)
+
+
+def _command(name: str, backend: Backend, subject: Subject, options: Options) -> list[str]:
+    flags = ["--backend", backend.name, "-j", str(options.threads), "--cache", options.cache]
+    return [sys.executable, "-P", "-m", "harness", name, str(subject.path), *flags]
+
+
 class BackendPeer(Peer):
     def __init__(self, backend: Backend, cache: CacheType = "float32") -> None:
         """A backend that lacks that type of cache keeps its own."""
         self._cache: CacheType = cache if cache in backend.cache_types else "float32"
         self.backend, self.name, self.precision = backend, backend.name, backend.precision
         self.features, self.training_features = backend.features, backend.training_features
-        self.kinds = (*self.kinds, "generate", "serve")
+        self.kinds = (*self.kinds, *TEXT_KINDS)
         if backend.trains:
             self.kinds += ("train",)
         self._speculates = True
@@ -275,6 +289,8 @@ class BackendPeer(Peer):
         )
         if workloads[0].kind == "serve":
             return ServerSession(self.backend, subject, options, workloads[0].batch)
+        if workloads[0].kind == "start":
+            return StartSession(self.backend, subject, options)
         if workloads[0].kind == "train":
             return TrainerSession(open_trainer(self.backend, subject.checkpoint, options))
         if workloads[0].kind != "generate":

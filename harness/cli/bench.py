@@ -77,6 +77,13 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     type=click.Choice(get_args(Precision)),
     help="Time only the contenders of this precision.",
 )
+@click.option(
+    "--setting",
+    "settings",
+    metavar="NAME",
+    multiple=True,
+    help="Time a peer that has this setting with no others. [default: try each, keep the fastest]",
+)
 @heading("Work")
 @click.option(
     "--workload",
@@ -184,9 +191,10 @@ def command(
       harness bench --workload train --peer pytorch
       harness bench smollm2-135m --download --workload generate --backend c_ref
       harness bench smollm2-135m --workload serve --peer theirs=http://localhost:8080/v1
+      harness bench model.gguf --workload start --peer llama.cpp=./llama-completion
       harness bench --show results.json --format markdown --chart results.png
 
-    --backend, --peer, --workload, --task and -t may be repeated.
+    --backend, --peer, --setting, --workload, --task and -t may be repeated.
     """
     from harness.bench.chart import require_drawable
     from harness.bench.tables import comparison
@@ -292,7 +300,7 @@ def _benchmark(
         remark(f"Only {cores} cores are usable, so no more threads than that are timed.")
     timeout = timeout or max(Plan.timeout, 10 * sizes["budget"])
     if ports:
-        kinds, threads = kinds or ListedPort.kinds, threads or [1, cores]
+        kinds, threads = kinds or ("decode",), threads or [1, cores]
     plan = Plan(
         kinds=tuple(dict.fromkeys(kinds)) or INFERENCE,
         threads=tuple(dict.fromkeys(map(thread_count, threads))) or (cores,),

@@ -9,9 +9,10 @@ import pytest
 from harness.bench.output_check import OutputCheck
 from harness.bench.peers.libraries import LlamaCpp
 from harness.bench.plan import BenchModel, Plan
-from harness.bench.runner import Benchmark
+from harness.bench.runner import Benchmark, _settings
 from harness.checkpoint import Config
 from harness.contracts import Options
+from harness.errors import UsageError
 from harness.formats import read_checkpoint
 from harness.formats.seeded import seeded_checkpoint
 from harness.numpy_pass import reference_logits
@@ -81,6 +82,14 @@ def test_settings_take_turns_and_the_best_is_kept_with_its_share(tmp_path):
     assert cell.settings_tried == pytest.approx({"200": 200, "500": 500})
     assert (cell.setting, cell.own_clock, cell.checked) == ("500", True, "tokens")
     assert cell.share == pytest.approx(0.5)
+
+
+def test_a_named_setting_narrows_only_the_peers_that_have_it():
+    plan = Plan(settings=("500",))
+    assert _settings(Clocked("a", ("200", "500")), plan) == ["500"]
+    assert _settings(Clocked("b", ("200", "300")), plan) == ("200", "300")
+    with pytest.raises(UsageError, match=r"'500' here\. Choose from '200', '300'"):
+        Benchmark([], [Clocked("b", ("200", "300"))], plan)
 
 
 @pytest.mark.needs_c

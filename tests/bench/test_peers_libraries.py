@@ -80,6 +80,6 @@ def test_listing_the_peers_imports_none_of_them():
     code = (
         "import sys, harness.plugins as plugins;"
         "assert [peer.unavailable() for peer in plugins.installed().peers()];"
-        "assert not {'torch', 'transformers', 'llama_cpp', 'gguf'} & set(sys.modules)"
+        "assert not {'torch', 'transformers', 'llama_cpp', 'gguf', 'openvino'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

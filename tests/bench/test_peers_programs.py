@@ -8,7 +8,7 @@ import pytest
 
 from harness.bench.contracts import Subject, Unsupported, Workload
 from harness.bench.peers import parse_peer
-from harness.bench.peers.programs import Arrival, _sleep_seconds, end_of_warm_up
+from harness.bench.programs import Arrival, _sleep_seconds, end_of_warm_up
 from harness.checkpoint import Config
 from harness.errors import BackendError, UsageError
 from harness.formats import read_checkpoint
@@ -191,7 +191,7 @@ def test_a_model_that_llama2c_cannot_hold_is_skipped(subject):
     other = seeded_checkpoint(Config(32, 64, 1, 2, 2, 300, 64, rope_base=500.0))
     with pytest.raises(Unsupported, match="RoPE base"):
         peer.prepare(Subject(other, subject.scratch))
-    assert peer.kinds == ("decode",)
+    assert peer.kinds == ("decode", "start")
 
 
 @pytest.mark.parametrize(

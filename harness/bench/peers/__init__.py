@@ -16,10 +16,13 @@ INT8_SUFFIX = "-int8"
 @hookimpl
 def harness_peers() -> list[Peer]:
     from harness.bench.peers.libraries import LlamaCpp, Peft, PyTorch, Transformers
+    from harness.bench.peers.openvino import OpenVino
 
     return [
         LlamaCpp("llama.cpp", "float32"),
         LlamaCpp("llama.cpp" + INT8_SUFFIX, "int8"),
+        OpenVino("openvino", "float32"),
+        OpenVino("openvino" + INT8_SUFFIX, "int8"),
         Transformers(),
         PyTorch(),
         Peft(),
@@ -33,7 +36,7 @@ def parse_peer(spec: str) -> list[Peer]:
     """
     from harness import plugins
     from harness.bench.peers.llama2c import Llama2cProgram
-    from harness.bench.peers.llama_programs import LlamaBench, LlamaServer, RunningServer
+    from harness.bench.peers.llama_programs import PROGRAMS, RunningServer
     from harness.ports.command import Template
     from harness.ports.program import find_program, mentions, split_command
 
@@ -53,7 +56,7 @@ def parse_peer(spec: str) -> list[Peer]:
         return [RunningServer(name, text)]
     program, *arguments = split_command(text)
     command = [find_program(program), *arguments]
-    for file_name, kind in {"llama-bench": LlamaBench, "llama-server": LlamaServer}.items():
+    for file_name, kind in PROGRAMS.items():
         if mentions(command, file_name):
             return [kind(name, "float32", command), kind(name + INT8_SUFFIX, "int8", command)]
     return [Llama2cProgram(name, Template.parse(text))]

@@ -11,7 +11,7 @@ from harness.checkpoint import Config
 from harness.contracts import Precision, TrainingPrecision
 
 
-class _Library(Peer):
+class Library(Peer):
     distributions: tuple[str, ...]
 
     def unavailable(self) -> str | None:
@@ -24,7 +24,7 @@ class _Library(Peer):
             return None
 
 
-class LlamaCpp(_Library, GgufPeer):
+class LlamaCpp(Library, GgufPeer):
     distributions = ("llama-cpp-python",)
     SETTINGS = {  # noqa: RUF012 - flash attention, and the KV cache's type
         "flash attention, f16 cache": (True, "F16"),
@@ -47,7 +47,7 @@ class LlamaCpp(_Library, GgufPeer):
         return LlamaCppSession(path, config, threads, *self.SETTINGS[setting])
 
 
-class Transformers(_Library):
+class Transformers(Library):
     name = "transformers"
     distributions = ("transformers", "torch")
 
@@ -62,7 +62,7 @@ class Transformers(_Library):
         return TransformersSession(subject.checkpoint, threads, setting)
 
 
-class PyTorch(_Library):
+class PyTorch(Library):
     name = "pytorch"
     distributions: tuple[str, ...] = ("torch",)
     kinds = ("train",)

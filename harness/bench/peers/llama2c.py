@@ -20,7 +20,7 @@ from harness.bench.contracts import (
     Workload,
 )
 from harness.bench.peers import files
-from harness.bench.peers.programs import (
+from harness.bench.programs import (
     Arrival,
     Program,
     ProgramOutput,
@@ -47,7 +47,7 @@ _OWN_SPEED = re.compile(r"achieved tok/s:\s*([0-9]+\.?[0-9]*)")
 
 
 class Llama2cProgram(Peer):
-    kinds = ("decode",)
+    kinds = ("decode", "start")
 
     def __init__(self, name: str, template: Template) -> None:
         self.name, self.template, self.precision = name, template, template.precision
@@ -131,6 +131,8 @@ class _Runs(LaunchingSession):
         return find_tokens(output.stdout)[:count]
 
     def run(self, workload: Workload) -> Timing:
+        if workload.kind == "start":
+            return Timing(1, self._generate(1, 1).arrivals[0].seconds, own_clock=False)
         slow = self.launch and self.launch.token_s > SLOW_TOKEN_SECONDS
         length = max(workload.length, FEWEST_SLOW_STEPS if slow else FEWEST_STEPS)
         steps, untimed = min(workload.depth + length, self._context), max(1, workload.depth)

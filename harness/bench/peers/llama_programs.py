@@ -1,4 +1,4 @@
-"""llama-server and llama-bench (of llama.cpp or ik_llama.cpp), and any running server, as peers."""
+"""The programs of llama.cpp or ik_llama.cpp, and any running server, as peers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.bench.contracts import (
-    TEXT_KINDS,
     Guesses,
     Peer,
     Session,
@@ -27,25 +26,45 @@ from harness.bench.contracts import (
     Workload,
 )
 from harness.bench.peers.files import GgufPeer, gguf_file, gguf_with_tokenizer
-from harness.bench.peers.programs import failure, require_success
+from harness.bench.programs import (
+    START_PROMPT,
+    START_TOKENS,
+    failure,
+    require_success,
+    time_start,
+)
 from harness.bench.workloads import TOP_P, Clients, prompt_for
 from harness.checkpoint import Config
 from harness.contracts import Precision
 from harness.errors import BackendError
 from harness.system.terminal import PROGRAM_SUFFIXES
 
+DRAFT = "a Q8_0 draft"
 # Flags for each kind of speculative decoding: llama.cpp's, then ik_llama.cpp's.
 SPECULATION = {
     "n-grams": (
         "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 12",
         "--spec-type ngram-simple:ngram_size_n=4,ngram_size_m=12,n_max=12",
     ),
-    "a Q8_0 draft": (
+    "short n-grams": (
+        "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3",
+        "--spec-type ngram-simple:ngram_size_n=2,ngram_size_m=3,n_max=3",
+    ),
+    "n-gram cache": ("--spec-type ngram-cache", "--spec-type ngram-cache:n_max=3"),
+    DRAFT: (
         "--spec-type draft-simple --spec-draft-n-max 6",
         "--spec-type draft:n_max=6,p_min=0",
     ),
 }
 PLAIN = {"flash attention": "-fa on", "plain attention": "-fa off"}
+# Flags for the start workload, likewise. ik_llama.cpp repacks only when it is asked to.
+STARTS = {
+    "its defaults": ("", ""),
+    "no warm-up or repacking, a short context": (
+        "--no-warmup -c 512 --no-repack -fit off",
+        "--no-warmup -c 512",
+    ),
+}
 
 SHARED_OPTIONS = {"-ctk", "-ctv", "--cache-type-k", "--cache-type-v", "-b", "-ub"}
 SERVER_SPELLINGS = {"-fa 1": "-fa on", "-fa 0": "-fa off", "-rtr 1": "-rtr"}
@@ -61,6 +80,36 @@ class _LlamaProgram(GgufPeer):
         usage = self.run("--help")
         return set((usage.stdout + usage.stderr).replace(",", " ").split())
 
+    @property
+    def is_ik(self) -> bool:
+        return "--run-time-repack" in self._options
+
+    def server(self) -> list[str] | None:
+        """Return the command of the llama-server beside it, if that takes the same options."""
+        words = list(self.words)
+        at = next(i for i, word in enumerate(words) if Path(word).name.startswith(tuple(PROGRAMS)))
+        own = Path(words[at]).resolve()
+        suffix = own.suffix if own.suffix in PROGRAM_SUFFIXES else ""
+        program = own.with_name("llama-server" + suffix)
+        if not program.is_file() or not set(words[at + 1 :: 2]) <= SHARED_OPTIONS:
+            return None
+        return [*words[:at], str(program), *words[at + 1 :]]
+
+    def greedy_by_server(self, flags: list[str], subject: Subject, count: int) -> list[int] | None:
+        """Return the greedy tokens of that server, for a program that prints no token ids."""
+        if not (words := self.server()):
+            return None
+        tokens = [1]
+        with suppress(BackendError, OSError):  # a server that cannot answer proves nothing
+            server = Server([*words, *flags, "-c", "256", "-np", "1"], subject)
+            try:
+                # One at a time, since it gives no id for a token that is only part of a character.
+                while len(tokens) <= count and (new := server.greedy_after(tokens, 1, cached=True)):
+                    tokens += new
+            finally:
+                server.close()
+        return tokens[1:] or None
+
     def run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         """Run it in our process group, so that it ends when the benchmark's worker is killed."""
         return subprocess.run(
@@ -73,11 +122,11 @@ class _LlamaProgram(GgufPeer):
 
 
 class LlamaServer(_LlamaProgram):
-    kinds = TEXT_KINDS
+    kinds = ("generate", "serve")
 
     def settings(self) -> Sequence[str]:
         ways = list(SPECULATION) if "--spec-type" in self._options else []
-        return [*PLAIN, *(ways if self.precision == "float32" else ways[:1])]
+        return [*PLAIN, *(way for way in ways if way != DRAFT or self.precision == "float32")]
 
     def prepare(self, subject: Subject) -> None:
         for precision in (self.precision, "int8"):
@@ -86,15 +135,14 @@ class LlamaServer(_LlamaProgram):
     def start(
         self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
     ) -> Session:
-        is_ik = "--run-time-repack" in self._options
         context = min(subject.checkpoint.config.seq_len, 1024 + max(it.length for it in workloads))
         slots = workloads[0].batch
         flags = ["-m", str(gguf_with_tokenizer(subject, self.precision))]
         flags += f"-t {threads} -c {context * slots} -np {slots} -ngl 0".split()
-        if is_ik:
+        if self.is_ik:
             flags.append("-rtr")
-        flags += (PLAIN.get(setting) or SPECULATION[setting][is_ik]).split()
-        if "draft" in setting:
+        flags += (PLAIN.get(setting) or SPECULATION[setting][self.is_ik]).split()
+        if setting == DRAFT:
             flags += ["-md", str(gguf_with_tokenizer(subject, "int8")), "-td", str(threads)]
         return Server([*self.words, *flags], subject)
 
@@ -195,17 +243,6 @@ class LlamaBench(_LlamaProgram):
             return f"-p 0 -n 0 -gp {depth},{length}"
         raise Unsupported(f"this llama-bench cannot {workload.kind} at a depth")
 
-    def server(self) -> list[str] | None:
-        """Return the command of the llama-server beside it, if that takes the same options."""
-        words = list(self.words)
-        at = next(i for i, word in enumerate(words) if Path(word).name.startswith("llama-bench"))
-        bench = Path(words[at]).resolve()
-        suffix = bench.suffix if bench.suffix in PROGRAM_SUFFIXES else ""
-        program = bench.with_name("llama-server" + suffix)
-        if not program.is_file() or not set(words[at + 1 :: 2]) <= SHARED_OPTIONS:
-            return None
-        return [*words[:at], str(program), *words[at + 1 :]]
-
     def start(
         self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
     ) -> Session:
@@ -221,21 +258,11 @@ class _Runs(Session):
         self._setting, self._subject = setting, subject
 
     def greedy(self, count: int) -> list[int] | None:
-        if not (words := self._peer.server()):
-            return None
-        setting, tokens = self._setting, [1]
+        setting = self._setting
         for ours, theirs in SERVER_SPELLINGS.items():
             setting = setting.replace(ours, theirs)
-        words += [*self._arguments, *setting.split(), "-c", "256", "-np", "1"]
-        with suppress(BackendError, OSError):  # a server that cannot answer proves nothing
-            server = Server(words, self._subject)
-            try:
-                # One at a time, since it gives no id for a token that is only part of a character.
-                while len(tokens) <= count and (new := server.greedy_after(tokens, 1, cached=True)):
-                    tokens += new
-            finally:
-                server.close()
-        return tokens[1:] or None
+        flags = [*self._arguments, *setting.split()]
+        return self._peer.greedy_by_server(flags, self._subject, count)
 
     def run(self, workload: Workload) -> Timing:
         # Two repeats, of which the first is the warm-up: its own may be a single token.
@@ -243,6 +270,49 @@ class _Runs(Session):
         done = self._peer.run(*self._arguments, *flags)
         require_success(done.returncode, done.stderr)
         return Timing(workload.length, _last_sample(done.stdout))
+
+
+class LlamaCompletion(_LlamaProgram):
+    """llama-completion, which ik_llama.cpp calls llama-cli. It is checked as llama-bench is."""
+
+    kinds = ("start",)
+
+    def settings(self) -> Sequence[str]:
+        return list(STARTS)
+
+    def prepare(self, subject: Subject) -> None:
+        gguf_with_tokenizer(subject, self.precision)
+
+    def start(
+        self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]
+    ) -> Session:
+        model = str(gguf_with_tokenizer(subject, self.precision))
+        flags = ["-m", model, "-t", str(threads), "-ngl", "0"]
+        flags += STARTS[setting][self.is_ik].split()
+        text = ["-p", START_PROMPT, "-n", str(START_TOKENS), "--temp", "0"]
+        return _Starts(self, flags, text if self.is_ik else [*text, "-no-cnv"], subject)
+
+
+class _Starts(Session):
+    def __init__(
+        self, peer: LlamaCompletion, flags: list[str], text_flags: list[str], subject: Subject
+    ) -> None:
+        self._peer, self._flags, self._subject = peer, flags, subject
+        self._command = [*peer.words, *flags, *text_flags]
+
+    def greedy(self, count: int) -> list[int] | None:
+        return self._peer.greedy_by_server(self._flags, self._subject, count)
+
+    def run(self, workload: Workload) -> Timing:
+        return time_start(self._command, self._subject.scratch)
+
+
+PROGRAMS: dict[str, type[_LlamaProgram]] = {  # by the start of the file's name
+    "llama-bench": LlamaBench,
+    "llama-server": LlamaServer,
+    "llama-completion": LlamaCompletion,
+    "llama-cli": LlamaCompletion,
+}
 
 
 class RunningServer(Peer):

@@ -1,4 +1,4 @@
-"""Running a peer's program, and timing it by when its tokens arrive."""
+"""Running a contender's program, and timing it by when its tokens arrive."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from harness.bench.contracts import Timing
 from harness.bench.results import without_folders
 from harness.errors import BackendError
 from harness.ports.program import (
@@ -28,6 +29,8 @@ SEGMENTS = 8  # the parts of a text whose speeds are compared
 # A segment is warm-up if it is this much slower than the end, and by more than a hiccup.
 WARM_UP_RATIO, WARM_UP_SECONDS = 1.3, 0.01
 FEWEST_TOKENS = 4  # that are waited for, however slow
+# The start workload asks for more than one token, so that a program prepares to decode too.
+START_PROMPT, START_TOKENS = "Once upon a time", 4
 
 
 class Program(NamedTuple):
@@ -91,6 +94,26 @@ def watch(
     if not stopped:
         require_success(process.returncode, stderr or stdout)
     return ProgramOutput(stdout, stderr, arrivals, stopped)
+
+
+def time_start(words: Sequence[str], folder: Path | None = None) -> Timing:
+    """Run a program that echoes START_PROMPT and continues it. Time it until its first new text."""
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as errors:
+        began, output, seconds = time.perf_counter(), b"", None
+        with subprocess.Popen(
+            words, cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
+        ) as process:
+            assert process.stdout
+            while chunk := os.read(process.stdout.fileno(), 1 << 16):
+                output = (output + chunk)[-OUTPUT_LIMIT:]
+                if seconds is None and output.partition(START_PROMPT.encode())[2]:
+                    seconds = time.perf_counter() - began
+        errors.seek(0)
+        stderr = errors.read(OUTPUT_LIMIT)
+    require_success(process.returncode, stderr)
+    if seconds is None:
+        raise failure("printed nothing after its prompt", stderr)
+    return Timing(1, seconds, own_clock=False)
 
 
 def failure(what: str, output: str) -> BackendError:
