@@ -27,6 +27,9 @@ REFERENCE_DATA = Path(
 # A shell's background jobs ignore SIGINT, and the Ctrl-C tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# No folder can be made under a file, so no n-gram table is cached, and none is built.
+os.environ["HARNESS_CACHE"] = str(Path(__file__, "cache"))
+
 # Workers share the cores, and collecting garbage often slows the import of the oracles.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(50_000)

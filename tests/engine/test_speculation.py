@@ -12,7 +12,9 @@ import harness
 from harness import plugins
 from harness.contracts import Options
 from harness.engine import speculative
-from harness.engine.speculative import PassCost, as_characters, prompt_lookup
+from harness.engine.speculative import draft_models, drafter
+from harness.engine.speculative.corpus import ensure_table
+from harness.engine.speculative.costs import PassCost
 from harness.formats.seeded import seeded_checkpoint
 from harness.samplers import Sampler
 from harness.sources.resolve import demo_folder
@@ -50,8 +52,8 @@ def with_wrong_draft(model):
     draft = speculative.SmallerModel(
         plugins.installed().backend().load(checkpoint, Options()), 0.01
     )
-    rates = speculative.ModelRates()
-    for rate in (rates.overall, *rates.by_margin.rates):
+    rates = draft_models.ModelRates()
+    for rate in (rates.overall, *rates.by_margin):
         rate.value, rate.record = 0.99, lambda accepted: None
     draft.rates.default_factory = lambda: rates
     model._speculator.draft_models = [draft]
@@ -108,15 +110,23 @@ ENDINGS = st.sampled_from(
 
 
 @pytest.mark.parametrize(
-    ("backend", "drafter"),
-    [("c_ref", "copy"), ("c_ref", "wrong"), ("c_ref", "model"), ("quant_int8", "n-grams")],
+    ("backend", "source"),
+    [
+        ("c_ref", "copy"),
+        ("c_ref", "wrong"),
+        ("c_ref", "model"),
+        ("quant_int8", "n-grams"),
+        ("quant_int8", "corpus"),
+        pytest.param("c_ref", "corpus", marks=pytest.mark.lengthy),
+    ],
 )
-def test_no_token_or_log_probability_differs(backend, drafter):
-    model = harness.load(
-        demo_folder(), backend, draft=demo_folder() if drafter == "model" else None
-    )
-    if drafter == "wrong":
+def test_no_token_or_log_probability_differs(backend, source, request):
+    model = harness.load(demo_folder(), backend, draft=demo_folder() if source == "model" else None)
+    if source == "wrong":
         with_wrong_draft(model)
+    if source == "corpus":
+        request.getfixturevalue("story_corpus")
+        ensure_table(model.tokenizer)
     counts = np.zeros(2, int)
 
     @settings(max_examples=60, suppress_health_check=list(HealthCheck))
@@ -133,9 +143,10 @@ def test_no_token_or_log_probability_differs(backend, drafter):
         counts[:] += stream.draft_tokens
 
     compare()
+    assert bool(model._speculator.corpus.get(model.tokenizer)) == (source == "corpus")
     made, right = counts
     assert right > 50
-    assert made - right > (1000 if drafter == "wrong" else 20)
+    assert made - right > (1000 if source == "wrong" else 20)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +223,7 @@ def test_the_rows_of_a_batch_speculate_together_and_keep_their_text(model, passe
 def test_a_draft_that_fails_is_used_less_and_less():
     model = with_wrong_draft(harness.load(demo_folder()))
     [draft] = model._speculator.draft_models
-    draft.rates.default_factory, draft.cost.fixed = speculative.ModelRates, 0.5
+    draft.rates.default_factory, draft.cost.fixed = draft_models.ModelRates, 0.5
     passes, compute = [], draft.engine.compute
     draft.engine.compute = lambda steps: passes.append(1) or compute(steps)
     list(model.generate(seed=1, max_tokens=48, logit_bias={1: -math.inf, 2: -math.inf}))
@@ -222,7 +233,7 @@ def test_a_draft_that_fails_is_used_less_and_less():
 def test_no_copy_is_built_for_a_short_reply_or_without_memory(monkeypatch):
     monkeypatch.setattr(speculative.SelfDraft, "BUILT_AFTER", 24)
     for tokens, free, built in [(47, 1e9, False), (60, 1e5, False), (60, 1e9, True)]:
-        monkeypatch.setattr(speculative, "available_bytes", lambda free=free: free)
+        monkeypatch.setattr(draft_models, "available_bytes", lambda free=free: free)
         model = harness.load(demo_folder())
         list(model.generate("Once", temperature=0, max_tokens=tokens))
         assert bool(model._speculator.draft_models[0].engine) == built
@@ -245,20 +256,11 @@ def test_a_draft_with_another_vocabulary_is_refused(tiny_model, tmp_path):
 
 
 def test_the_flags(monkeypatch):
-    begun, drafter = [], speculative.Drafter
-    monkeypatch.setattr(speculative, "Drafter", lambda *it: begun.append(1) or drafter(*it))
+    begun, make = [], drafter.Drafter
+    monkeypatch.setattr(drafter, "Drafter", lambda *it: begun.append(1) or make(*it))
     run = ["run", demo_folder(), "-s", "1", "--max-tokens", "30"]
     plain = command(*run, "--no-speculate").stdout
     assert not begun
     assert command(*run).stdout == command(*run, "--draft", demo_folder()).stdout == plain
     assert len(begun) == 2
     assert "--draft is for" in command(*run, "--draft", "x", "--no-speculate", status=2).stderr
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [([1, 2, 3, 9, 2, 4, 1, 2], [3, 9, 2, 4]), ([7, 8, 7], [8, 7, 8, 7]), ([1, 2, 3], [])],
-)
-def test_the_longest_match_is_copied(text, expected):
-    rates = speculative.RatesByConfidence(speculative.MATCH_PRIORS)
-    assert [draft.token for draft in prompt_lookup(as_characters(text), 4, rates, 0)] == expected

@@ -4,13 +4,16 @@ import random
 
 import pytest
 
-from harness.engine.speculative import (
-    AcceptanceRate,
+from harness.engine.speculative.costs import (
     Draft,
     PassCost,
     seconds_per_token,
     worth_verifying,
 )
+
+
+def draft(rate):
+    return Draft(7, rate, record=lambda accepted: None)
 
 
 def timed(plain, per_draft, batch_size=1, noise=0.0, passes=600):
@@ -36,7 +39,7 @@ def test_the_costs_of_a_pass_are_learnt(batch_size, plain, per_draft, noise):
 
 def test_plain_passes_undo_a_spell_in_which_drafts_were_slow():
     cost = timed(0.01, 0.02)
-    likely = [Draft(7, AcceptanceRate(0.5))]
+    likely = [draft(0.5)]
     assert not worth_verifying(likely, cost.per_draft, cost.plain)
     for _ in range(300):
         cost.record(1, 0.01)
@@ -45,13 +48,13 @@ def test_plain_passes_undo_a_spell_in_which_drafts_were_slow():
 
 @pytest.mark.parametrize(("row_seconds", "count"), [(0.05, 4), (0.2, 2), (0.3, 1), (0.6, 0)])
 def test_a_draft_is_verified_while_its_chance_outweighs_its_row(row_seconds, count):
-    drafts = [Draft(7, AcceptanceRate(0.5))] * 9  # They are reached with 1/2, 1/4, 1/8...
+    drafts = [draft(0.5)] * 9  # They are reached with 1/2, 1/4, 1/8...
     assert len(worth_verifying(drafts, row_seconds, 1.0)) == count
 
 
 def test_a_compute_bound_batch_verifies_no_draft():
     cost = timed(0.08, 0.01, batch_size=8)
-    assert not worth_verifying([Draft(7, AcceptanceRate(0.9))], cost.per_draft, cost.per_request)
+    assert not worth_verifying([draft(0.9)], cost.per_draft, cost.per_request)
 
 
 @pytest.mark.parametrize(("draft_seconds", "rate"), [(0.1, 0.9), (0.45, 0.8), (0.45, 0.3)])
