@@ -13,9 +13,10 @@ import operator
 import weakref
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -122,8 +123,23 @@ class Step:
     n_logits: int  # logits are wanted for this many tokens, counted from the end
 
 
+class Sampling(NamedTuple):
+    temperature: float  # 0 is greedy
+    top_p: float  # off unless it lies between 0 and 1
+
+
+class Cost(NamedTuple):
+    """What one kind of operation took, read from memory and computed."""
+
+    seconds: float
+    bytes: float = 0
+    flops: float = 0
+
+
 class Engine(SharedResource):
     """A loaded model. Calls from several threads take turns."""
+
+    samples = False  # True if it has ``sample`` and ``compute_and_sample``
 
     def __init__(self, config: Config) -> None:
         super().__init__("The model is closed. Load it again.")
@@ -149,6 +165,23 @@ class Engine(SharedResource):
     def copy_prefix(self, source: Any, target: Any, length: int) -> None:
         """Optional: copy the first ``length`` positions into new storage of any capacity."""
         raise BackendError("This backend cannot copy a cache into one of another size.")
+
+    def sample(self, logits: NDArray[np.float32], sampling: Sampling, uniform: float) -> int:
+        """Optional: a faster ``harness.sampling.draw``. Any thread may call it at any time."""
+        raise NotImplementedError
+
+    def compute_and_sample(
+        self, step: Step, sampling: Sampling, uniforms: Sequence[float], stop_ids: Collection[int]
+    ) -> list[int]:
+        """Optional: feed the step's one token, ``sample`` the next, feed that, and so on.
+
+        It returns a token for each random number, but ends early with a stop token or with -1.
+        """
+        raise NotImplementedError
+
+    def profile(self) -> AbstractContextManager[dict[str, Cost]]:
+        """Optional: the cost of each kind of operation in a ``with`` block, once that has ended."""
+        return nullcontext({})
 
     @property
     def resizes_caches(self) -> bool:
@@ -187,6 +220,23 @@ class Engine(SharedResource):
             for index, step in enumerate(steps):
                 feeds[index][0].tokens += step.tokens
             return logits.reshape(rows, self.config.vocab_size)
+
+    def decode(
+        self,
+        cache: Cache,
+        token: int,
+        sampling: Sampling,
+        uniforms: Sequence[float],
+        stop_ids: Collection[int],
+    ) -> list[int]:
+        """Several steps of decoding in one call. The last token that it returns is not yet fed."""
+        with self._lock:
+            self._require_open()
+            step = self._checked_step(cache, [token], 1)
+            uniforms = uniforms[: cache.allocated - step.position]
+            tokens = self.compute_and_sample(step, sampling, uniforms, stop_ids)
+            cache.tokens += step.tokens + tokens[:-1]
+            return tokens
 
     def close(self) -> None:
         with self._lock:

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.contracts import Sampling
 from harness.errors import CheckpointError, UsageError
 
 Logits = NDArray[np.float32]  # (vocab_size)
 Transform = Callable[[Logits, Sequence[int]], Logits]  # of the logits and the tokens so far
+Draw = Callable[[Logits, Sampling, float], int]  # ``draw`` below, or an engine's faster one
 
 
 def log_softmax(logits: NDArray[np.float32], dtype: type = np.float64) -> NDArray[Any]:
@@ -76,21 +78,37 @@ class Xorshift:
 COLDEST = 1e-6  # float32 logits are too coarse to tell lower temperatures from greedy
 
 
+def not_finite() -> CheckpointError:
+    return CheckpointError(
+        "The model's logits are NaN or infinite: its weights overflow float32. "
+        "The file is damaged or its training diverged; use another checkpoint."
+    )
+
+
 def likeliest(logits: Logits) -> int:
     best = int(logits.argmax())  # the first NaN, if there is one
     if not math.isfinite(logits[best]):
-        raise CheckpointError(
-            "The model's logits are NaN or infinite: its weights overflow float32. "
-            "The file is damaged or its training diverged; use another checkpoint."
-        )
+        raise not_finite()
     return best
 
 
-def sample(logits: Logits, temperature: float, top_p: float, random: Xorshift) -> int:
-    best = likeliest(logits)
+def draw(logits: Logits, sampling: Sampling, uniform: float) -> int:
+    """The token that a random number in [0, 1) draws, or -1 if the logits are NaN or infinite."""
+    best = int(logits.argmax())
+    if not math.isfinite(logits[best]):
+        return -1
+    return _draw(logits, best, *sampling, uniform)[0]
+
+
+def sample(
+    logits: Logits, temperature: float, top_p: float, random: Xorshift, draw: Draw = draw
+) -> int:
     if temperature < COLDEST:
-        return best
-    return _draw(logits, best, temperature, top_p, random.uniform())[0]
+        return likeliest(logits)
+    token = draw(logits, Sampling(temperature, top_p), random.uniform())
+    if token < 0:
+        raise not_finite()
+    return token
 
 
 def sample_with_margin(

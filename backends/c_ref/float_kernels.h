@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "matmul.h"
+#include "sampling.h"
 #include "training/kernels.h"
 
 static void rmsnorm(float *out, const float *x, const float *gains, int n, float epsilon) {
@@ -135,6 +136,7 @@ static float multiply_add(size_t n) {
         .axpby = axpby,                                                                            \
         .gate = apply_gate,                                                                        \
         .to_f16 = to_f16,                                                                          \
+        .sample = sample,                                                                          \
         .read_floats = read_floats,                                                                \
         .multiply_add = multiply_add,                                                              \
         .training = TRAINING_KERNELS,                                                              \

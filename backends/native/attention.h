@@ -8,6 +8,7 @@ typedef struct {
 } Tile;
 
 typedef struct {
+    const Runtime *runtime;
     const Model *model;
     int layer;
     const Row *rows;
@@ -16,6 +17,7 @@ typedef struct {
     float *out;      /* (n_rows, padded n_heads * head_dim) */
     Tile *tiles;     /* scratch, (n_rows) */
     float *partials; /* scratch of attention_partial_bytes */
+    bool is_stored;  /* The rows' keys and values are already in their caches. */
 } Attention;
 
 static inline size_t q_width(const Shape *s) { return padded(query_features(s)); }
@@ -25,8 +27,13 @@ static inline size_t qkv_width(const Shape *s) { return q_width(s) + 2 * kv_widt
 size_t attention_thread_bytes(const Shape *shape);
 size_t attention_partial_bytes(const Runtime *runtime, const Shape *shape, int last_position);
 
-/* Apply biases, norms and RoPE to the heads in place, and store the keys and values. */
-void store_kv(const Runtime *runtime, const Attention *attention);
+/* These apply any bias, norm and RoPE, and may use the first head of the thread's scratch.
+ * The first copies out one query. The second stores one key and value, and the third all of them.
+ */
+void read_query(const Attention *attention, int row, int head, float *out, int thread);
+void store_row(const Attention *attention, int row, int kv_head, int thread);
+void store_kv(Attention *attention);
 
-/* Write `out`: each row's queries attend to its sequence, up to its own position. */
-void attend(const Runtime *runtime, const Attention *attention);
+/* Store the keys and values, unless that is done, and write `out`: each row's queries attend to
+ * its sequence, up to its own position. */
+void attend(Attention *attention);

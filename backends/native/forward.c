@@ -97,6 +97,7 @@ static void project_qkv(const Runtime *runtime, const Shape *shape, const Layer 
     float *out = a->qkv;
     for (const Matrix *matrix = layer->qkv; matrix < layer->qkv + layer->n_qkv; matrix++) {
         linear(runtime, (Linear){
+                            .operation = QKV_PROJECTION,
                             .matrix = matrix,
                             .tokens = n,
                             .x = a->x,
@@ -126,6 +127,7 @@ static void add_residual(const Runtime *runtime, const Model *model, const Matri
                          const float *post_norm, const float *input, const Activations *a, int n) {
     const Shape *shape = &model->shape;
     linear(runtime, (Linear){
+                        .operation = input == a->hidden ? DOWN_PROJECTION : OUTPUT_PROJECTION,
                         .matrix = matrix,
                         .tokens = n,
                         .x = input,
@@ -144,6 +146,7 @@ static void feed_forward(const Runtime *runtime, const Model *model, const Layer
                          const Activations *a, int n) {
     const Shape *shape = &model->shape;
     linear(runtime, (Linear){
+                        .operation = GATE_UP_PROJECTION,
                         .matrix = &layer->gate_up,
                         .tokens = n,
                         .x = a->x,
@@ -161,6 +164,7 @@ static void feed_forward(const Runtime *runtime, const Model *model, const Layer
 static void classify(const Runtime *runtime, const Model *model, const Activations *a, int n,
                      float *logits) {
     linear(runtime, (Linear){
+                        .operation = CLASSIFIER,
                         .matrix = &model->classifier,
                         .tokens = n,
                         .x = a->x,
@@ -179,11 +183,13 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n, float
     if (!pool_ensure_threads(runtime->pool) || !reserve(runtime, model, rows, n, &a)) return false;
     memcpy(a.rows, rows, n * sizeof(Row));
     RowJob embedding = {.runtime = runtime, .model = model, .a = &a};
+    trace_operation(runtime->settings.trace, EMBEDDING, 0, 0);
     parallel(runtime, embed, &embedding, n, (double)n * shape->dim * PANEL);
 
     for (int index = 0; index < shape->n_layers; index++) {
         const Layer *layer = &model->layers[index];
         Attention attention = {
+            .runtime = runtime,
             .model = model,
             .layer = index,
             .rows = a.rows,
@@ -194,13 +200,13 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n, float
             .partials = a.partials,
         };
         project_qkv(runtime, shape, layer, &a, n);
-        store_kv(runtime, &attention);
-
-        /* Later tokens need only the keys and values of the last layer, which are now stored. */
-        if (index == shape->n_layers - 1) attention.n_rows = n = keep_wanted(shape, &a, n);
-        if (n == 0) return true;
-
-        attend(runtime, &attention);
+        if (index == shape->n_layers - 1) {
+            /* Later tokens need only the keys and values of the last layer. */
+            store_kv(&attention);
+            attention.n_rows = n = keep_wanted(shape, &a, n);
+            if (n == 0) return true;
+        }
+        attend(&attention);
         add_residual(runtime, model, &layer->wo, layer->attention_post_norm, a.attn_out, &a, n);
         feed_forward(runtime, model, layer, &a, n);
     }

@@ -1,6 +1,7 @@
 /* The arithmetic that is compiled once for each instruction set. Kernels allocate nothing, and
  * a result never depends on what else is computed in the same call. */
 #pragma once
+#include "engine_api.h"
 #include "formats.h"
 #include "training.h"
 
@@ -43,6 +44,12 @@ typedef struct {
     float max, sum;
 } Softmax;
 
+/* The scratch for sampling from n logits: a sum for each block, and 9 bytes for each token. */
+enum { SAMPLING_BLOCK = 256 };
+static inline size_t sampling_bytes(int n) {
+    return ceil_div(n, SAMPLING_BLOCK) * (sizeof(double) + 9 * SAMPLING_BLOCK);
+}
+
 /* Vectors are padded to whole panels. */
 typedef struct {
     FormatKernels formats[N_WEIGHT_FORMATS]; /* the float ones */
@@ -58,6 +65,8 @@ typedef struct {
     void (*gate)(float *out, const float *gate_up, int n, bool gelu);
     /* Round to float16, `stride` apart, clamping to its range. Needs no padding. */
     void (*to_f16)(uint16_t *out, int stride, const float *x, int n);
+    /* As sample_token in engine_api.h. Needs no padding. */
+    int (*sample)(const float *logits, int n, Sampling sampling, double uniform, void *scratch);
     /* For measuring the machine: add up n floats, prefetching if ahead is not 0; do n
      * multiply-adds. */
     float (*read_floats)(const float *from, size_t n, int ahead);

@@ -26,82 +26,77 @@ static void cache_store(const FloatKernels *floats, const Shape *shape, const Ro
     }
 }
 
-typedef struct {
-    const Runtime *runtime;
-    const Attention *attention;
-    const Shape *shape;
-    const Layer *layer;
-    int n_tiles;
-} Job;
-
 /* What differs between a query head and a key head. */
 typedef struct {
     const float *bias, *gains;
     float scale;
 } HeadParams;
 
-static void add_bias(const Job *job, float *head, const float *bias, int index) {
-    int n = job->shape->head_dim;
-    for (int i = 0; bias && i < n; i++) head[i] += bias[index * n + i];
+static void add_bias(const Shape *shape, float *head, const float *bias, int index) {
+    for (int i = 0; bias && i < shape->head_dim; i++) head[i] += bias[index * shape->head_dim + i];
 }
 
 /* Heads lie side by side, so the norm works on a padded copy. */
-static void normalise(const Job *job, float *head, const float *gains, int thread) {
-    int n = job->shape->head_dim;
-    float *copy = thread_scratch(job->runtime, thread);
+static void normalise(const Attention *attention, float *head, const float *gains, int thread) {
+    const Shape *shape = &attention->model->shape;
+    int n = shape->head_dim;
+    float *copy = thread_scratch(attention->runtime, thread);
     memset(copy + padded(n) - PANEL, 0, PANEL * sizeof(float));
     memcpy(copy, head, n * sizeof(float));
-    job->runtime->floats->rmsnorm(copy, copy, gains, n, job->shape->norm_eps);
+    attention->runtime->floats->rmsnorm(copy, copy, gains, n, shape->norm_eps);
     memcpy(head, copy, n * sizeof(float));
 }
 
-static void bias_norm_rope(const Job *job, const HeadParams *steps, float *heads, int index,
+static void bias_norm_rope(const Attention *attention, HeadParams params, float *head, int index,
                            int position, int thread) {
-    const Layer *layer = job->layer;
-    int n = job->shape->head_dim;
-    float *head = heads + index * n;
+    const Layer *layer = &attention->model->layers[attention->layer];
+    int n = attention->model->shape.head_dim;
     size_t angles = (size_t)position * (n / 2);
-    add_bias(job, head, steps->bias, index);
-    if (steps->gains) normalise(job, head, steps->gains, thread);
+    add_bias(&attention->model->shape, head, params.bias, index);
+    if (params.gains) normalise(attention, head, params.gains, thread);
     if (layer->rope_cos)
-        job->runtime->floats->rope(head, layer->rope_cos + angles, layer->rope_sin + angles, n,
-                                   steps->scale);
+        attention->runtime->floats->rope(head, layer->rope_cos + angles, layer->rope_sin + angles,
+                                         n, params.scale);
     else
-        for (int i = 0; i < n; i++) head[i] *= steps->scale;
+        for (int i = 0; i < n; i++) head[i] *= params.scale;
+}
+
+void read_query(const Attention *attention, int row, int head, float *out, int thread) {
+    const Shape *shape = &attention->model->shape;
+    const Layer *layer = &attention->model->layers[attention->layer];
+    HeadParams params = {
+        .bias = layer->wq_bias, .gains = layer->q_norm, .scale = shape->score_scale};
+    memcpy(out, attention->qkv + row * qkv_width(shape) + head * shape->head_dim,
+           shape->head_dim * sizeof(float));
+    bias_norm_rope(attention, params, out, head, attention->rows[row].position, thread);
+}
+
+void store_row(const Attention *attention, int row, int kv_head, int thread) {
+    const Shape *shape = &attention->model->shape;
+    const Layer *layer = &attention->model->layers[attention->layer];
+    HeadParams params = {.bias = layer->wk_bias, .gains = layer->k_norm, .scale = 1};
+    float *key =
+        attention->qkv + row * qkv_width(shape) + q_width(shape) + kv_head * shape->head_dim;
+    float *value = key + kv_width(shape);
+    bias_norm_rope(attention, params, key, kv_head, attention->rows[row].position, thread);
+    add_bias(shape, value, layer->wv_bias, kv_head);
+    cache_store(attention->runtime->floats, shape, &attention->rows[row], attention->layer, kv_head,
+                key, value);
 }
 
 /* An item is one KV head of PANEL rows, whose keys share their cache lines. */
-static void store_head(const void *argument, int item, int thread) {
-    const Job *job = argument;
-    const Shape *shape = job->shape;
-    const Attention *attention = job->attention;
-    const Layer *layer = job->layer;
-    HeadParams query = {
-        .bias = layer->wq_bias, .gains = layer->q_norm, .scale = shape->score_scale};
-    HeadParams key = {.bias = layer->wk_bias, .gains = layer->k_norm, .scale = 1};
-    int group = shape->n_heads / shape->n_kv_heads;
-    int kv_head = item / job->n_tiles, first = item % job->n_tiles * PANEL;
-    for (int index = first; index < min_int(first + PANEL, attention->n_rows); index++) {
-        const Row *row = &attention->rows[index];
-        float *queries = attention->qkv + index * qkv_width(shape),
-              *keys = queries + q_width(shape);
-        float *value = keys + kv_width(shape) + kv_head * shape->head_dim;
-        for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
-            bias_norm_rope(job, &query, queries, head, row->position, thread);
-        bias_norm_rope(job, &key, keys, kv_head, row->position, thread);
-        add_bias(job, value, layer->wv_bias, kv_head);
-        cache_store(job->runtime->floats, shape, row, attention->layer, kv_head,
-                    keys + kv_head * shape->head_dim, value);
-    }
+static void store_panel(const void *argument, int item, int thread) {
+    const Attention *attention = argument;
+    int panels = ceil_div(attention->n_rows, PANEL), first = item % panels * PANEL;
+    for (int row = first; row < min_int(first + PANEL, attention->n_rows); row++)
+        store_row(attention, row, item / panels, thread);
 }
 
-void store_kv(const Runtime *runtime, const Attention *attention) {
+void store_kv(Attention *attention) {
     const Shape *shape = &attention->model->shape;
-    Job job = {.runtime = runtime,
-               .attention = attention,
-               .shape = shape,
-               .layer = &attention->model->layers[attention->layer],
-               .n_tiles = ceil_div(attention->n_rows, PANEL)};
-    double work = 64.0 * attention->n_rows * qkv_width(shape); /* a cache line for each key value */
-    parallel(runtime, store_head, &job, job.n_tiles * shape->n_kv_heads, work);
+    int items = ceil_div(attention->n_rows, PANEL) * shape->n_kv_heads;
+    double work = 128.0 * attention->n_rows * kv_width(shape); /* a cache line for each key value */
+    trace_operation(attention->runtime->settings.trace, ATTENTION, 0, 0);
+    parallel(attention->runtime, store_panel, attention, items, work);
+    attention->is_stored = true;
 }

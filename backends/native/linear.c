@@ -2,15 +2,18 @@
 
 #include <string.h>
 
-/* A thread takes a few panels at a time through all the tokens, in blocks that fit its caches. */
-enum { ITEM_PANELS = 4, ITEM_WIDTH = ITEM_PANELS * PANEL, BLOCK_TOKENS = 264 };
+/* With fewer items than this for each thread, a slow core would hold up the others. */
+enum { ITEMS_PER_THREAD = 4 };
+
+/* With many tokens, an item is a few panels by a block of tokens. It fits the caches, and has
+ * enough tokens to pay for reading the weights. */
+enum { ITEM_PANELS = 4, ITEM_WIDTH = ITEM_PANELS * PANEL };
+enum { MIN_BLOCK_TOKENS = 24, MAX_BLOCK_TOKENS = 264 };
 enum { BLOCK_BYTES = 48 * 1024 }; /* of one panel */
 
 /* With few tokens memory bandwidth is the limit, so each weight is prefetched shortly before use,
  * in long streams (runs of adjacent panels). An item takes about STREAM_BYTES from each. */
-enum { FEW_TOKENS = 6 };
-enum { STREAM_AHEAD = 5 * 1024, STREAM_BYTES = 32 * 1024, MAX_STREAMS = 4, STREAM_PANELS = 16 };
-enum { NEAR_AHEAD = 512 };
+enum { STREAM_BYTES = 32 * 1024, MAX_STREAMS = 4, STREAM_PANELS = 16 };
 enum { SMALL_MATRIX = 40 * 1024 }; /* weights */
 
 typedef struct {
@@ -21,11 +24,17 @@ typedef struct {
 /* How much of the next matrix a thread fetches while it waits for the others. */
 enum { IDLE_PREFETCH_BYTES = 96 * 1024 };
 
+/* How a matrix is divided. Each stream is cut into `parts`, and the tokens into `token_blocks`. */
+typedef struct {
+    int threads, streams, length; /* the panels in a stream */
+    int parts, token_blocks;
+} Split;
+
 /* What the items share is worked out once: on a small model an item takes under a microsecond. */
 typedef struct {
     const Runtime *runtime;
     Linear linear;
-    int threads, items, length; /* the panels in a stream */
+    Split split, next_split; /* of this matrix, and of the one after it */
     void (*matmul)(const Matmul *matmul);
     Matmul whole;            /* all tokens by all panels */
     int block, column_words; /* the columns in a block, and the words of input for each */
@@ -49,48 +58,59 @@ size_t linear_input_bytes(const Runtime *runtime, const Matrix *matrix) {
 }
 
 size_t linear_thread_bytes(const Shape *shape) {
-    int floats = max_int(BLOCK_TOKENS * ITEM_WIDTH, padded(shape->dim));
+    int floats = max_int(MAX_BLOCK_TOKENS * ITEM_WIDTH, padded(shape->dim));
     return max_int(floats * sizeof(float), sizeof(StreamSums));
 }
 
 static int panels_per_output(const Matrix *matrix) { return matrix->paired ? 2 : 1; }
 
-/* A short prefetch distance is a sixth faster on Zen 3, and as much slower below 8 bits. */
-static bool prefetches_near(const Job *job, const Matrix *matrix) {
-    return job->runtime->near_prefetch && job->linear.tokens == 1 &&
-           format_layouts[matrix->format].weight_bits >= 8;
+static double multiply_adds(const Matrix *matrix, int tokens) {
+    return (double)tokens * matrix->columns * matrix->n_panels * PANEL;
 }
 
-/* One stream is read fastest. But a panel's sums wait on one another, so the formats with little
- * else to do take two, and four if the matrix is small enough to stay in a cache. */
-static int stream_count(const Job *job, const Matrix *matrix) {
-    if (prefetches_near(job, matrix)) return MAX_STREAMS;
-    if (job->linear.tokens > FEW_TOKENS || format_layouts[matrix->format].weight_bits < 8) return 1;
-    return (int64_t)matrix->n_panels * PANEL * matrix->columns < SMALL_MATRIX ? MAX_STREAMS : 2;
+static Split split_of(const Runtime *runtime, const Matrix *matrix, int tokens) {
+    int threads = threads_for(runtime, multiply_adds(matrix, tokens));
+    int wanted_items = threads > 1 ? ITEMS_PER_THREAD * threads : 1;
+    int unit = panels_per_output(matrix), units = matrix->n_panels / unit;
+    Split split = {.threads = threads, .streams = 1, .token_blocks = 1};
+    int item_panels = ITEM_PANELS;
+    if (tokens <= FEW_TOKENS) {
+        /* A small matrix stays in a cache. Then the latency of each panel's sum is the limit. */
+        bool is_small = multiply_adds(matrix, 1) < SMALL_MATRIX;
+        int streams = is_small ? MAX_STREAMS : runtime->settings.streams;
+        split.streams = max_int(1, min_int(streams, units / wanted_items));
+        item_panels = min_int(STREAM_PANELS, 2 * ceil_div(STREAM_BYTES / 2, panel_bytes(matrix)));
+    }
+    split.length = ceil_div(units, split.streams) * unit;
+    split.parts = ceil_div(split.length, item_panels);
+    if (tokens > FEW_TOKENS) {
+        int blocks = min_int(ceil_div(wanted_items, split.parts), tokens / MIN_BLOCK_TOKENS);
+        split.token_blocks = max_int(blocks, ceil_div(tokens, MAX_BLOCK_TOKENS));
+    }
+    if (split.token_blocks == 1) { /* Each thread gets the same number of items. */
+        int parts = max_int(wanted_items, ceil_div(split.parts, threads) * threads);
+        split.parts = min_int(parts, split.length / unit);
+    }
+    return split;
 }
 
-static int stream_length(const Job *job, const Matrix *matrix) {
+/* The first panel of a part of the first stream. */
+static int part_start(const Matrix *matrix, Split split, int part) {
     int unit = panels_per_output(matrix);
-    return ceil_div(matrix->n_panels / unit, stream_count(job, matrix)) * unit;
-}
-
-/* The first panel of a part, when a stream is cut into `parts` nearly equal ones. */
-static int part_start(const Matrix *matrix, int length, int part, int parts) {
-    int unit = panels_per_output(matrix);
-    return (int)((int64_t)(length / unit) * part / parts) * unit;
+    return (int)((int64_t)(split.length / unit) * part / split.parts) * unit;
 }
 
 static void prefetch_next_matrix(const Job *job, int thread) {
     const Matrix *next = job->linear.matrix->next;
-    if (!next || job->threads == 1) return;
-    int streams = stream_count(job, next);
-    int length = stream_length(job, next);
-    int first = part_start(next, length, thread, job->threads);
+    Split split = job->next_split;
+    int threads = min_int(split.threads, split.parts * split.token_blocks);
+    if (thread >= threads) return;
+    int part = split.parts * thread / threads;
     pool_prefetch(job->runtime->pool, thread,
-                  (PrefetchHint){.start = (uintptr_t)panel_at(next, first),
-                                 .stride = length * panel_bytes(next),
-                                 .streams = streams,
-                                 .bytes = IDLE_PREFETCH_BYTES / streams});
+                  (PrefetchHint){.start = (uintptr_t)panel_at(next, part_start(next, split, part)),
+                                 .stride = split.length * panel_bytes(next),
+                                 .streams = split.streams,
+                                 .bytes = IDLE_PREFETCH_BYTES / split.streams});
 }
 
 static void prepare_token(const void *argument, int token, int thread) {
@@ -144,15 +164,15 @@ static void apply_epilogue(const Job *job, const float *sums, int token, int pan
 static void run_many_tokens(const void *argument, int item, int thread) {
     const Job *job = argument;
     const Linear *linear = &job->linear;
-    int panel = part_start(linear->matrix, job->length, item, job->items);
-    int panels = part_start(linear->matrix, job->length, item + 1, job->items) - panel;
+    int blocks = job->split.token_blocks, part = item / blocks, block = item % blocks;
+    int panel = part_start(linear->matrix, job->split, part);
+    int panels = part_start(linear->matrix, job->split, part + 1) - panel;
+    int token = (int64_t)linear->tokens * block / blocks;
+    int tokens = (int64_t)linear->tokens * (block + 1) / blocks - token;
     float *sums = thread_scratch(job->runtime, thread);
-    for (int token = 0; token < linear->tokens; token += BLOCK_TOKENS) {
-        int tokens = min_int(BLOCK_TOKENS, linear->tokens - token);
-        matmul_block(job, sums, token, tokens, panel, panels);
-        for (int t = 0; t < tokens; t++)
-            apply_epilogue(job, sums + t * ITEM_WIDTH, token + t, panel, panels);
-    }
+    matmul_block(job, sums, token, tokens, panel, panels);
+    for (int t = 0; t < tokens; t++)
+        apply_epilogue(job, sums + t * ITEM_WIDTH, token + t, panel, panels);
     prefetch_next_matrix(job, thread);
 }
 
@@ -161,22 +181,22 @@ static void run_many_tokens(const void *argument, int item, int thread) {
 static void run_few_tokens(const void *argument, int item, int thread) {
     const Job *job = argument;
     const Matrix *matrix = job->linear.matrix;
-    int panel = part_start(matrix, job->length, item, job->items), tokens = job->linear.tokens;
-    int panels = part_start(matrix, job->length, item + 1, job->items) - panel;
+    int panel = part_start(matrix, job->split, item), tokens = job->linear.tokens;
+    int panels = part_start(matrix, job->split, item + 1) - panel;
     StreamSums *sums = thread_scratch(job->runtime, thread);
     Matmul step = job->whole;
     step.out = (float *)sums->latest, step.out_stride = MAX_STREAMS * PANEL;
-    step.panel_bytes *= job->length;
-    step.prefetch_bytes = prefetches_near(job, matrix) ? NEAR_AHEAD : STREAM_AHEAD;
+    step.panel_bytes *= job->split.length;
+    step.prefetch_bytes = job->runtime->settings.prefetch_bytes;
     for (int i = 0; i < panels; i++) {
         step.panels = job->whole.panels + (panel + i) * job->whole.panel_bytes;
-        step.n_panels = ceil_div(matrix->n_panels - panel - i, job->length);
+        step.n_panels = ceil_div(matrix->n_panels - panel - i, job->split.length);
         job->matmul(&step);
         for (int t = 0; t < tokens; t++)
             for (int stream = 0; stream < step.n_panels; stream++)
                 memcpy(sums->all[t][stream][i], sums->latest[t][stream], PANEL * sizeof(float));
     }
-    for (int stream = 0; panel < matrix->n_panels; stream++, panel += job->length)
+    for (int stream = 0; panel < matrix->n_panels; stream++, panel += job->split.length)
         for (int t = 0; t < tokens; t++)
             apply_epilogue(job, (float *)sums->all[t][stream], t, panel,
                            min_int(panels, matrix->n_panels - panel));
@@ -186,11 +206,14 @@ static void run_few_tokens(const void *argument, int item, int thread) {
 void linear(const Runtime *runtime, Linear linear) {
     const Matrix *matrix = linear.matrix;
     double inputs = (double)linear.tokens * matrix->columns;
-    double work = inputs * matrix->n_panels * PANEL;
+    double work = multiply_adds(matrix, linear.tokens);
     bool prepares = linear.norm || input_kernels(runtime, matrix);
+    trace_operation(runtime->settings.trace, linear.operation, matrix_bytes(matrix), 2 * work);
 
     Job job = {.runtime = runtime, .linear = linear};
-    job.length = stream_length(&job, matrix);
+    job.split = split_of(runtime, matrix, linear.tokens);
+    if (matrix->next && job.split.threads > 1)
+        job.next_split = split_of(runtime, matrix->next, linear.tokens);
     job.whole = (Matmul){
         .x = prepares ? linear.prepared : (const void *)linear.x,
         .panels = matrix->panels,
@@ -206,14 +229,7 @@ void linear(const Runtime *runtime, Linear linear) {
     job.block = ceil_div(job.whole.depth, ceil_div(job.whole.panel_bytes, BLOCK_BYTES));
     job.column_words = group_words(runtime, matrix);
 
-    /* The same number of items for each thread. */
-    int threads = job.threads = threads_for(runtime, work), item_panels = ITEM_PANELS;
-    if (linear.tokens <= FEW_TOKENS)
-        item_panels = min_int(STREAM_PANELS, 2 * ceil_div(STREAM_BYTES / 2, job.whole.panel_bytes));
-    job.items = min_int(job.length / panels_per_output(matrix),
-                        ceil_div(job.length, item_panels * threads) * threads);
-
     if (prepares) parallel(runtime, prepare_token, &job, linear.tokens, 8 * inputs);
     parallel(runtime, linear.tokens <= FEW_TOKENS ? run_few_tokens : run_many_tokens, &job,
-             job.items, work);
+             job.split.parts * job.split.token_blocks, work);
 }

@@ -10,6 +10,7 @@ typedef enum {
 } Epilogue;
 
 typedef struct {
+    Operation operation;
     const Matrix *matrix;
     int tokens;
     const float *x;    /* (tokens, padded columns) */

@@ -14,8 +14,9 @@ void pool_destroy(Pool *pool);
 /* A forked child has the pool but not its threads: start them again. False on failure. */
 bool pool_ensure_threads(Pool *pool);
 
-/* Run the task for every item below `items`, and return when all are done. */
-void pool_run(Pool *pool, Task task, const void *job, int items);
+/* Run the task for every item below `items` on the first `threads`, and return when all are done.
+ * The other threads are left alone. */
+void pool_run(Pool *pool, int threads, Task task, const void *job, int items);
 
 /* Memory that a thread will soon read: `bytes` from `start`, and from each `stride` after that. */
 typedef struct {

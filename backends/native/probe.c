@@ -23,13 +23,13 @@ static void multiply_share(const void *argument, int item, int thread) {
 
 void probe_reads(const Runtime *runtime, const float *floats, size_t each, int repeats, int ahead) {
     pool_run(
-        runtime->pool, read_share,
+        runtime->pool, runtime->threads, read_share,
         &(Job){
             .runtime = runtime, .floats = floats, .each = each, .repeats = repeats, .ahead = ahead},
         runtime->threads);
 }
 
 void probe_arithmetic(const Runtime *runtime, size_t each) {
-    pool_run(runtime->pool, multiply_share, &(Job){.runtime = runtime, .each = each},
-             runtime->threads);
+    pool_run(runtime->pool, runtime->threads, multiply_share,
+             &(Job){.runtime = runtime, .each = each}, runtime->threads);
 }

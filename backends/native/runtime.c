@@ -5,7 +5,8 @@
 
 #include "platform.h"
 
-enum { ALIGNMENT = 64, MIN_PARALLEL_WORK = 48 * 1024 };
+enum { ALIGNMENT = 64 };
+enum { MIN_PARALLEL_WORK = 48 * 1024, MIN_WORK_PER_THREAD = 12 * 1024 }; /* multiply-adds */
 
 static size_t aligned(size_t size) { return (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
@@ -18,6 +19,7 @@ Runtime *runtime_create(int kernel_set, int threads) {
         .training = &set->floats->training,
         .bf16 = set->bf16,
         .threads = threads,
+        .settings = {.threads = threads, .streams = 1},
         .pool = pool_create(threads),
     };
     for (int format = 0; format < N_WEIGHT_FORMATS; format++) {
@@ -66,13 +68,15 @@ bool thread_scratch_reserve(Runtime *runtime, size_t size_each) {
 }
 
 int threads_for(const Runtime *runtime, double work) {
-    return work < MIN_PARALLEL_WORK ? 1 : runtime->threads;
+    if (work < MIN_PARALLEL_WORK) return 1;
+    double most = work / MIN_WORK_PER_THREAD;
+    return most < runtime->settings.threads ? (int)most : runtime->settings.threads;
 }
 
 void parallel(const Runtime *runtime, Task task, const void *job, int items, double work) {
-    if (items > 1 && threads_for(runtime, work) > 1) {
-        pool_run(runtime->pool, task, job, items);
-    } else {
-        for (int item = 0; item < items; item++) task(job, item, 0);
-    }
+    int threads = items > 1 ? min_int(items, threads_for(runtime, work)) : 1;
+    if (runtime->settings.trace)
+        trace_loop(runtime->settings.trace, runtime->pool, threads, task, job, items);
+    else
+        pool_run(runtime->pool, threads, task, job, items);
 }

@@ -1,7 +1,7 @@
 /* What a pass runs on: a kernel set, threads, and memory that is kept from call to call. */
 #pragma once
 #include "kernels.h"
-#include "pool.h"
+#include "trace.h"
 
 /* Scratch memory that only grows, so a steady workload allocates nothing. */
 typedef struct {
@@ -14,8 +14,8 @@ struct Runtime {
     const TrainingKernels *training;
     FormatKernels formats[N_WEIGHT_FORMATS];
     const GemmKernels *bf16;
-    bool near_prefetch;
-    int threads;
+    int threads;       /* in the pool */
+    Settings settings; /* of the current pass; between passes, they use every thread */
     Pool *pool;
     Scratch shared;     /* activations */
     Scratch per_thread; /* `threads` equal parts */
@@ -38,7 +38,7 @@ static inline void *thread_scratch(const Runtime *runtime, int thread) {
 /* The threads worth using on `work` multiply-adds: waking the others takes time. */
 int threads_for(const Runtime *runtime, double work);
 
-/* Run the task for every item, on the calling thread alone if the work is small. */
+/* Run the task for every item, on as many threads as the work is worth. */
 void parallel(const Runtime *runtime, Task task, const void *job, int items, double work);
 
 size_t float_panel_bytes(int columns);

@@ -35,17 +35,17 @@ class Runtimes:
     """A pool of runtimes, which grows to the number of concurrent calls."""
 
     def __init__(self, kernels: int, threads: int) -> None:
-        self._kind = kernels, threads
+        self.kernels, self.threads = kernels, threads
         self._idle = [start_runtime(kernels, threads)]
 
-    def call(self, function: Pointer, *arguments: object) -> bool:
-        """Call a function of api.h whose first parameter is a Runtime. Return its success flag."""
+    def call(self, function: Pointer, *arguments: object) -> Any:
+        """Call a C function whose first parameter is a Runtime."""
         try:
             runtime = self._idle.pop()
         except IndexError:
-            runtime = start_runtime(*self._kind)
+            runtime = start_runtime(self.kernels, self.threads)
         try:
-            return bool(function(runtime, *arguments))
+            return function(runtime, *arguments)
         finally:
             self._idle.append(runtime)
 

@@ -13,6 +13,8 @@ from typing import Any
 
 from harness.errors import BackendError, UsageError
 
+FAST_CORE_SHARE = 0.75  # A performance core has at least this share of the fastest one's capacity.
+
 
 def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
     """The quota, in cores, of each group."""
@@ -73,6 +75,35 @@ def thread_count(requested: int | None) -> int:
 def usable_cores() -> int:
     """The cores that this process may run on, or the whole ones in its CPU quota, if fewer."""
     return max(1, int(min([len(allowed_cores()), *cpu_quotas()])))
+
+
+def performance_cores(root: Path = Path("/")) -> int:
+    """The allowed cores, without hyperthreads and, except on Windows, without efficiency cores."""
+    if sys.platform == "darwin":
+        import ctypes
+
+        count = ctypes.c_int(os.cpu_count() or 1)  # It stays so if the name is unknown.
+        size = ctypes.c_size_t(ctypes.sizeof(count))
+        ask = ctypes.CDLL(None).sysctlbyname
+        ask(b"hw.perflevel0.physicalcpu", ctypes.byref(count), ctypes.byref(size), None, 0)
+        return count.value
+    if sys.platform != "linux":
+        import psutil
+
+        return int(psutil.cpu_count(logical=False) or len(allowed_cores()))
+
+    def read(name: str, default: str) -> str:
+        path = root / "sys/devices" / name
+        return path.read_text().strip() if path.exists() else default
+
+    # ARM gives each core a capacity. Intel lists its efficiency cores, as in "8-15,20".
+    capacities = {n: int(read(f"system/cpu/cpu{n}/cpu_capacity", "1024")) for n in allowed_cores()}
+    for first, last in re.findall(r"(\d+)-?(\d*)", read("cpu_atom/cpus", "")):
+        for n in capacities.keys() & range(int(first), int(last or first) + 1):
+            capacities[n] //= 2
+    least = FAST_CORE_SHARE * max(capacities.values())
+    fast = [n for n, capacity in capacities.items() if capacity >= least]
+    return len({read(f"system/cpu/cpu{n}/topology/thread_siblings_list", str(n)) for n in fast})
 
 
 def allowed_cores() -> set[int]:

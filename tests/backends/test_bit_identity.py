@@ -1,5 +1,7 @@
 """The C backends' logits do not depend on threads, chunks or the rest of the batch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -7,8 +9,10 @@ from hypothesis import strategies as st
 
 from harness import plugins
 from harness.checkpoint import Config
+from harness.config import LayerSpec
 from harness.contracts import Options
 from harness.formats.seeded import seeded_checkpoint
+from harness_backends.native import NativeBackend
 from support.backends import INT8, NATIVE, select_backend
 
 # Large enough for every loop to be shared, with a remainder in every tile, several spans of
@@ -23,7 +27,10 @@ def backend(request, monkeypatch):
 
 
 def load(backend, threads, config=CONFIG):
-    return backend.load(seeded_checkpoint(config), Options(threads=threads))
+    engine = backend.load(seeded_checkpoint(config), Options(threads=threads))
+    if isinstance(backend, NativeBackend):
+        engine.fix_settings(threads=threads)
+    return engine
 
 
 def in_chunks(engine, size, tokens=TOKENS):
@@ -36,6 +43,32 @@ def test_threads_and_chunks_change_no_bit(backend):
     expected = in_chunks(load(backend, 1), 300)
     for threads, size in [(1, 1), (2, 1), (2, 2), (2, 300), (3, 3), (2, 5), (4, 7), (7, 100)]:
         np.testing.assert_array_equal(in_chunks(load(backend, threads), size), expected)
+
+
+@pytest.mark.parametrize("name", NATIVE[:1] + INT8[:1])
+@pytest.mark.parametrize("cache_type", ["float32", "float16"])
+def test_settings_that_change_between_passes_change_no_bit(name, cache_type, monkeypatch):
+    """Every thread count from 1 to 64 is used. Wide heads let them share slices of a span."""
+    config = Config(256, 810, 2, n_heads=8, n_kv_heads=2, head_dim=72, vocab_size=331, seq_len=300)
+    backend, random = select_backend(name, monkeypatch), np.random.default_rng(0)
+    checkpoint = seeded_checkpoint(
+        replace(config, layer_pattern=(LayerSpec(window=150), LayerSpec()))
+    )
+    expected = in_chunks(backend.load(checkpoint, Options(cache=cache_type)), 300)
+    engine = backend.load(checkpoint, Options(threads=64, cache=cache_type))
+    cache = engine.new_cache()
+    for threads in random.permutation(64) + 1:
+        engine.fix_settings(
+            threads=threads, streams=random.integers(1, 5), prefetch_bytes=random.integers(9000)
+        )
+        start = (
+            cache.truncate(random.integers(cache.length + 1))
+            if cache.length > 290
+            else cache.length
+        )
+        tokens = TOKENS[start : start + random.choice([1, 1, 1, 2, 5, 7, 20, 110])]
+        logits = engine.forward([(cache, tokens, "all")])
+        np.testing.assert_array_equal(logits, expected[start : cache.length])
 
 
 def test_other_sequences_in_the_batch_change_no_bit(backend):

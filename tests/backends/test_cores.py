@@ -1,6 +1,8 @@
+import sys
+
 import pytest
 
-from harness.system.machine import cpu_quotas, thread_count, usable_cores
+from harness.system.machine import cpu_quotas, performance_cores, thread_count, usable_cores
 
 
 @pytest.mark.parametrize(
@@ -36,3 +38,32 @@ def test_threads_are_capped_by_the_cores_and_by_a_quota(monkeypatch):
     assert thread_count(16) == 1
     monkeypatch.setattr("harness.system.machine.cpu_quotas", lambda: [1.5])
     assert thread_count(None) == 1
+
+
+def per_core(name, values):
+    return {f"system/cpu/cpu{core}/{name}": value for core, value in enumerate(values)}
+
+
+SIBLINGS = "topology/thread_siblings_list"
+HYBRID = per_core(SIBLINGS, ["0-1", "0-1", "2-3", "2-3", 4, 5, 6, 7]) | {"cpu_atom/cpus": "4-6,7"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's files")
+@pytest.mark.parametrize(
+    ("files", "allowed", "expected"),
+    [
+        (per_core(SIBLINGS, ["0,4", "1,5", "2,6", "3,7"] * 2), range(8), 4),
+        (HYBRID, range(8), 2),
+        (HYBRID, [5, 6, 7], 3),
+        (per_core("cpu_capacity", [380] * 4 + [870] * 3 + [1024]), range(8), 4),
+        ({"cpu_atom/cpus": ""}, range(8), 8),
+    ],
+    ids=["hyperthreads", "Intel hybrid", "only efficiency cores", "big.LITTLE", "no topology"],
+)
+def test_performance_cores_are_counted(tmp_path, monkeypatch, files, allowed, expected):
+    for name, text in files.items():
+        path = tmp_path / "sys/devices" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+    monkeypatch.setattr("harness.system.machine.allowed_cores", lambda: set(allowed))
+    assert performance_cores(tmp_path) == expected

@@ -5,7 +5,7 @@
 
 #include "../../backends/native/pool.h"
 
-enum { MAX_THREADS = 5, MAX_ITEMS = 40, LOOPS = 3000, LOOPS_BETWEEN_NAPS = 1000 };
+enum { MAX_THREADS = 64, MAX_ITEMS = 150, LOOPS = 1500, LOOPS_BETWEEN_NAPS = 500 };
 enum { NAP_MICROSECONDS = 50000 }; /* long enough for the workers to fall asleep */
 
 static int visits[MAX_ITEMS];
@@ -17,30 +17,37 @@ static void visit(const void *job, int item, int thread) {
     items_done_by[thread]++;
 }
 
-static bool each_item_is_done_once(Pool *pool, int loop) {
+static long items_done_from(int first_thread) {
+    long total = 0;
+    for (int thread = first_thread; thread < MAX_THREADS; thread++) total += items_done_by[thread];
+    return total;
+}
+
+/* Each item must be done once, and by one of the threads that were asked. */
+static bool loop_is_right(Pool *pool, int threads, int loop) {
     int items = loop % MAX_ITEMS + 1;
+    long by_others = items_done_from(threads);
     for (int i = 0; i < MAX_ITEMS; i++) visits[i] = 0;
-    pool_run(pool, visit, &loop, items);
+    pool_run(pool, threads, visit, &loop, items);
     for (int i = 0; i < MAX_ITEMS; i++)
         if (visits[i] != (i < items ? loop : 0)) return false;
-    return true;
+    return items_done_from(threads) == by_others;
 }
 
 int main(void) {
-    for (int threads = 1; threads <= MAX_THREADS; threads++) {
-        pool_destroy(pool_create(threads)); /* while the workers are still starting */
-        Pool *pool = pool_create(threads);
+    for (int size = 1; size <= MAX_THREADS; size *= size < 4 ? 2 : 4) {
+        pool_destroy(pool_create(size)); /* while the workers are still starting */
+        Pool *pool = pool_create(size);
         for (int loop = 1; loop <= LOOPS; loop++) {
-            if (!each_item_is_done_once(pool, loop)) {
-                printf("FAILED pool of %d: an item was missed or repeated\n", threads);
+            if (!loop_is_right(pool, loop % 2 ? size : 1 + loop / 2 * 7 % size, loop)) {
+                printf("FAILED pool of %d: an item was missed, repeated or misplaced\n", size);
                 return 1;
             }
             if (loop % LOOPS_BETWEEN_NAPS == 0) usleep(NAP_MICROSECONDS);
         }
         pool_destroy(pool); /* while they sleep */
     }
-    long helped = 0;
-    for (int thread = 1; thread < MAX_THREADS; thread++) helped += items_done_by[thread];
+    long helped = items_done_from(1);
     printf("%s pool: workers took %ld items\n", helped ? "ok    " : "FAILED", helped);
     return !helped;
 }
