@@ -22,7 +22,7 @@ from harness.engine.detokenizer import Detokenizer
 from harness.engine.params import GenerationSettings
 from harness.engine.sampler import TokenSampler
 from harness.errors import PromptTooLong, UsageError
-from harness.sampling import Logits, log_softmax
+from harness.sampling import Draw, Logits, draw, log_softmax, not_finite
 from harness.tokenizer.base import Tokenizer
 from harness.tokenizer.control_tokens import mark_tokens
 from harness.tokenizer.long_texts import reject_huge_prompt
@@ -68,6 +68,7 @@ class ModelInfo(NamedTuple):
     config: Config
     tokenizer: Callable[[], Tokenizer]  # A model without one can still give logits.
     max_context: int  # in tokens: the model's context, or what the memory budget holds if less
+    draw: Draw = draw
     is_shared: bool = False  # Its requests come from different clients.
 
 
@@ -211,7 +212,7 @@ class GenerationRequest(Request):
             if model.is_shared:  # The first mask is often the slowest, so the caller computes it.
                 with self._timing_constraint():
                     constraint(np.zeros(config.vocab_size, np.float32), ())
-        self.sampler = TokenSampler(settings, self.seed, self.prompt_ids, constraint)
+        self.sampler = TokenSampler(settings, self.seed, self.prompt_ids, constraint, model.draw)
         config.token_ids(settings["logit_bias"] or ())
         before = [] if reply else self.prompt_ids
         call_seed = self.seed, len(self.prompt_ids)
@@ -277,7 +278,9 @@ class GenerationRequest(Request):
                     token = self.sampler.sample(rows[0])
             else:
                 token = self.sampler.sample(rows[0])
-            self._append(token, rows[0])
+            if self.logprobs is not None:
+                self._add_logprob(self.logprobs, token, rows[0])
+            self._append(token)
         except Exception as error:
             self.error, self.finished = error, True
         if self.draft_ids and not self.finished and self.draft_ids.pop(0) == token:
@@ -286,18 +289,44 @@ class GenerationRequest(Request):
         self.draft_ids.clear()
         return None
 
-    def _append(self, token: int, logits: Logits) -> None:
+    def steps_without_logits(self) -> int:
+        """How many tokens the engine may sample for it in one call: none if it needs the logits."""
+        needs_logits = self._reader_samples or self.logprobs is not None
+        if needs_logits or not (self.outputs and self.sampler.plain_sampling):
+            return 0
+        return int(
+            min(
+                self.output_limit - len(self.outputs),
+                self.max_tokens - len(self.output_ids),
+                self.max_context + 1 - len(self.token_ids),
+            )
+        )
+
+    def extend(self, tokens: list[int]) -> None:
+        """Take tokens that the engine sampled. Any that follow a stop string are dropped."""
+        for token in tokens:
+            if self.finished:
+                return
+            if token < 0:
+                self.error, self.finished = not_finite(), True
+            else:
+                self._append(token)
+
+    def _add_logprob(self, logprobs: list[Logprob], token: int, logits: Logits) -> None:
+        logprob = _logprob(_score(logits, token, self.settings["logprobs"]))
+        if token in self.stop_ids:
+            self.stop_logprob = logprob
+        else:
+            logprobs.append(logprob)
+
+    def _append(self, token: int) -> None:
         """Add the token and its text to the output, and finish if it ends the output."""
         is_stop, constraint = token in self.stop_ids, self.sampler.constraint
         reason: FinishReason | None = None
         if is_stop:
             reason = "stop"
-            if self.logprobs is not None:
-                self.stop_logprob = _logprob(_score(logits, token, self.settings["logprobs"]))
         else:
             self.output_ids.append(token)
-            if self.logprobs is not None:
-                self.logprobs.append(_logprob(_score(logits, token, self.settings["logprobs"])))
             if constraint and constraint.complete:
                 reason = "stop"
             elif len(self.output_ids) == self.max_tokens:

@@ -9,9 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from harness.contracts import Sampling
 from harness.engine.params import FUSED_SETTINGS, GenerationSettings, sampler_steps
 from harness.errors import UsageError
-from harness.sampling import COLDEST, Logits, Xorshift, likeliest, sample, sample_with_margin
+from harness.sampling import (
+    COLDEST,
+    Draw,
+    Logits,
+    Xorshift,
+    draw,
+    likeliest,
+    sample,
+    sample_with_margin,
+)
 
 if TYPE_CHECKING:
     from harness.constraints.matcher import Constraint
@@ -27,7 +37,9 @@ class TokenSampler:
         seed: int,
         prompt: list[int],
         constraint: Constraint | None,
+        draw: Draw = draw,
     ) -> None:
+        self._draw = draw
         self.constraint, self._random = constraint, Xorshift(seed)
         self._temperature, self._top_p = settings["temperature"], settings["top_p"]
         # sampling.sample applies the temperature and top-p itself, unless a step must follow them.
@@ -59,23 +71,36 @@ class TokenSampler:
 
     def sample(self, logits: Logits) -> int:
         if self._chain is None:
-            return sample(logits, self._temperature, self._top_p, self._random)
+            return sample(logits, self._temperature, self._top_p, self._random, self._draw)
         likeliest(logits)  # This blames the model if its own logits are not finite.
         # A user's sampler gets a list of its own, which it may keep or change.
         history = list(self._history) if self._has_user_steps else self._history
         with np.errstate(invalid="ignore"):
-            logits = self._chain(logits.copy(), history)
+            logits = np.ascontiguousarray(self._chain(logits.copy(), history))
         if not math.isfinite(logits.max()):
             raise UsageError(
                 "No token is left to choose: the samplers, logit bias or constraint ruled out "
                 "every one, or gave NaN or infinity. Loosen them."
             )
-        token = sample(logits, self._temperature, self._top_p, self._random)
+        token = sample(logits, self._temperature, self._top_p, self._random, self._draw)
         self._chain.accept(token)
         if self._is_ordered or token not in self._seen:
             self._seen.add(token)
             self._history.append(token)
         return token
+
+    @property
+    def plain_sampling(self) -> Sampling | None:
+        """The settings with which an engine could sample for it, unless it has other steps."""
+        if self._chain:
+            return None
+        return Sampling(0 if self._temperature < COLDEST else self._temperature, self._top_p)
+
+    def next_uniforms(self, count: int) -> list[float]:
+        """Use up the random numbers of so many tokens."""
+        if self._temperature < COLDEST:
+            return [0.0] * count
+        return [self._random.uniform() for _ in range(count)]
 
     def upcoming_uniforms(self, count: int) -> list[float]:
         """The random numbers that will draw the next tokens. A low one draws a likely token."""

@@ -26,7 +26,7 @@ from numpy.typing import NDArray
 from harness.checkpoint import Config
 from harness.contracts import Cache, Engine
 from harness.engine.prefix_cache import PrefixCache, shared_length
-from harness.engine.request import Group, Request
+from harness.engine.request import GenerationRequest, Group, Request
 from harness.engine.speculative import Speculator
 from harness.errors import BackendError, UsageError
 from harness.system.machine import available_bytes
@@ -34,6 +34,10 @@ from harness.system.machine import available_bytes
 # A prefill chunk is enough tokens to pay for reading the weights. More only take scratch memory.
 MIN_CHUNK, MAX_CHUNK = 48, 264
 MAX_CHUNK_WORK = 1 << 37  # multiply-adds: about a second, since Ctrl-C cannot stop a native call
+
+# A tiny model's pass is about as quick as the Python around it. So a lone request decodes several
+# steps in one call, up to this many multiply-adds: a millisecond or two.
+MULTI_STEP_WORK = 8_000_000
 
 # The cost of a pass is its tokens, or a whole chunk if it includes prefill.
 TURN_COST = 512  # After passes of this cost, a request goes to the back of the queue.
@@ -61,6 +65,8 @@ class Scheduler:
         self.engine, self.speculator = engine, speculator
         self.max_batch = sys.maxsize  # requests in one pass
         self.chunk_size = chunk_size(engine.config)
+        can_multi_step = engine.samples and not speculator
+        self.max_steps = MULTI_STEP_WORK // engine.config.n_parameters if can_multi_step else 1
         self.prefix_cache = PrefixCache(engine)
         self.requests: dict[Request, None] = {}  # all that are waiting or running
         self.running: Caches = {}  # in order of admission
@@ -147,6 +153,8 @@ class Scheduler:
         batch = self._schedule(is_wanted)
         if not batch:
             return False
+        if self.max_steps > 1 and len(batch) == 1 and self._decode_several(batch):
+            return True
         began = time.perf_counter()
         try:
             logits = self.engine.forward([*batch.values()])
@@ -159,6 +167,23 @@ class Scheduler:
         self._postprocess(batch, logits)
         return True
 
+    def _decode_several(self, batch: Batch) -> bool:
+        """Let the engine decode and sample several tokens. False if the request cannot."""
+        [(request, (cache, tokens, _))] = batch.items()
+        if self._prefilling or not isinstance(request, GenerationRequest):
+            return False
+        steps = min(self.max_steps, request.steps_without_logits(), cache.allocated - cache.length)
+        sampling = request.sampler.plain_sampling
+        if steps < 2 or not sampling:
+            return False
+        self._current, self._pass_cost = request, steps
+        request.turn_cost += steps
+        uniforms = request.sampler.next_uniforms(steps)
+        request.extend(self.engine.decode(cache, tokens[0], sampling, uniforms, request.stop_ids))
+        self._current = None
+        self._report_progress(request)
+        return True
+
     def _postprocess(self, batch: Batch, logits: NDArray[np.float32]) -> None:
         """Give each request its rows of the logits, from which it samples and verifies drafts."""
         row, self._pass_cost = 0, self.chunk_size if self._prefilling else len(logits)
@@ -169,10 +194,13 @@ class Scheduler:
                 request.process(logits[row : row + n_logits])
                 self._current = None
                 row += n_logits
-                if request.finished:
-                    self.remove(request)
-                elif on_progress := request.on_progress:
-                    on_progress()
+                self._report_progress(request)
+
+    def _report_progress(self, request: Request) -> None:
+        if request.finished:
+            self.remove(request)
+        elif on_progress := request.on_progress:
+            on_progress()
 
     # Choosing the batch
 

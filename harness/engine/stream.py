@@ -113,6 +113,8 @@ class TextStream(Iterator[str], AsyncIterator[str]):
             return False
         try:
             self._runner.want(request, self._n_read + self._run_ahead, threading.get_ident())
+            if len(request.outputs) > self._n_read:
+                return True
             self._runner.wait(request.group, self._has_news)
             if len(request.outputs) == self._n_read and not request.finished:
                 self._sample()
