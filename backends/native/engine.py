@@ -16,7 +16,7 @@ from harness.system.machine import performance_cores
 from harness_backends.native._native import ffi, lib
 from harness_backends.native.formats import WeightFormat
 from harness_backends.native.runtimes import Pointer, Runtimes, shared_runtimes, zeroed_pages
-from harness_backends.native.tuner import PREFETCH_BYTES, Tuner, Tuning, thread_counts
+from harness_backends.native.tuner import PREFETCH_BYTES, STREAMS, Tuner, Tuning, thread_counts
 from harness_backends.native.weights import Weights
 
 ROWS, FLOATS = ffi.typeof("Row[]"), ffi.typeof("float[]")
@@ -32,7 +32,7 @@ class NativeEngine(Engine):
         self._sampling_runtimes = shared_runtimes(runtimes.kernels, 1)
         self._shape = ffi.new("Shape *", weights.model.shape)  # a copy, which outlives the weights
         self._settings, self._tuning = ffi.new("Settings *"), Tuning(0, 0, 0)
-        start = Tuning(min(runtimes.threads, performance_cores()), 2, max(PREFETCH_BYTES))
+        start = Tuning(min(runtimes.threads, performance_cores()), STREAMS[1], PREFETCH_BYTES[1])
         counts = thread_counts(start.threads, runtimes.threads)
         # For passes of one row, of a few, and of many. Only the first two read weights as streams.
         self.tuners = [Tuner(start, counts, tunes_streams) for tunes_streams in (True, True, False)]

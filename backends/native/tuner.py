@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import product
 from typing import NamedTuple
 
-STREAMS, PREFETCH_BYTES = (1, 2, 4), (512, 5120)
+# Tuning starts in the middle of each range.
+STREAMS, PREFETCH_BYTES = (1, 2, 4), (512, 2048, 5120)
 
 TURN_SECONDS = 0.01  # longer than a time slice of the OS, so that a shared core shows
 MIN_ROUNDS, MAX_ROUNDS = 4, 12
@@ -78,11 +80,19 @@ class Tuner:
             self.best = trial.challenger
 
     def _challengers(self) -> list[Tuning]:
-        best, place = self.best, self._threads.index(self.best.threads)
-        others = [best._replace(threads=n) for n in self._threads[max(0, place - 1) : place + 2]]
+        best = self.best
+        others = [best._replace(threads=n) for n in _around(best.threads, self._threads)]
         if self._tunes_streams:  # The best distance depends on the streams, so both vary at once.
-            others += [Tuning(best.threads, n, far) for far in PREFETCH_BYTES for n in STREAMS]
+            streams = sorted(_around(best.streams, STREAMS), reverse=True)
+            distances = _around(best.prefetch_bytes, PREFETCH_BYTES)
+            others += [Tuning(best.threads, *pair) for pair in product(streams, distances)]
         return [other for other in others if other != best]
+
+
+def _around(value: int, values: Sequence[int]) -> list[int]:
+    """The value, and then its neighbours in the list."""
+    place = values.index(value)
+    return [value, *values[max(0, place - 1) : place], *values[place + 1 : place + 2]]
 
 
 class Trial:

@@ -8,7 +8,7 @@ from harness.contracts import Options
 from harness.formats.seeded import seeded_checkpoint
 from harness_backends.native.tuner import Tuner, Tuning, thread_counts
 
-START = Tuning(threads=8, streams=2, prefetch_bytes=5120)
+START = Tuning(threads=8, streams=2, prefetch_bytes=2048)
 
 
 def tuner_of(most=16):
@@ -42,7 +42,7 @@ def test_it_finds_the_best_thread_count(threads):
 
 
 def test_it_finds_streams_and_a_distance_that_gain_only_together():
-    times = {(4, 512): 0.0034, (2, 5120): 0.004}
+    times = {(4, 512): 0.0034, (2, 2048): 0.004}
     run(tuner := tuner_of(8), lambda it: times.get(it[1:], 0.0046) * 8 / it.threads, 500)
     assert tuner.best == (8, 4, 512)
 
