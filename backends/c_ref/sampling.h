@@ -8,8 +8,10 @@
 
 #include "../native/kernels.h"
 
-/* The last bucket is for tokens that are too light to be in the nucleus. */
-enum { LAST_BUCKET = 255 };
+/* Tokens that are too light to be in the nucleus go to 8 further buckets in turn. With only one,
+ * each addition to it would wait for the one before. */
+enum { BUCKETS = 248, LIGHT_BUCKETS = 8 };
+static const uint8_t all_light[LIGHT_BUCKETS] = {248, 249, 250, 251, 252, 253, 254, 255};
 
 typedef uint8_t bytevec __attribute__((vector_size(LANES)));
 
@@ -72,20 +74,21 @@ static int quantile_by_id(Distribution d, double target) {
 }
 
 /* Put the tokens that weigh more than `floor` in buckets, heaviest first, and weigh each bucket. */
-static void fill_buckets(Distribution d, double floor, double masses[LAST_BUCKET + 1]) {
-    const vec last = vec_splat(LAST_BUCKET);
-    float scale = d.inverse_temperature * (float)(LAST_BUCKET / -log(floor));
-    for (size_t i = 0; i < padded(d.n); i += LANES) {
+static void fill_buckets(Distribution d, double floor, double *masses) {
+    float scale = d.inverse_temperature * (float)(BUCKETS / -log(floor));
+    for (int i = 0; i < d.n || i % LIGHT_BUCKETS; i += LANES) {
         vec place = (d.max - load_logits(d.logits, i, d.n)) * scale;
-        ivec whole = __builtin_convertvector(vec_select(place < last, place, last), ivec);
+        vec light = __builtin_convertvector(
+            BUCKETS + ((vec_lane_numbers() + i) & (LIGHT_BUCKETS - 1)), vec);
+        ivec whole =
+            __builtin_convertvector(vec_select(place < (float)BUCKETS, place, light), ivec);
         bytevec buckets = __builtin_convertvector(whole, bytevec);
         memcpy(d.buckets + i, &buckets, sizeof buckets);
     }
-    for (int i = 0; i < d.n; i += 8) {
-        uint64_t eight;
-        memcpy(&eight, d.buckets + i, sizeof eight);
-        if (eight == UINT64_MAX) continue; /* Most tokens of a trained model are too light. */
-        UNROLLED (k, 8) masses[d.buckets[i + k]] += d.weights[i + k];
+    for (int i = 0; i < d.n; i += LIGHT_BUCKETS) {
+        if (!memcmp(d.buckets + i, all_light, LIGHT_BUCKETS))
+            continue; /* as most are, if trained */
+        UNROLLED (k, LIGHT_BUCKETS) masses[d.buckets[i + k]] += d.weights[i + k];
     }
 }
 
@@ -124,7 +127,7 @@ static Quantile select_token(Distribution d, int *ids, int count, double running
 static Quantile quantile_by_weight(Distribution d, const double *masses, double target) {
     int bucket = 0, count = 0;
     double before = 0, running = 0;
-    for (int next = 0; next < LAST_BUCKET && running <= target; running += masses[next++])
+    for (int next = 0; next < BUCKETS && running <= target; running += masses[next++])
         if (masses[next] > 0) bucket = next, before = running;
     const uint8_t *at = d.buckets, *end = at + d.n;
     for (; (at = memchr(at, bucket, end - at)); at++) d.ids[count++] = (int)(at - d.buckets);
@@ -149,7 +152,7 @@ static int sample(const float *logits, int n, Sampling sampling, double uniform,
     if (sampling.top_p <= 0 || sampling.top_p >= 1) return quantile_by_id(d, uniform * total);
 
     /* All the tokens below this floor weigh less than what the nucleus leaves out. */
-    double floor = 0.9 * (1 - sampling.top_p) * total / n, masses[LAST_BUCKET + 1] = {0};
+    double floor = 0.9 * (1 - sampling.top_p) * total / n, masses[BUCKETS + LIGHT_BUCKETS] = {0};
     fill_buckets(d, floor, masses);
     double nucleus = quantile_by_weight(d, masses, sampling.top_p * total).running;
     return quantile_by_weight(d, masses, uniform * nucleus).token;
