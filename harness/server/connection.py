@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import signal
 import socket
 import time
@@ -54,6 +55,8 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
         server_header=False,
     )
     server = uvicorn.Server(config)
+    # asyncio warns of each write after a client has gone, and every choice of a request makes one.
+    logging.getLogger("asyncio").setLevel(logging.ERROR)
     # uvicorn raises the signal again when it is done, but this is a normal end.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     with asyncio.Runner(loop_factory=NEW_LOOP) as runner:
