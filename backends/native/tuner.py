@@ -20,7 +20,7 @@ TURN_SECONDS = 0.01  # longer than a time slice of the OS, so that a shared core
 MIN_ROUNDS, MAX_ROUNDS = 4, 12
 MIN_GAIN, CLEAR_LOSS = 0.02, 0.2  # as logarithms of the ratio of two times
 # These count the time of passes, so an idle engine starts no trial.
-MIN_WAIT_SECONDS, WAIT_PER_SECOND_LOST = 2.0, 300
+MIN_WAIT_SECONDS, WAIT_PER_SECOND_LOST = 2.0, 1000
 TURNS_BEFORE_FEWER_THREADS = 50  # That trial is the likeliest to lose, so a short job has none.
 
 

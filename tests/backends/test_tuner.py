@@ -73,15 +73,19 @@ def test_a_pass_of_a_new_size_is_never_an_experiment():
 
 
 @pytest.mark.needs_c
+@pytest.mark.lengthy
 def test_a_slow_worker_is_left_out(monkeypatch):
     from harness_backends.native._native import ffi
 
     monkeypatch.setattr("harness_backends.native.engine.performance_cores", lambda: 2)
+    # On a busy machine the worker seldom gets a core, so turns are long enough to include that.
+    monkeypatch.setattr("harness_backends.native.tuner.TURN_SECONDS", 0.1)
+    monkeypatch.setattr("harness_backends.native.tuner.TURNS_BEFORE_FEWER_THREADS", 0)
     checkpoint = seeded_checkpoint(Config(256, 1024, 2, 4, 4, vocab_size=512, seq_len=8))
     engine = plugins.installed().backend("c_ref").load(checkpoint, Options(threads=2))
     cache, tuner = engine.new_cache(), engine.tuners[0]
     expected = engine.forward([(cache, [1], "last")])
-    engine._settings.trace = trace = ffi.new("Trace *", {"worker_delay": 0.002})
+    engine._settings.trace = trace = ffi.new("Trace *", {"worker_delay": 0.02})
     assert tuner.best.threads == 2
     for _ in range(100_000):
         cache.truncate(0)
