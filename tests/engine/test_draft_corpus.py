@@ -17,9 +17,11 @@ from harness.engine.speculative import corpus
 from harness.engine.speculative.corpus import CORPUS, CorpusTable, ensure_table, table_path
 from harness.engine.speculative.costs import PassCost
 from harness.engine.speculative.ngram_table import NgramTable
+from harness.sources.model_files import ModelFiles
 from harness.sources.resolve import demo_folder
 from harness.system import background
 from harness.tokenizer.bpe import ByteTokenizer
+from support.tokenizer_sources import byte_gguf, folder, scored_gguf
 
 LETTERS = ByteTokenizer(bytes(range(128)))
 
@@ -42,7 +44,10 @@ def builds(monkeypatch):
 def demo(monkeypatch):
     """The demo model with free drafts alone. Its passes take a made-up second."""
     monkeypatch.setattr("harness.model.MIN_SPECULATION_PARAMETERS", 0)
-    monkeypatch.setattr(PassCost, "record", lambda cost, *_: setattr(cost, "plain", 1.0))
+    record = PassCost.record
+    monkeypatch.setattr(
+        PassCost, "record", lambda cost, rows, _: cost.plain or record(cost, rows, 1)
+    )
     with harness.load(demo_folder(), threads=1) as model:
         if not model._speculator:
             pytest.skip("the C backends are not built")
@@ -139,6 +144,15 @@ def test_each_tokenizer_and_corpus_has_a_table_of_its_own(story_corpus):
 def test_a_tokenizer_that_cannot_encode_the_corpus_gets_an_empty_table(story_corpus):
     ensure_table(bases := ByteTokenizer(b"ACGT"))
     assert CorpusTable().get(bases).followers([0]) == []
+
+
+@pytest.mark.parametrize(
+    "write", [folder, scored_gguf, lambda path: byte_gguf(path, ["h e"], pre="gpt-2")]
+)
+def test_every_kind_of_tokenizer_can_be_sent_to_a_build(write, tmp_path, story_corpus, builds):
+    CorpusTable().get(tokenizer := ModelFiles(write(tmp_path / "model.gguf")).tokenizer)
+    builds.pop()()
+    assert CorpusTable().get(tokenizer)
 
 
 @pytest.mark.lengthy

@@ -13,7 +13,7 @@ from harness import plugins
 from harness.contracts import Options
 from harness.engine import speculative
 from harness.engine.speculative import draft_models, drafter
-from harness.engine.speculative.corpus import ensure_table
+from harness.engine.speculative.corpus import CorpusTable, ensure_table
 from harness.engine.speculative.costs import PassCost
 from harness.formats.seeded import seeded_checkpoint
 from harness.samplers import Sampler
@@ -33,16 +33,17 @@ def always_pays(monkeypatch):
     """Small models speculate at once, and passes take made-up times, whatever they hold."""
     monkeypatch.setattr("harness.model.MIN_SPECULATION_PARAMETERS", 0)
     monkeypatch.setattr(speculative.SelfDraft, "BUILT_AFTER", 1)
-    record_pass = speculative.Speculator.record_pass
+    record, record_pass = PassCost.record, speculative.Speculator.record_pass
 
-    def record(cost, rows, seconds):
-        cost.plain = getattr(cost, "fixed", 0.05)
+    def record_made_up(cost, rows, seconds):
+        if not cost.plain:
+            record(cost, rows, getattr(cost, "fixed", 0.05))
 
     def record_one_second(speculator, batch_size, rows, seconds):
+        speculator.costs.setdefault(batch_size, PassCost(batch_size)).fixed = 1.0
         record_pass(speculator, batch_size, rows, seconds)
-        speculator.costs[batch_size].plain = 1.0
 
-    monkeypatch.setattr(PassCost, "record", record)
+    monkeypatch.setattr(PassCost, "record", record_made_up)
     monkeypatch.setattr(speculative.Speculator, "record_pass", record_one_second)
 
 
@@ -237,6 +238,31 @@ def test_no_copy_is_built_for_a_short_reply_or_without_memory(monkeypatch):
         model = harness.load(demo_folder())
         list(model.generate("Once", temperature=0, max_tokens=tokens))
         assert bool(model._speculator.draft_models[0].engine) == built
+
+
+@pytest.mark.parametrize(("precision", "built"), [("float32", True), ("int8", False)])
+def test_no_copy_is_built_unless_it_should_beat_free_drafts(model, precision, built):
+    builds = []
+    model._speculator.draft_models = [speculative.SelfDraft(builds.append, precision)]
+    list(model.generate(STORY, temperature=0, max_tokens=20))
+    assert bool(builds) == built
+
+
+def test_a_draft_model_takes_hints_from_the_corpus(story_corpus):
+    def draft_passes():
+        with harness.load(demo_folder(), draft=demo_folder()) as model:
+            del model._speculator.draft_models[1:]
+            engine = model._speculator.draft_models[0].engine
+            passes, compute = [], engine.compute
+            engine.compute = lambda steps: passes.append(1) or compute(steps)
+            list(model.generate(seed=1, temperature=0.5, max_tokens=60))
+            return len(passes)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CorpusTable, "get", lambda *_: None)
+        without = draft_passes()
+    ensure_table(harness.load(demo_folder()).tokenizer)
+    assert 10 < draft_passes() < 0.8 * without
 
 
 def test_other_backends_decode_plainly(tiny_model):

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 MAX_DRAFTS = 23  # in one pass, for all requests: a larger pass is compute-bound on any CPU
 
 
@@ -29,54 +31,83 @@ class AcceptanceRate:
 
 
 class PassCost:
-    """The seconds of a pass for so many requests: ``plain``, and ``per_draft`` for each draft."""
+    """The seconds of a pass for so many requests, by its number of drafts.
+
+    That is far from linear: rows are nearly free while memory is the limit, and kernels work in
+    tiles. So a Kalman filter tracks the logarithm of the time for each number. Their errors are
+    correlated, so that timing one number also informs its neighbours.
+    """
+
+    # Standard deviations, in logarithms.
+    NOISE, DRIFT = 0.1, 0.03  # of one timing; of the machine's speed from one pass to the next
+    SLOPE_ERROR, STEP_ERROR = 0.7, 0.04  # of the prior's whole slope; of each row's part in it
+    # Estimates return to the prior over so many updates, or one bad spell could end speculation for
+    # good. They do so sooner while no pass has drafts.
+    MEMORY, PLAIN_MEMORY = 1000, 128
+    UPDATE_SECONDS = 2e-3  # Quicker passes are sampled, since an update would slow them.
 
     def __init__(self, batch_size: int = 1) -> None:
         self.batch_size = batch_size
-        self.plain = 0.0  # until a pass has been timed
-        # per_draft over plain. One row is memory-bound, but a batch is nearer to compute-bound.
-        self._prior = self._share = 0.06 if batch_size == 1 else 0.5 / batch_size
-        self._mean_drafts = 0.0
+        drafts = np.arange(MAX_DRAFTS + 1)
+        # One row is memory-bound, but a batch is nearer to compute-bound.
+        self._prior = np.log1p(drafts * (0.06 if batch_size == 1 else 0.5 / batch_size))
+        self._prior_covariance = self.SLOPE_ERROR**2 * np.outer(self._prior, self._prior)
+        steps = np.minimum.outer(drafts, drafts) + np.eye(len(drafts)) / 2
+        self._prior_covariance += (self.STEP_ERROR / batch_size) ** 2 * steps
+        self._logs, self._covariance = self._prior.copy(), self._prior_covariance + 1
+        self._seconds = [0.0] * len(drafts)  # until a pass has been timed
+        self._since_update = 0.0  # seconds
+        self._n_plain = 0  # updates since the last with drafts
 
     @property
-    def per_draft(self) -> float:
-        return self.plain * self._share
+    def plain(self) -> float:
+        return self._seconds[0]
 
     @property
     def per_request(self) -> float:
-        """What an accepted draft saves: one request's share of a plain pass."""
-        return self.plain / self.batch_size
+        """One request's share of a plain pass."""
+        return self._seconds[0] / self.batch_size
+
+    @property
+    def per_draft(self) -> float:
+        """The mean seconds that each of the first six drafts adds."""
+        return max(0.0, self._seconds[6] - self._seconds[0]) / 6
 
     def seconds_with(self, n_drafts: int) -> float:
-        """One request's share of a pass in which it has so many drafts."""
-        return self.per_request + n_drafts * self.per_draft
+        """One request's share of a pass in which each has so many drafts."""
+        return self._seconds[n_drafts * self.batch_size] / self.batch_size
 
     def record(self, rows: int, seconds: float) -> None:
-        drafts = rows - self.batch_size
-        relative = 1 + self._share * drafts
-        if not self.plain:
-            self.plain = seconds / relative
+        self._since_update += seconds
+        if self.plain and self._since_update < self.UPDATE_SECONDS:
             return
-        # Noise only ever slows a pass, so a slow one is believed less than a quick one.
-        error = min(0.25, math.log(max(seconds, 1e-9) / (self.plain * relative)))
-        self.plain *= math.exp(error / 4)
-        # An error that is correlated with the number of drafts belongs to their share.
-        excess = (drafts - self._mean_drafts) / (drafts + self._mean_drafts + 2)
-        self._share *= math.exp(error * excess)
-        self._mean_drafts += (drafts - self._mean_drafts) / 8
-        if not drafts:  # Without this, one bad spell could end speculation for good.
-            self._share += (self._prior - self._share) / 128
-        self._share = min(1.0, max(0.02, self._share))
+        drafts, logs, covariance = rows - self.batch_size, self._logs, self._covariance
+        error = math.log(max(seconds, 1e-9)) - logs[drafts]
+        self._n_plain = 0 if drafts else self._n_plain + 1
+        memory = self.PLAIN_MEMORY if self._n_plain > 16 else self.MEMORY
+        if self.plain:
+            gain = covariance[drafts] / (covariance[drafts, drafts] + self.NOISE**2)
+            covariance -= np.outer(gain, covariance[drafts])
+            covariance += (self._prior_covariance - covariance) * (2 / memory) + self.DRIFT**2
+            # An error beyond the noise is a change in the whole machine's speed, and not in the
+            # cost of these rows. Or it is an interruption, so a slow pass is believed less.
+            usual = min(max(error, -3 * self.NOISE), 3 * self.NOISE)
+            logs += gain * usual + min(error - usual, self.NOISE) / 2
+            logs += (self._prior + logs[0] - logs) / memory
+        else:
+            logs += error
+        self._seconds, self._since_update = np.exp(logs).tolist(), 0.0
 
 
-def worth_verifying(drafts: list[Draft], row_seconds: float, token_seconds: float) -> list[Draft]:
-    """The first drafts, for which the expected saving of a token outweighs the cost of a row."""
-    saving = token_seconds
-    for count, draft in enumerate(drafts):
+def worth_verifying(drafts: list[Draft], cost: PassCost, saving: float) -> list[Draft]:
+    """The first drafts, as many as gain most if each accepted one saves ``saving`` seconds."""
+    best, least, saved = 0, cost.per_request, 0.0
+    for count, draft in enumerate(drafts, 1):
         saving *= draft.rate
-        if saving <= row_seconds:
-            return drafts[:count]
-    return drafts
+        saved += saving
+        if (net := cost.seconds_with(count) - saved) < least:
+            best, least = count, net
+    return drafts[:best]
 
 
 def expected_accepted(drafts: list[Draft]) -> float:
@@ -85,11 +116,5 @@ def expected_accepted(drafts: list[Draft]) -> float:
 
 def seconds_per_token(cost: PassCost, draft_seconds: float, rate: float) -> float:
     """The time of a token with the best number of a model's drafts in a pass, which may be none."""
-    best, tokens = cost.plain, 1.0
-    for count in range(1, MAX_DRAFTS + 1):
-        tokens += rate**count
-        seconds = (cost.plain + count * (draft_seconds + cost.per_draft)) / tokens
-        if seconds >= best:
-            break
-        best = seconds
-    return best
+    tokens = accumulate(rate**count for count in range(MAX_DRAFTS + 1))
+    return min((cost.seconds_with(n) + n * draft_seconds) / made for n, made in enumerate(tokens))

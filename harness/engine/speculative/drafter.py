@@ -138,7 +138,7 @@ class Drafter:
                 drafts = self._model_drafts(model, cache, cost, budget, token_seconds) or drafts
             except HarnessError:  # If the model has the same trouble, its own pass reports it.
                 self._models = [other for other in self._models if other is not model]
-            chosen = worth_verifying(drafts, cost.per_draft, token_seconds)
+            chosen = worth_verifying(drafts, cost, token_seconds)
         self._proposed = drafts[: len(chosen) + 1]  # The next sampled token judges one more.
         return chosen
 
@@ -152,14 +152,14 @@ class Drafter:
         rate = self._forced_rate
         drafts = [Draft(token, rate.value, rate.record) for token in forced[:budget]]
         tokens = [draft.token for draft in after + drafts]
-        row_seconds, gain = cost.per_draft + GUESS_SECONDS, saving
+        row_seconds, gain = cost.per_draft / 2 + GUESS_SECONDS, saving
         while len(drafts) < budget and (draft := self._ngrams.guess(tokens)):
             drafts.append(draft)
             tokens.append(draft.token)
             gain *= draft.rate
             if gain <= row_seconds:
                 break
-        return drafts, worth_verifying(drafts, row_seconds, saving)
+        return drafts, worth_verifying(drafts, cost, saving)
 
     def _best_model(self, cost: PassCost, free_seconds: float) -> tuple[DraftModel | None, float]:
         """The draft model to use, if any beats free drafts, and the seconds that a token takes.
