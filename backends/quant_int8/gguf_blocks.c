@@ -1,4 +1,5 @@
-/* Each GGUF type scatters its bits in its own way. All are first read into one plain form. */
+/* Each GGUF type scatters its bits in its own way. Those with blocks of 256 weights
+ * are first read into one plain form. */
 #include "../native/kernels.h"
 
 #include <string.h>
@@ -17,24 +18,8 @@ static inline void read_nibbles(uint8_t *restrict codes, const uint8_t *restrict
     for (int i = 0; i < n; i++) codes[i] = from[i] & 15, codes[n + i] = from[i] >> 4;
 }
 
-/* Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL: | d | (m) | (32 high bits) | nibbles | */
-SPECIALISED const uint8_t *read_small(Block *out, const uint8_t *from, const FormatLayout *layout) {
-    memcpy(out->d, from, 2);
-    memcpy(out->m, from + 2, 2);
-    const uint8_t *high = from + layout->header_bytes;
-    const uint8_t *low = high + 4 * (layout->weight_bits - 4);
-    read_nibbles(out->codes, low, 16);
-    for (int j = 0; high < low && j < 8; j++) { /* the product spreads four bits over four bytes */
-        uint32_t quad, bits = high[j / 2] >> j % 2 * 4 & 15;
-        memcpy(&quad, out->codes + 4 * j, 4);
-        quad |= (bits * 0x00204081 & 0x01010101) << 4;
-        memcpy(out->codes + 4 * j, &quad, 4);
-    }
-    return low + 16;
-}
-
 /* Q4_K and Q5_K: | d | dmin | sixteen 6-bit numbers | (256 high bits) | nibbles | */
-SPECIALISED const uint8_t *read_k(Block *restrict out, const uint8_t *restrict from, int bits) {
+SPECIALISED void read_k(Block *restrict out, const uint8_t *restrict from, int bits) {
     memcpy(out->d, from, 2);
     memcpy(out->m, from + 2, 2);
     const uint8_t *six = from + 4, *high = from + 16, *low = high + 32 * (bits - 4);
@@ -47,11 +32,10 @@ SPECIALISED const uint8_t *read_k(Block *restrict out, const uint8_t *restrict f
     for (int pair = 0; pair < 4; pair++) read_nibbles(out->codes + 64 * pair, low + 32 * pair, 32);
     for (int group = 0; bits == 5 && group < 8; group++)
         for (int i = 0; i < 32; i++) out->codes[32 * group + i] |= (high[i] >> group & 1) << 4;
-    return low + 128;
 }
 
 /* | nibbles | 256 pairs of high bits | 16 sub-scales | d | */
-static const uint8_t *read_q6_k(Block *restrict out, const uint8_t *restrict from) {
+static void read_q6_k(Block *restrict out, const uint8_t *restrict from) {
     for (int half = 0; half < 2; half++)
         read_nibbles(out->codes + 128 * half, from + 64 * half, 64);
     for (int group = 0; group < 8; group++)
@@ -60,28 +44,15 @@ static const uint8_t *read_q6_k(Block *restrict out, const uint8_t *restrict fro
                                           << 4;
     memcpy(out->sub, from + 192, 16);
     memcpy(out->d, from + 208, 2);
-    return from + 210;
 }
 
 /* | d | the sub-scales' high 2 bits | their low 4 | nibbles | */
-static const uint8_t *read_iq4_xs(Block *out, const uint8_t *from) {
+static void read_iq4_xs(Block *out, const uint8_t *from) {
     memcpy(out->d, from, 2);
     for (int group = 0; group < 8; group++) {
         int low = from[4 + group / 2] >> group % 2 * 4 & 15;
         out->sub[group] = (low | (from[2 + group / 4] >> group % 4 * 2 & 3) << 4) - 32;
         read_nibbles(out->codes + 32 * group, from + 8 + 16 * group, 16);
-    }
-    return from + 136;
-}
-
-/* Returns where the next block starts. */
-SPECIALISED const uint8_t *read_block(Block *out, const uint8_t *from, WeightFormat format) {
-    switch (format) {
-    case W_Q4_K: return read_k(out, from, 4);
-    case W_Q5_K: return read_k(out, from, 5);
-    case W_Q6_K: return read_q6_k(out, from);
-    case W_IQ4_XS: return read_iq4_xs(out, from);
-    default: return read_small(out, from, &format_layouts[format]);
     }
 }
 
@@ -92,7 +63,7 @@ SPECIALISED void write_block(char *to, int row, const Block *block, const Format
     to += 2 * PANEL * float16s + 4 * row;
     for (int i = 0; i < layout->header_bytes - 2 * float16s; i += 4, to += 4 * PANEL)
         memcpy(to, block->sub + i, 4);
-    for (int first = 0; first < (layout->sub_scales ? 8 : 1) * CODE_GROUP; first += CODE_GROUP) {
+    for (int first = 0; first < 8 * CODE_GROUP; first += CODE_GROUP) {
         uint32_t quads[8], words[6] = {0};
         memcpy(quads, block->codes + first, sizeof quads);
         for (int j = 0; j < 4; j++)
@@ -104,17 +75,43 @@ SPECIALISED void write_block(char *to, int row, const Block *block, const Format
     }
 }
 
+/* Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL: | d | (m) | (32 high bits) | nibbles |
+ * Their nibbles are already in a panel's order, so whole words are copied. */
+SPECIALISED void copy_block(char *to, int row, const uint8_t *from, const FormatLayout *layout) {
+    for (int i = 0; i < layout->header_bytes; i += 2, from += 2, to += 2 * PANEL)
+        memcpy(to + 2 * row, from, 2);
+    to += 4 * row;
+    if (layout->weight_bits == 5) {
+        uint32_t high, word = 0;
+        memcpy(&high, from, 4);
+        for (int j = 0; j < 8; j++) /* the product spreads four bits over four bytes */
+            word |= ((high >> 4 * j & 15) * 0x00204081 & 0x01010101) << j;
+        memcpy(to + 16 * PANEL, &word, 4);
+        from += 4;
+    }
+    for (int word = 0; word < 4; word++) memcpy(to + word * 4 * PANEL, from + word * 4, 4);
+}
+
+SPECIALISED void pack_block(char *to, int row, const uint8_t *from, WeightFormat format) {
+    const FormatLayout *layout = &format_layouts[format];
+    Block block;
+    switch (format) {
+    case W_Q4_K:
+    case W_Q5_K: read_k(&block, from, layout->weight_bits); break;
+    case W_Q6_K: read_q6_k(&block, from); break;
+    case W_IQ4_XS: read_iq4_xs(&block, from); break;
+    default: copy_block(to, row, from, layout); return;
+    }
+    write_block(to, row, &block, layout);
+}
+
+/* The panel is written in order, since unlike the rows it is not in the cache. */
 SPECIALISED void pack_rows(const Matrix *matrix, char *panel, const uint8_t *rows, size_t row_bytes,
                            int count, WeightFormat format) {
     const size_t depth = matrix_depth(matrix), stride = group_bytes(matrix);
-    for (int row = 0; row < count; row++) {
-        const uint8_t *from = rows + row * row_bytes;
-        for (size_t i = 0; i < depth; i++) {
-            Block block;
-            from = read_block(&block, from, format);
-            write_block(panel + i * stride, row, &block, &format_layouts[format]);
-        }
-    }
+    for (size_t i = 0, block_bytes = row_bytes / depth; i < depth; i++)
+        for (int row = 0; row < count; row++)
+            pack_block(panel + i * stride, row, rows + row * row_bytes + i * block_bytes, format);
 }
 
 void pack_gguf_blocks(const Matrix *matrix, char *panel, SourceRows rows, int first, int count) {
