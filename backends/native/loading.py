@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from harness.checkpoint import FileRows, Tensor
-from harness.errors import BackendError
+from harness.errors import BackendError, CheckpointError
 from harness_backends.native._native import ffi, lib
 from harness_backends.native.formats import WeightFormat
 from harness_backends.native.runtimes import Pointer, Runtimes
@@ -64,9 +65,10 @@ def fill(
     runtimes: Runtimes, placements: Sequence[Placement], meanwhile: Callable[[], object]
 ) -> None:
     """Pack every tensor. The calling thread runs ``meanwhile`` while C reads the files."""
-    ranges, fields = [], []
+    ranges, fields, modified = [], [], dict[int, int]()
     for it in placements:
         if rows := it.file_rows():
+            modified.setdefault(rows.descriptor, os.fstat(rows.descriptor).st_mtime_ns)
             unit = math.lcm(lib.PANEL, rows.head_dim or 1)  # A chunk has whole panels and heads.
             size, n_rows = max(1, CHUNK_BYTES // rows.row_bytes // unit) * unit, it.tensor.shape[0]
             shared = it.matrix[0], it.step, rows.descriptor, rows.row_bytes, rows.head_dim
@@ -83,6 +85,11 @@ def fill(
         for chunk, (it, start, stop) in zip(chunks, ranges, strict=True):
             if not chunk.packed:  # Python's reader raises the error that says why.
                 it.pack_rows(runtimes, start, stop)
+    if any(os.fstat(file).st_mtime_ns != before for file, before in modified.items()):
+        raise CheckpointError(
+            "The model's file changed while it was being read. "
+            "Wait until nothing is writing to it, then load it again."
+        )
 
 
 class _FileLoader(threading.Thread):
