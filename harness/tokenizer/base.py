@@ -70,10 +70,11 @@ class Vocabulary:
 
     def added(self) -> dict[int, AddedToken]:
         """Return the tokens that are matched before merging, by id."""
+        merged = TokenType.NORMAL, TokenType.BYTE
         return {
             token: AddedToken(self.pieces[token], special=kind is not TokenType.USER_DEFINED)
             for token, kind in enumerate(self.kinds)
-            if kind is not TokenType.NORMAL and kind is not TokenType.BYTE
+            if kind not in merged
             if kind is not TokenType.UNKNOWN or self.pieces[token] == "<unk>"
         }
 

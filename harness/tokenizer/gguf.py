@@ -167,7 +167,7 @@ def byte_level_pipeline(
     pre_tokenizer: PreTokenizer,
     bos: int | None,
 ) -> Json:
-    vocab = {piece: token for token, piece in enumerate(pieces)}
+    vocab = dict(zip(pieces, range(len(pieces)), strict=True))
     model = {"vocab": vocab, "merges": merges, "ignore_merges": pre_tokenizer.ignore_merges}
     return bpe_pipeline(pieces, added, bos, model) | {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizer.steps},
@@ -229,14 +229,15 @@ def _vocabulary(fields: Mapping[str, Any]) -> Vocabulary:
     }
     padding = next((n for n, kind in enumerate(reversed(types)) if kind != UNUSED), 0)
     size = len(types) - padding
-    pieces, kinds = pieces[:size], [known[number] for number in types[:size]]
+    pieces, kinds = pieces[:size], list(map(known.__getitem__, types[:size]))
+    user_defined = TokenType.USER_DEFINED  # An enum's attributes are slow to look up.
     for token, piece in enumerate(pieces):
         if not piece:
             kinds[token] = TokenType.UNKNOWN
-        elif piece.startswith("<|") and CONTROL_PIECE.fullmatch(piece):
+        elif piece[0] == "<" and CONTROL_PIECE.fullmatch(piece):
             if fields.get("model") == "llama":  # Converters disagree on such a token's type.
-                kinds[token] = TokenType.USER_DEFINED
-        elif kinds[token] is TokenType.USER_DEFINED and piece in _EOS_PIECES:
+                kinds[token] = user_defined
+        elif kinds[token] is user_defined and piece in _EOS_PIECES:
             kinds[token] = TokenType.CONTROL
     return Vocabulary(pieces, [], kinds)
 
