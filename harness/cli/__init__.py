@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import errno
+import gc
 import importlib
+import os
 import signal
 import sys
 import threading
@@ -30,10 +32,16 @@ COMMANDS = [
     "backends",
     "models",
 ]
+BLAS_TIMEOUT = "OPENBLAS_THREAD_TIMEOUT"
 
 
 class Commands(click.Group):
     """Imports each command when it is used, and turns its errors into one-line messages."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """Run as the process's own program, which may change settings of the whole process."""
+        _import_shared_modules()
+        return self.main(*arguments, **options)
 
     def main(self, *arguments: Any, **options: Any) -> Any:
         write_utf8()
@@ -79,6 +87,20 @@ def main() -> None:
     Example:
       harness run smollm2-135m -i "Once upon a time"
     """
+
+
+def _import_shared_modules() -> None:
+    """Import NumPy and the modules that every command uses, with less overhead than usual."""
+    # OpenBLAS's idle threads would spin for 2**28 cycles, on cores that loading a model needs.
+    # It reads this exponent when NumPy is imported. Child processes must not inherit it.
+    is_ours = BLAS_TIMEOUT not in os.environ
+    os.environ.setdefault(BLAS_TIMEOUT, "22")
+    gc.disable()
+    importlib.import_module("harness.cli.options")
+    gc.freeze()  # Modules are never garbage, so no collection needs to visit them, even at exit.
+    gc.enable()
+    if is_ours:
+        del os.environ[BLAS_TIMEOUT]
 
 
 @contextmanager
