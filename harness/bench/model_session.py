@@ -35,7 +35,7 @@ class ModelSession(Session):
             self._start_streams(workload)
         elif workload.depth:  # A request cuts the sequence's KV cache back to its own prompt.
             context = prompt_tokens(self.model.config, workload.depth)
-            list(self._sequence.generate(context, **_greedy(1)))
+            list(self._sequence.generate(context, **_settings(workload, 1)))
 
     def run(self, workload: Workload) -> Timing | None:
         if workload.kind == "prefill":
@@ -54,14 +54,15 @@ class ModelSession(Session):
 
     def _prefill(self, workload: Workload) -> None:
         prompt = prompt_tokens(self.model.config, workload.depth + workload.length)
-        stream = (self._sequence if workload.depth else self.model).generate(prompt, **_greedy(1))
+        source = self._sequence if workload.depth else self.model
+        stream = source.generate(prompt, **_settings(workload, 1))
         stream._request.use_prefix_cache = False
         list(stream)
 
     def _start_streams(self, workload: Workload) -> None:
         """Run each request to its first token, so that only passes of the whole batch are left."""
         runner, prompts = self.model._runner, decoding_prompts(self.model.config, workload)
-        first = self.model.generate(prompts[0], **_greedy(1 + workload.length))
+        first = self.model.generate(prompts[0], **_settings(workload, 1 + workload.length))
         self._streams = [first, *(first.sibling(None, prompt) for prompt in prompts[1:])]
         requests = [stream._request for stream in self._streams]
         for request in requests:
@@ -97,5 +98,5 @@ def engine_logits(engine: Engine, tokens: Sequence[int]) -> NDArray[np.float32]:
         return np.concatenate([engine.forward([(cache, part, "all")]) for part in parts])
 
 
-def _greedy(max_tokens: int) -> GenerationSettings:
-    return {"temperature": 0, "speculate": False, "max_tokens": max_tokens}
+def _settings(workload: Workload, max_tokens: int) -> GenerationSettings:
+    return {"temperature": workload.temperature, "speculate": False, "max_tokens": max_tokens}

@@ -32,6 +32,8 @@ SAVED = click.Path(exists=True, dir_okay=False, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
 DAY = 86_400
+PROFILE_OPTIONS = {"names", "profile", "download", "backends", "kinds", "temperatures"}
+PROFILE_OPTIONS |= {"length", "depth", "batch", "threads", "cache", "style"}
 
 
 def _thread_counts(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[int]:
@@ -108,7 +110,7 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     multiple=True,
     default=Plan.temperatures,
     callback=_temperatures,
-    help="To generate at. [default: 0 and 0.8]",
+    help="To generate at. [default: 0 and 0.8; with --profile, 0]",
 )
 @_count("--length", help="Tokens in each sequence of a sample. [default: by the model's size]")
 @_count("--depth", type=click.IntRange(min=0), default=0, help="Tokens already in the context.")
@@ -142,6 +144,11 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     help="Of the products in the train workload.",
 )
 @heading("Method")
+@click.option(
+    "--profile",
+    is_flag=True,
+    help="Show where the time of a token goes, for decode (the default), prefill or batch.",
+)
 @_count("--repeats", type=click.IntRange(1, 1000), default=Plan.repeats, help="Samples in a cell.")
 @click.option(
     "--budget",
@@ -174,6 +181,7 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
 def command(
     names: tuple[str, ...],
     everything: bool,
+    profile: bool,
     style: str,
     json_file: Path | None,
     chart: Path | None,
@@ -187,6 +195,7 @@ def command(
     Examples:
       harness bench --all --json results.json
       harness bench stories15M --workload decode -j 1,2
+      harness bench smollm2-135m --profile
       harness bench --ports ports.toml --format html > ports.html
       harness bench --workload train --peer pytorch
       harness bench smollm2-135m --download --workload generate --backend c_ref
@@ -199,6 +208,9 @@ def command(
     from harness.bench.chart import require_drawable
     from harness.bench.tables import comparison
 
+    if profile:
+        _profile(click.get_current_context(), names, style, **choices)
+        return
     given = [bool(names or everything), bool(show), bool(compare)].count(True)
     if given > 1 or not (given or "train" in choices["kinds"] or choices["ports"]):
         raise click.UsageError("Give models or --all, or else one of --show and --compare.")
@@ -235,6 +247,35 @@ def command(
         remark(f"Nothing was timed, so any earlier results in {json_file} are kept.")
     if "failed" in statuses and "ok" not in statuses:
         raise click.exceptions.Exit(1)
+
+
+def _profile(context: click.Context, names: tuple[str, ...], style: str, **choices: Any) -> None:
+    from harness.bench import profile
+
+    given = {
+        it.name: max(it.opts, key=len)
+        for it in context.command.params
+        if context.get_parameter_source(it.name or "") == ParameterSource.COMMANDLINE
+    }
+    if style in ("csv", "html") or "json_file" in given:
+        raise click.UsageError("--profile prints a table, or JSON with --format json.")
+    if others := [flag for name, flag in given.items() if name not in PROFILE_OPTIONS]:
+        raise click.UsageError(f"--profile cannot go with {' or '.join(others)}.")
+    if not names or not set(choices["kinds"]) <= set(INFERENCE):
+        raise click.UsageError("--profile needs a model, and times decode, prefill or batch.")
+    plan = Plan(
+        kinds=choices["kinds"] or ("decode",),
+        threads=tuple(dict.fromkeys(map(thread_count, choices["threads"] or [None]))),
+        temperatures=choices["temperatures"] if "temperatures" in given else (0.0,),
+        **{size: choices[size] for size in ("length", "depth", "batch")},
+    )
+    models = find_models(names, choices["download"])
+    found = profile.profiles(models, choices["backends"], plan, choices["cache"])
+    if style == "json":
+        click.echo(profile.as_json(found))
+        return
+    for number, each in enumerate(found):
+        click.echo(("\n" if number else "") + profile.as_table(each, style == "markdown"))
 
 
 def _command_line(context: click.Context, leaving_out: Collection[str]) -> list[str]:
