@@ -30,8 +30,11 @@ INLINE int zero_of(FormatLayout layout) {
 /* Each part of a group has a scale of its own. */
 INLINE int parts_of(FormatLayout layout) { return layout.sub_scales == 16 ? 2 : 1; }
 
+INLINE int groups_of(FormatLayout layout) { return layout.sub_scales ? 8 : 1; } /* in a block */
+
+/* A word serves several quads, and often spans two cache lines, so it is loaded only once. */
 INLINE uvec word_at(const char *words, int index, int v) {
-    return (uvec)vec_load(words + (index * PANEL + v * LANES) * 4);
+    return in_register((uvec)vec_load(words + (index * PANEL + v * LANES) * 4));
 }
 
 INLINE vec byte_of_words(const char *words, int index, int v) {
@@ -39,40 +42,65 @@ INLINE vec byte_of_words(const char *words, int index, int v) {
         (ivec)(word_at(words, index / 4, v) << (24 - index % 4 * 8)) >> 24, vec);
 }
 
-/* The v-th vector of rows of one group, ready for products. */
+/* Quad j of one group, for the v-th vector of rows, ready for products. */
+INLINE uvec unpack_quad(const char *block, int group, int v, int j, FormatLayout layout) {
+    const int bits = layout.weight_bits;
+    const char *words = block + PANEL * (layout.header_bytes + 4 * bits * group);
+    uvec codes = word_at(words, j % 4, v) >> j / 4 * 4 & 0x0f0f0f0f;
+    if (bits > 4) {
+        uvec high = word_at(words, bits == 5 ? 4 : 4 + j / 4, v);
+        int at = bits == 5 ? j : j % 4 * 2;
+        codes |=
+            (at < 4 ? high << (4 - at) : high >> (at - 4)) & (bits == 5 ? 0x10101010 : 0x30303030);
+    }
+    return layout.table ? look_up(iq4_values, codes) : codes;
+}
+
+INLINE vec unpack_scale(const char *block, int group, int v, int part, FormatLayout layout) {
+    vec d = vec_load_as_f32(block, v, FLOAT16);
+    const char *sub = block + PANEL * (layout.offsets ? 4 : 2);
+    return layout.sub_scales ? d * byte_of_words(sub, group * parts_of(layout) + part, v) : d;
+}
+
+INLINE vec unpack_offset(const char *block, int group, int v, FormatLayout layout) {
+    if (!layout.offsets) return vec_splat(0);
+    vec m = vec_load_as_f32(block + PANEL * 2, v, FLOAT16);
+    return layout.sub_scales ? m * byte_of_words(block + PANEL * 4, 8 + group, v) : m;
+}
+
+/* All of the above for one vector of rows. */
 typedef struct {
     uvec quads[QUADS];
     vec scales[2], offset;
 } Group;
 
 INLINE Group unpack_group(const char *block, int group, int v, FormatLayout layout) {
-    Group out = {0};
-    const int bits = layout.weight_bits;
-    const char *sub = block + PANEL * (layout.offsets ? 4 : 2);
-    const char *words = block + PANEL * (layout.header_bytes + 4 * bits * group);
-    UNROLLED (j, QUADS) {
-        uvec codes = word_at(words, j % 4, v) >> j / 4 * 4 & 0x0f0f0f0f;
-        if (bits > 4) {
-            uvec high = word_at(words, bits == 5 ? 4 : 4 + j / 4, v);
-            int at = bits == 5 ? j : j % 4 * 2;
-            codes |= (at < 4 ? high << (4 - at) : high >> (at - 4)) &
-                     (bits == 5 ? 0x10101010 : 0x30303030);
-        }
-        out.quads[j] = layout.table ? look_up(iq4_values, codes) : codes;
-    }
-    UNROLLED (part, parts_of(layout)) {
-        out.scales[part] = vec_load_as_f32(block, v, FLOAT16);
-        if (layout.sub_scales)
-            out.scales[part] *= byte_of_words(sub, group * parts_of(layout) + part, v);
-    }
-    if (layout.offsets) out.offset = vec_load_as_f32(block + PANEL * 2, v, FLOAT16);
-    if (layout.offsets && layout.sub_scales) out.offset *= byte_of_words(sub, 8 + group, v);
+    Group out = {.offset = unpack_offset(block, group, v, layout)};
+    UNROLLED (j, QUADS) out.quads[j] = unpack_quad(block, group, v, j, layout);
+    UNROLLED (part, parts_of(layout))
+        out.scales[part] = unpack_scale(block, group, v, part, layout);
     return out;
 }
 
 static int code_input_words(int group) { return group / CODE_GROUP * CODE_INPUT_WORDS; }
 
-/* The sums are those that cancel each part's zero; or, with offsets, the sum of the floats. */
+/* Whether a part's products are added in 16 bits from first to last. They start from the bias and
+ * may wrap round, since the result fits: at worst it is 16 * 16 * 127, or 8 * 32 * 127. */
+INLINE bool has_short_bias(FormatLayout layout) {
+    return SHORT_SUMS && !layout.offsets && !layout.table;
+}
+
+typedef uint32_t Quad __attribute__((vector_size(16))); /* with each byte widened */
+
+/* The bias that cancels the zero, given the sum of a part's quads. A short bias has 16 bits for
+ * each half of a quad. */
+INLINE uint32_t bias_of(Quad sums, FormatLayout layout) {
+    uint32_t low = -zero_of(layout) * (sums[0] + sums[1]);
+    uint32_t high = -zero_of(layout) * (sums[2] + sums[3]);
+    return has_short_bias(layout) ? (low & 0xffff) | high << 16 : low + high;
+}
+
+/* The two sums are each part's bias; or, with offsets, the first is the sum of the floats. */
 static void quantize_for_codes(uint32_t *restrict out, const Matrix *matrix,
                                const float *restrict x) {
     const FormatLayout layout = format_layouts[matrix->format];
@@ -80,18 +108,20 @@ static void quantize_for_codes(uint32_t *restrict out, const Matrix *matrix,
         float spare[CODE_GROUP];
         const float *values = whole_group(x + first, matrix->columns - first, CODE_GROUP, spare);
         float scale = scale_of(values, CODE_GROUP), inverse = inverse_of(scale);
+        int32_t steps[CODE_GROUP];
         int8_t bytes[CODE_GROUP];
-        uint32_t sums[2] = {0};
-        UNROLLED (half, 2)
-            ROLLED (i, CODE_GROUP / 2) {
-                int32_t value = nearest(values[half * CODE_GROUP / 2 + i] * inverse);
-                bytes[half * CODE_GROUP / 2 + i] = (int8_t)value;
-                sums[half] += value;
-            }
+        ROLLED (i, CODE_GROUP) bytes[i] = (int8_t)(steps[i] = nearest(values[i] * inverse));
+        Quad sums[2] = {0};
+        UNROLLED (j, QUADS) {
+            Quad quad;
+            memcpy(&quad, steps + 4 * j, sizeof quad);
+            sums[j / 4] += quad;
+        }
         if (parts_of(layout) == 1) sums[0] += sums[1];
         out[0] = bits_of(scale);
-        out[1] = layout.offsets ? bits_of(scale * (int32_t)sums[0]) : -zero_of(layout) * sums[0];
-        out[2] = -zero_of(layout) * sums[1];
+        UNROLLED (part, 2) out[1 + part] = bias_of(sums[part], layout);
+        if (layout.offsets)
+            out[1] = bits_of(scale * (int32_t)(sums[0][0] + sums[0][1] + sums[0][2] + sums[0][3]));
         memcpy(out + 3, bytes, sizeof bytes);
     }
 }

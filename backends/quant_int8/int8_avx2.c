@@ -5,10 +5,12 @@
 
 #define PARTS 2
 #define OFFSET_BYTES 0x00800080u
-#define TILE_SUMS 8
+#define UNROLLS_TILES true
+#define TILE_SUMS 12 /* the integer sums fill the registers, and the float ones wait in the cache  \
+                      */
 
 INLINE uvec weight_part(uvec quads, int part) {
-    __asm__("" : "+x"(quads)); /* one load serves both parts */
+    quads = in_register(quads); /* one load serves both parts */
     return part ? (uvec)_mm256_srai_epi16((__m256i)quads, 8) : quads;
 }
 
@@ -21,23 +23,20 @@ INLINE uint32_t input_part(uint32_t quad, int part) {
     return input_half(quad, part) | input_half(quad >> 16, part) << 16;
 }
 
+/* in_register stops the compiler from reordering the sums into spills. */
 INLINE uvec add_dot(uvec sums, uvec weights, uvec input) {
-    sums += (uvec)_mm256_madd_epi16((__m256i)weights, (__m256i)input);
-    __asm__("" : "+x"(sums)); /* stops the compiler from reordering the sums into spills */
-    return sums;
+    return in_register(sums + (uvec)_mm256_madd_epi16((__m256i)weights, (__m256i)input));
 }
 
 /* Codes of 4 to 6 bits are too small to saturate, so they do use the byte multiply. */
-#define CODE_VECS 1
+#define CODE_VECS 2
 #define SHORT_SUMS true
 #define TABLE_ZERO 0
 
 INLINE uvec add_code_products(uvec sums, uvec codes, uvec input, bool is_signed) {
     __m256i w = (__m256i)codes, x = (__m256i)input;
     if (is_signed) x = _mm256_sign_epi8(x, w), w = _mm256_abs_epi8(w);
-    sums = (uvec)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16(w, x));
-    __asm__("" : "+x"(sums));
-    return sums;
+    return in_register((uvec)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16(w, x)));
 }
 
 INLINE uvec widen_short_sums(uvec sums) {

@@ -3,6 +3,7 @@
 
 #define PARTS 1
 #define OFFSET_BYTES 0u
+#define UNROLLS_TILES true
 #define TILE_SUMS 16
 
 #define weight_part(quads, part) (quads)

@@ -3,6 +3,7 @@
 
 #define PARTS 2
 #define OFFSET_BYTES 0u
+#define UNROLLS_TILES false /* that would gain little here, and take long to compile */
 #define TILE_SUMS 8
 
 typedef int16_t pairs __attribute__((vector_size(4 * LANES)));

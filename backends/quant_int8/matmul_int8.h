@@ -20,15 +20,18 @@
 #include "encoding.h"
 
 INLINE void tile_of_groups(const Matmul *p, int token, int panel, Prefetch prefetch, int tokens,
-                           int panels, WeightFormat format, int quads) {
+                           int panels, WeightFormat format, bool usual) {
+    const int quads = usual ? OWN_GROUP / 4 : p->group / 4;
     const NumberType type = format_layouts[format].number; /* of the scales */
     float *out = p->out + token * p->out_stride + panel * PANEL;
     const uint32_t *x = (const uint32_t *)p->x + token * p->x_stride;
     const char *column = p->panels + panel * p->panel_bytes;
     const size_t x_stride = p->x_stride, panel_bytes = p->panel_bytes;
     const int quad_step = ceil_div(prefetch.step, quads);
-    /* Unrolling helps a tile that is bound by arithmetic, and slows one that is bound by memory. */
-    const int unrolled = tokens > 2 && format == W_INT8_OWN ? OWN_GROUP / 4 : 1;
+    /* Unrolling helps a tile that is bound by arithmetic, and slows one that is bound by memory.
+     * Float32 scales seldom come with the usual group, so they are not worth the code. */
+    const bool unrolls = UNROLLS_TILES && tokens > 1 && usual && format != W_INT8_F32;
+    const int unrolled = unrolls ? OWN_GROUP / 4 : 1;
     uintptr_t next = (uintptr_t)column + prefetch.start;
 
     vec sums[TILE_TOKENS][TILE_PANELS * PANEL_VECS];
@@ -38,17 +41,18 @@ INLINE void tile_of_groups(const Matmul *p, int token, int panel, Prefetch prefe
                 p->accumulate ? vec_load(out + t * p->out_stride + v * LANES) : vec_splat(0);
 
     for (int group = 0; group < p->depth; group++) {
-        const uint32_t *header = x;
+        const uint32_t *inputs[TILE_TOKENS];
+        UNROLLED (t, tokens) inputs[t] = x + t * x_stride;
         const char *scales = column;
         uvec dots[TILE_TOKENS][TILE_PANELS * PANEL_VECS];
         UNROLLED (t, tokens)
-            UNROLLED (v, panels * PANEL_VECS) dots[t][v] = (uvec){0} + header[t * x_stride + 1];
-        x += HEADER_WORDS;
+            UNROLLED (v, panels * PANEL_VECS) dots[t][v] = (uvec){0} + inputs[t][1];
+        x += group_words(4 * quads);
         column += PANEL * number_bytes(type);
 
         ROLLED (turn, quads / unrolled)
             UNROLLED (k, unrolled) {
-                UNROLLED (i, panels) prefetch_line(next + i * panel_bytes, tokens == 1);
+                UNROLLED (i, panels) prefetch_line(next + i * panel_bytes, true);
                 UNROLLED (i, panels)
                     UNROLLED (part, PARTS) {
                         uvec weights[PANEL_VECS];
@@ -56,12 +60,13 @@ INLINE void tile_of_groups(const Matmul *p, int token, int panel, Prefetch prefe
                             weights[v] = weight_part(
                                 (uvec)vec_load_as_f32(column + i * panel_bytes, v, FLOAT32), part);
                         UNROLLED (t, tokens) {
-                            uvec input = (uvec){0} + x[t * x_stride + part];
+                            uvec input =
+                                (uvec){0} +
+                                inputs[t][HEADER_WORDS + (turn * unrolled + k) * PARTS + part];
                             uvec *dot = &dots[t][i * PANEL_VECS];
                             UNROLLED (v, PANEL_VECS) dot[v] = add_dot(dot[v], weights[v], input);
                         }
                     }
-                x += PARTS;
                 column += 4 * PANEL;
                 next += quad_step;
             }
@@ -71,7 +76,7 @@ INLINE void tile_of_groups(const Matmul *p, int token, int panel, Prefetch prefe
                 vec_load_as_f32(scales + v / PANEL_VECS * panel_bytes, v % PANEL_VECS, type);
             UNROLLED (t, tokens)
                 sums[t][v] = vec_fma(__builtin_convertvector((ivec)dots[t][v], vec),
-                                     scale * float_of(header[t * x_stride]), sums[t][v]);
+                                     scale * float_of(inputs[t][0]), sums[t][v]);
         }
     }
 
@@ -84,9 +89,9 @@ INLINE void tile_of_groups(const Matmul *p, int token, int panel, Prefetch prefe
 INLINE void tile(const Matmul *p, int token, int panel, Prefetch prefetch, int tokens, int panels,
                  WeightFormat format) {
     if (format == W_INT8_OWN || p->group == OWN_GROUP)
-        tile_of_groups(p, token, panel, prefetch, tokens, panels, format, OWN_GROUP / 4);
+        tile_of_groups(p, token, panel, prefetch, tokens, panels, format, true);
     else
-        tile_of_groups(p, token, panel, prefetch, tokens, panels, format, p->group / 4);
+        tile_of_groups(p, token, panel, prefetch, tokens, panels, format, false);
 }
 
 DEFINE_MATMUL(matmul_int8_f32, W_INT8_F32)

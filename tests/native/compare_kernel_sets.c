@@ -1,5 +1,6 @@
-/* Runs every kernel set that the CPU has against the portable one, without Python, so that it can
- * be cross-compiled and emulated. Weights are random. Prints a line for each comparison. */
+/* Runs every kernel set that the CPU has against the portable one or the definition, without
+ * Python, so that it can be cross-compiled and emulated. Weights are random. Prints a line for each
+ * comparison. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -146,16 +147,19 @@ static const BlockType block_types[] = {
 
 enum { BLOCK_ROWS = 7 * PANEL, BLOCK_COLUMNS = 512, BLOCK_TOKENS = 39 };
 
-/* A matrix of random blocks, times tokens taken `chunk` at a time. */
-static void multiply_blocks(int set, BlockType type, int threads, int chunk, float *out) {
-    start_again();
-    Runtime *runtime = runtime_create(set, threads);
+/* Random blocks. If `extreme`, all the bits of a row's codes are alike, which gives the largest
+ * sums. */
+static Matrix random_blocks(Runtime *runtime, BlockType type, bool extreme) {
     size_t row_bytes = BLOCK_COLUMNS / type.weights * type.bytes;
     uint8_t *bytes = zeros(BLOCK_ROWS * row_bytes);
     for (size_t i = 0; i < BLOCK_ROWS * row_bytes; i++) {
         int at = i % type.bytes - type.scale_at; /* the high byte of d or m keeps it finite */
         bool is_scale = at == 1 || (at == 3 && format_layouts[type.format].offsets);
-        bytes[i] = is_scale ? 0x20 | (rand() & 0x83) : rand();
+        bool is_sub_scale = type.format == W_Q6_K && at >= -16;
+        if (is_scale)
+            bytes[i] = 0x20 | (rand() & 0x83);
+        else
+            bytes[i] = extreme && !is_sub_scale ? i / row_bytes % 2 * 255 : (size_t)rand();
     }
     Matrix matrix = {.n_panels = BLOCK_ROWS / PANEL,
                      .columns = BLOCK_COLUMNS,
@@ -163,21 +167,61 @@ static void multiply_blocks(int set, BlockType type, int threads, int chunk, flo
                      .group = type.weights};
     matrix.panels = zeros(matrix_bytes(&matrix));
     SourceRows rows = {.values = bytes, .n_rows = BLOCK_ROWS, .row_bytes = row_bytes};
-    Shape shape = {.dim = BLOCK_COLUMNS};
-    if (!pack_matrix(runtime, &matrix, 0, 1, rows) ||
-        !thread_scratch_reserve(runtime, linear_thread_bytes(&shape)))
-        abort();
-    const float *x = random_floats(BLOCK_TOKENS * BLOCK_COLUMNS, 0, 1);
-    void *prepared = zeros(BLOCK_TOKENS * linear_input_bytes(runtime, &matrix));
-    for (int i = 0; i < BLOCK_TOKENS; i += chunk)
-        linear(runtime, (Linear){.matrix = &matrix,
-                                 .tokens = min_int(chunk, BLOCK_TOKENS - i),
-                                 .x = x + i * BLOCK_COLUMNS,
-                                 .epilogue = STORE,
-                                 .out = out + i * BLOCK_ROWS,
-                                 .out_width = BLOCK_ROWS,
-                                 .prepared = prepared});
-    runtime_destroy(runtime);
+    if (!pack_matrix(runtime, &matrix, 0, 1, rows)) abort();
+    return matrix;
+}
+
+/* out (BLOCK_TOKENS, BLOCK_ROWS) = x times the matrix, in calls of at most so many tokens and
+ * panels. */
+static void multiply(const Runtime *runtime, const Matrix *matrix, const float *x, int tokens,
+                     int panels, float *out) {
+    const FormatKernels *kernels = &runtime->formats[matrix->format];
+    size_t words = linear_input_bytes(runtime, matrix) / sizeof(uint32_t);
+    uint32_t *inputs = zeros(BLOCK_TOKENS * words * sizeof(uint32_t));
+    for (int t = 0; t < BLOCK_TOKENS; t++)
+        kernels->input->quantize(inputs + t * words, matrix, x + t * BLOCK_COLUMNS);
+    memset(out, 0xff, BLOCK_TOKENS * BLOCK_ROWS * sizeof(float));
+    for (int t = 0; t < BLOCK_TOKENS; t += tokens)
+        for (int panel = 0; panel < matrix->n_panels; panel += panels)
+            kernels->matmul(&(Matmul){.out = out + t * BLOCK_ROWS + panel * PANEL,
+                                      .x = inputs + t * words,
+                                      .panels = panel_at(matrix, panel),
+                                      .group = matrix->group,
+                                      .tokens = min_int(tokens, BLOCK_TOKENS - t),
+                                      .n_panels = min_int(panels, matrix->n_panels - panel),
+                                      .depth = matrix_depth(matrix),
+                                      .out_stride = BLOCK_ROWS,
+                                      .x_stride = words,
+                                      .panel_bytes = panel_bytes(matrix),
+                                      .column_bytes = group_bytes(matrix)});
+}
+
+/* The same product by its definition, from the dequantised weights. */
+static void multiply_floats(const Runtime *runtime, const Matrix *matrix, const float *x,
+                            float *out) {
+    float *weights = zeros(BLOCK_COLUMNS * PANEL * sizeof(float));
+    for (int row = 0; row < BLOCK_ROWS; row++) {
+        if (row % PANEL == 0)
+            runtime->formats[matrix->format].dequantize_panel(weights, matrix, row / PANEL);
+        for (int t = 0; t < BLOCK_TOKENS; t++) {
+            double sum = 0;
+            for (int i = 0; i < BLOCK_COLUMNS; i++)
+                sum += (double)weights[i * PANEL + row % PANEL] * x[t * BLOCK_COLUMNS + i];
+            out[t * BLOCK_ROWS + row] = sum;
+        }
+    }
+}
+
+/* Each group's inputs are whole multiples of its scale, so quantising them loses nothing. If
+ * `extreme`, the multiple is always 127, with one sign for a whole token. */
+static const float *exact_inputs(bool extreme) {
+    float *x = zeros(BLOCK_TOKENS * BLOCK_COLUMNS * sizeof(float));
+    for (int i = 0; i < BLOCK_TOKENS * BLOCK_COLUMNS; i++) {
+        int largest = i / BLOCK_COLUMNS % 2 ? 127 : -127, group = i / CODE_GROUP;
+        bool is_largest = extreme || i % CODE_GROUP == group % CODE_GROUP;
+        x[i] = (is_largest ? largest : rand() % 255 - 127) * (1 + group % 7) / 512.f;
+    }
+    return x;
 }
 
 /* The gradients of one layer, then its weights after an update: TENSOR floats for each tensor. */
@@ -252,24 +296,41 @@ static bool report(int set, const char *what, const float *expected, const float
     return passed;
 }
 
+/* Blocks must give the product that defines them, and the same bits in tiles of every shape. */
+static bool check_blocks(int set, BlockType type, bool extreme) {
+    enum { N = BLOCK_TOKENS * BLOCK_ROWS };
+    static float expected[N], actual[N], again[N];
+    start_again();
+    Runtime *runtime = runtime_create(set, 1);
+    Matrix matrix = random_blocks(runtime, type, extreme);
+    const float *x = exact_inputs(extreme);
+    multiply_floats(runtime, &matrix, x, expected);
+    multiply(runtime, &matrix, x, BLOCK_TOKENS, matrix.n_panels, actual);
+    for (int tokens = 1; tokens <= 7; tokens++) { /* each with 4 panels and then 3, or 2 and 1 */
+        multiply(runtime, &matrix, x, tokens, extreme ? 2 : 4, again);
+        if (memcmp(actual, again, sizeof again)) break;
+    }
+    runtime_destroy(runtime);
+    char what[32];
+    snprintf(what, sizeof what, "%s%s", type.name, extreme ? " at its extremes" : "");
+    return report(set, what, expected, actual, again, N, 1e-5);
+}
+
 int main(void) {
     static float expected[2 * N_TRAINED], actual[2 * N_TRAINED], again[2 * N_TRAINED];
     int portable = 0, failures = 0;
     while (strcmp(kernel_set_name(portable), "portable")) portable++;
-    for (int set = 0; set < portable; set++) {
+    for (int set = 0; set <= portable; set++) {
         if (!kernel_set_supported(set)) continue;
+        for (size_t i = 0; i < sizeof block_types / sizeof *block_types; i++)
+            for (int extreme = 0; extreme <= 1; extreme++)
+                failures += !check_blocks(set, block_types[i], extreme);
+        if (set == portable) break;
         for (const Format *f = formats; f < formats + sizeof formats / sizeof *f; f++) {
             run_model(portable, *f, 1, TOKENS, expected);
             run_model(set, *f, 3, TOKENS, actual);
             run_model(set, *f, 2, 1, again);
             failures += !report(set, f->name, expected, actual, again, N_LOGITS, f->tolerance);
-        }
-        for (size_t i = 0; i < sizeof block_types / sizeof *block_types; i++) {
-            multiply_blocks(portable, block_types[i], 1, BLOCK_TOKENS, expected);
-            multiply_blocks(set, block_types[i], 3, BLOCK_TOKENS, actual);
-            multiply_blocks(set, block_types[i], 2, 1 + i % 5, again);
-            failures += !report(set, block_types[i].name, expected, actual, again,
-                                BLOCK_TOKENS * BLOCK_ROWS, 1e-5);
         }
         train_model(portable, 1, false, expected);
         for (int bf16 = 0; bf16 <= kernel_set_has_bf16(set); bf16++) {

@@ -29,6 +29,14 @@ INLINE vec vec_load_f16(const void *from);
 INLINE vec vec_load_bf16(const void *from);
 INLINE halves vec_to_f16(vec x); /* to nearest, ties to even; x is within range */
 
+/* The same value, which the compiler must take from a register and cannot see through. */
+INLINE uvec in_register(uvec x) {
+#if LANES == 8 || (LANES == 16 && defined(__AVX512F__))
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 INLINE vec vec_splat(float value) { return value - (vec){0}; }
 
 INLINE vec vec_load(const void *from) { return *(const unaligned_vec *)from; }
