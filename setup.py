@@ -1,7 +1,7 @@
 """Builds the C backends as one abi3 extension. Everything else is in pyproject.toml.
 
-With no working compiler they are left out, unless HARNESS_REQUIRE_C is set. With one, an error in
-our own code always stops the build.
+With no working compiler they are left out, unless HARNESS_REQUIRE_C is set. A compiler that
+lacks an instruction set loses only those kernels. An error in our own code always stops the build.
 
 HARNESS_WINDOWS_PYTHON names the folder of a Python for Windows, to build for that from elsewhere.
 """
@@ -14,6 +14,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from cffi import FFI
 from setuptools import Extension, setup
@@ -39,15 +40,27 @@ FLAGS += ["-fvisibility=hidden", "-Wall", "-Wextra"]
 # Without this, gcc ignores the pragma that unrolls training's tiles. clang has no use for it.
 FLAGS += ["--param=max-average-unrolled-insns=400", "-Wno-unused-command-line-argument"]
 
+
+class InstructionSet(NamedTuple):
+    machine: str
+    flags: list[str]
+    instruction: str  # to try, since the assembler may be older than the compiler
+
+
 # A file named *_<set>.c is compiled with that set's flags, and only for its architecture.
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f"]
+YMM, ZMM = "%ymm0, %ymm0, %ymm0", "%zmm0, %zmm0, %zmm0"
 INSTRUCTION_SETS = {
-    "avx2": ("x86_64", AVX2),
-    "avx512": ("x86_64", [*AVX2, "-mavx512f"]),
-    "vnni": ("x86_64", [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vnni"]),
-    "bf16": ("x86_64", [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512bf16"]),
-    "neon": ("aarch64", []),
-    "dotprod": ("aarch64", ["-march=armv8.2-a+dotprod"]),
+    "avx2": InstructionSet("x86_64", AVX2, f"vpaddd {YMM}"),
+    "avx_vnni": InstructionSet("x86_64", [*AVX2, "-mavxvnni"], f"{{vex}} vpdpbusd {YMM}"),
+    "avx512": InstructionSet("x86_64", AVX512, f"vpaddd {ZMM}"),
+    "vnni": InstructionSet("x86_64", [*AVX512, "-mavx512bw", "-mavx512vnni"], f"vpdpbusd {ZMM}"),
+    "bf16": InstructionSet("x86_64", [*AVX512, "-mavx512bw", "-mavx512bf16"], f"vdpbf16ps {ZMM}"),
+    "neon": InstructionSet("aarch64", [], "nop"),
+    "dotprod": InstructionSet(
+        "aarch64", ["-march=armv8.2-a+dotprod"], "sdot v0.4s, v0.16b, v0.16b"
+    ),
 }
 MACHINE = platform.machine().lower().replace("arm64", "aarch64").replace("amd64", "x86_64")
 
@@ -60,10 +73,9 @@ int trial(void) { return 0; }
 """
 
 
-def flags_for(instruction_set: str) -> list[str] | None:
-    """Return an instruction set's flags, or None if it belongs to another architecture."""
-    machine, flags = INSTRUCTION_SETS.get(instruction_set, (MACHINE, []))
-    return FLAGS + flags if machine == MACHINE else None
+def instruction_set_of(source: Path) -> str | None:
+    names = [name for name in INSTRUCTION_SETS if source.stem.endswith(f"_{name}")]
+    return max(names, key=len, default=None)
 
 
 class BuildNative(build_ext):
@@ -77,24 +89,42 @@ class BuildNative(build_ext):
             self.warn(f"No C compiler works, so the C backends are left out: {error}")
             extension.optional = True
             return
+        sets = [name for name, known in INSTRUCTION_SETS.items() if known.machine == MACHINE]
+        lacking = [name for name in sets if not self.can_compile(name)]
+        common = [*FLAGS, "-DLEFT_OUT=" + "|".join(["0", *lacking]).upper()]  # for dispatch.c
+        flags = {
+            name: common + INSTRUCTION_SETS[name].flags for name in sets if name not in lacking
+        }
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            sources = sorted(Path("backends").rglob("*.c"))
-            flags = (flags_for(source.stem.rpartition("_")[2]) for source in sources)
-            for objects in pool.map(self.compile, sources, flags):
-                extension.extra_objects += objects
+            jobs = [
+                pool.submit(self.compile, source, flags[name] if name else common)
+                for source in sorted(Path("backends").rglob("*.c"))
+                if (name := instruction_set_of(source)) in (None, *flags)
+            ]
+            for job in jobs:
+                extension.extra_objects += job.result()
         extension.sources = [self.write_bindings()]
         self.link(extension)
 
     def try_compiler(self) -> None:
+        self.link_trial(self.compile_trial(TRIAL, []))
+
+    def can_compile(self, name: str) -> bool:
+        _, flags, instruction = INSTRUCTION_SETS[name]
+        try:
+            self.compile_trial(f'void trial(void) {{ __asm__("{instruction}"); }}\n', flags)
+        except CCompilerError as error:
+            self.warn(f"The {name} kernels need a newer compiler, and are left out: {error}")
+            return False
+        return True
+
+    def compile_trial(self, code: str, flags: list[str]) -> list[str]:
         source = Path(self.build_temp, "trial.c")
         source.parent.mkdir(parents=True, exist_ok=True)
-        source.write_text(TRIAL)
-        flags = [flag for name in INSTRUCTION_SETS for flag in flags_for(name) or []]
-        self.link_trial(self.compile(source, flags))
+        source.write_text(code)
+        return self.compile(source, FLAGS + flags)
 
-    def compile(self, source: Path, flags: list[str] | None) -> list[str]:
-        if flags is None:
-            return []
+    def compile(self, source: Path, flags: list[str]) -> list[str]:
         return self.compiler.compile(
             [str(source)], self.build_temp, extra_postargs=[*flags, "-pthread"]
         )
@@ -121,9 +151,7 @@ class BuildForWindows(BuildNative):
     def get_ext_filename(self, fullname: str) -> str:
         return str(Path(*fullname.split(".")).with_suffix(".pyd"))
 
-    def compile(self, source: Path, flags: list[str] | None) -> list[str]:
-        if flags is None:
-            return []
+    def compile(self, source: Path, flags: list[str]) -> list[str]:
         output = Path(self.build_temp, "_".join(source.parts[-2:]) + ".o")
         self.clang("-c", source, "-o", output, f"-I{WINDOWS_PYTHON}/include", *flags)
         return [str(output)]

@@ -18,6 +18,10 @@
 #define _mm512_cvtps_ph(x, rounding) CONVERT(x, float, _Float16)
 #endif
 
+/* AVX-VNNI is another encoding of AVX-512 VL's instruction. */
+#undef _mm256_dpbusd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+
 /* bf16, as Intel's manual defines it, except that subnormals are kept and NaN is not special. */
 static inline SIXTEEN(uint16_t) emulated_round(__m512 x) {
     SIXTEEN(uint32_t) bits = (SIXTEEN(uint32_t))x;

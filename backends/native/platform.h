@@ -4,6 +4,18 @@
 #include <stdint.h>
 #include <stdlib.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+/* Features that are too new for some compilers' __builtin_cpu_supports. They add no registers, so
+ * the caller's test for AVX2 or AVX-512 shows whether the system saves theirs. */
+static inline bool cpuid_7_1_has(int eax_bit) {
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> eax_bit & 1;
+}
+#define CPU_HAS_AVX_VNNI cpuid_7_1_has(4)
+#define CPU_HAS_AVX512_BF16 cpuid_7_1_has(5)
+#endif
+
 #if defined(_WIN32)
 #define WIN32_LEAN_AND_MEAN
 #define NOGDI
@@ -44,7 +56,6 @@ static inline void *allocate_aligned(size_t alignment, size_t size) {
 static inline void free_aligned(void *memory) { _aligned_free(memory); }
 
 #if defined(__x86_64__)
-#include <cpuid.h>
 /* __builtin_cpu_supports needs a library that clang may not find here. A feature is a bit of
  * cpuid's answer, and counts only if Windows saves its registers. */
 enum { EAX, EBX, ECX, EDX, YMM_SAVED = 0x6, ZMM_SAVED = 0xe6 };
@@ -61,7 +72,6 @@ static inline bool cpuid_has(int leaf, int subleaf, int word, unsigned bit, unsi
 #define CPU_HAS_avx512f cpuid_has(7, 0, EBX, bit_AVX512F, ZMM_SAVED)
 #define CPU_HAS_avx512bw cpuid_has(7, 0, EBX, bit_AVX512BW, ZMM_SAVED)
 #define CPU_HAS_avx512vnni cpuid_has(7, 0, ECX, bit_AVX512VNNI, ZMM_SAVED)
-#define CPU_HAS_avx512bf16 cpuid_has(7, 1, EAX, bit_AVX512BF16, ZMM_SAVED)
 #else
 #define CPU_HAS_DOTPROD IsProcessorFeaturePresent(43) /* PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE */
 #endif
