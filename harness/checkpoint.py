@@ -84,6 +84,7 @@ class FileRows:
 
     read: RowReader  # It keeps the file open.
     descriptor: int
+    modified: int  # the file's st_mtime_ns when it was opened
     offset: int  # of the first row
     row_bytes: int
     is_q8_0: bool = False  # The file has Q8_0 blocks, and ``read`` gives their values or scales.

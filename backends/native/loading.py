@@ -68,7 +68,7 @@ def fill(
     ranges, fields, modified = [], [], dict[int, int]()
     for it in placements:
         if rows := it.file_rows():
-            modified.setdefault(rows.descriptor, os.fstat(rows.descriptor).st_mtime_ns)
+            modified[rows.descriptor] = rows.modified
             unit = math.lcm(lib.PANEL, rows.head_dim or 1)  # A chunk has whole panels and heads.
             size, n_rows = max(1, CHUNK_BYTES // rows.row_bytes // unit) * unit, it.tensor.shape[0]
             shared = it.matrix[0], it.step, rows.descriptor, rows.row_bytes, rows.head_dim

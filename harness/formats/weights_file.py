@@ -6,6 +6,7 @@ Unlike mmap, this keeps no page resident, and a file that shrinks gives an error
 from __future__ import annotations
 
 import math
+import os
 import re
 import stat
 import weakref
@@ -40,6 +41,8 @@ class WeightsFile:
         self._file = RandomAccessFile(path)
         weakref.finalize(self, self._file.close)
         self.size = self._file.size()
+        self._descriptor = self._file._file.fileno()
+        self._modified = os.fstat(self._descriptor).st_mtime_ns
 
     def head(self, count: int) -> bytes:
         """Return the first ``count`` bytes, which the format's header needs."""
@@ -55,7 +58,7 @@ class WeightsFile:
             count = len(range(shape[0])[start:stop])
             return self._read(offset + start * row_bytes, (count, *shape[1:]), dtype)
 
-        return FileRows(read_rows, self._file._file.fileno(), offset, row_bytes)
+        return FileRows(read_rows, self._descriptor, self._modified, offset, row_bytes)
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: DType, offset: int) -> Tensor:
         """Return a lazy float tensor that starts at byte ``offset``."""

@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -110,16 +109,13 @@ def test_a_file_that_shrinks_before_c_reads_it_is_an_error(tmp_path):
         logits(from_file)
 
 
-def test_a_file_that_is_written_while_c_reads_it_is_an_error(tmp_path):
+def test_a_file_that_is_written_after_it_is_opened_is_an_error(tmp_path):
     from_file, _ = in_file(path := tmp_path / "m", "Q4_0")
-    os.utime(path, (0, 0))  # The clock may not tick before the write.
-
-    def overwrite():
-        with path.open("r+b") as file:
-            file.write(bytes(100))
-
+    with path.open("r+b") as file:
+        file.write(bytes(100))
+    os.utime(path, (0, 0))  # The clock may not have ticked since the file was made.
     with pytest.raises(CheckpointError, match="changed while it was being read"):
-        logits(replace(from_file, while_loading=overwrite))
+        logits(from_file)
 
 
 def test_ctrl_c_cancels_the_chunks_that_have_not_begun(tmp_path, monkeypatch, loading):
