@@ -42,7 +42,8 @@ from harness.chat.template import chat_ids, is_chat_model
 from harness.checkpoint import Config
 from harness.contracts import Backend, CacheType, Options, TrainingPrecision
 from harness.engine.params import checked
-from harness.model import Model
+from harness.engine.speculative.corpus import ensure_table
+from harness.model import MIN_SPECULATION_PARAMETERS, Model
 from harness.plugins import open_engine, open_trainer
 from harness.system.worker import Failure
 from harness.tokenizer.base import Tokenizer
@@ -277,6 +278,12 @@ class BackendPeer(Peer):
 
     def training_precisions(self) -> Sequence[TrainingPrecision]:
         return self.backend.training_precisions()
+
+    def prepare(self, subject: Subject) -> None:
+        """Build the n-gram table, as a user's first run does, so that no sample overlaps that."""
+        is_large = subject.checkpoint.config.n_parameters >= MIN_SPECULATION_PARAMETERS
+        if subject.tokenizer_path and self.backend.chunk_invariant and is_large:
+            ensure_table(subject.tokenizer())
 
     def start(
         self, subject: Subject, threads: int, setting: str, workloads: Sequence[Workload]

@@ -1,10 +1,12 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 
 from harness.bench.contracts import Subject, Workload
-from harness.bench.peers import parse_peer
+from harness.bench.model_session import IdTokenizer
+from harness.bench.peers import files, parse_peer
 from harness.formats import read_checkpoint
 from harness.sources.resolve import demo_folder
 from support.commands import harness
@@ -58,6 +60,16 @@ def test_llama_server_is_given_a_draft_and_the_prompts_ids(tmp_path):
     assert flags[flags.index("-md") + 1].endswith("int8-text.gguf")
     assert body["prompt"] == subject.tokenizer().encode("Why is the sky blue?")
     assert (body["n_predict"], body["temperature"]) == (20, 0.8)
+
+
+def test_the_corpus_is_counted_in_llama_cpps_layout(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_corpus", lambda: ["5 6 7 5 6 8 5 6 7", "9"])
+    monkeypatch.setattr(Subject, "tokenizer", lambda _: IdTokenizer(10))
+    cache = files.corpus_as_ngram_cache(Subject(None, tmp_path))
+    expected = [5, 6, -1, -1, 2, 7, 2, 8, 1]
+    for first, second, third in (6, 7, 5), (7, 5, 6), (6, 8, 5), (8, 5, 6):
+        expected += [first, second, -1, -1, 1, third, 1]
+    assert np.fromfile(cache, np.int32).tolist() == expected
 
 
 @pytest.mark.needs_c

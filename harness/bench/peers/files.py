@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import functools
+import gzip
+import json
+from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +17,7 @@ from harness.bench.contracts import Peer, Subject, Unsupported, Workload
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.contracts import Precision
 from harness.conversion import Conversion
+from harness.engine.speculative.corpus import CORPUS
 from harness.errors import CheckpointError
 from harness.formats.architectures import ARCHITECTURES
 from harness.formats.gguf import for_llama_cpp
@@ -71,6 +76,35 @@ def gguf_with_tokenizer(subject: Subject, precision: Precision) -> Path:
         Conversion(subject.checkpoint, subject.tokenizer(), path, kind).write(lambda *_: None)
 
     return subject.file(f"{precision}-text.gguf", write)
+
+
+def corpus_as_json(subject: Subject) -> Path:
+    """Return our draft corpus as a list of texts, for ik_llama.cpp's suffix tree."""
+    return subject.file("corpus.json", lambda path: path.write_text(json.dumps(_corpus())))
+
+
+def corpus_as_ngram_cache(subject: Subject) -> Path:
+    """Return our draft corpus as llama.cpp's static n-gram cache, which counts what follows a pair.
+
+    Each record is int32s: the pair, two of -1, a length, and that many (token, count).
+    """
+
+    def write(path: Path) -> None:
+        following: defaultdict[tuple[int, int], Counter[int]] = defaultdict(Counter)
+        for ids in map(subject.tokenizer().encode, _corpus()):
+            for first, second, third in zip(ids, ids[1:], ids[2:], strict=False):
+                following[first, second][third] += 1
+        records = (
+            [*pair, -1, -1, len(counts), *chain(*counts.items())]
+            for pair, counts in following.items()
+        )
+        np.fromiter(chain.from_iterable(records), np.int32).tofile(path)
+
+    return subject.file("corpus.ngrams", write)
+
+
+def _corpus() -> list[str]:
+    return gzip.decompress(CORPUS.read_bytes()).decode().split("\f")
 
 
 def llama2c_file(subject: Subject, precision: Precision) -> Path:

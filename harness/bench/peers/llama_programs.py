@@ -25,7 +25,13 @@ from harness.bench.contracts import (
     Unsupported,
     Workload,
 )
-from harness.bench.peers.files import GgufPeer, gguf_file, gguf_with_tokenizer
+from harness.bench.peers.files import (
+    GgufPeer,
+    corpus_as_json,
+    corpus_as_ngram_cache,
+    gguf_file,
+    gguf_with_tokenizer,
+)
 from harness.bench.programs import (
     START_PROMPT,
     START_TOKENS,
@@ -39,7 +45,7 @@ from harness.contracts import Precision
 from harness.errors import BackendError
 from harness.system.terminal import PROGRAM_SUFFIXES
 
-DRAFT = "a Q8_0 draft"
+CORPUS, DRAFT = "n-grams of our corpus", "a Q8_0 draft"
 # Flags for each kind of speculative decoding: llama.cpp's, then ik_llama.cpp's.
 SPECULATION = {
     "n-grams": (
@@ -50,7 +56,11 @@ SPECULATION = {
         "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3",
         "--spec-type ngram-simple:ngram_size_n=2,ngram_size_m=3,n_max=3",
     ),
-    "n-gram cache": ("--spec-type ngram-cache", "--spec-type ngram-cache:n_max=3"),
+    CORPUS: (
+        "--spec-type ngram-cache -lcs corpus.ngrams",
+        "--spec-type suffix:n_max=3,p_min=0.3,suffix_min_match_len=2,suffix_max_depth=6,"
+        "suffix_corpus=corpus.json",
+    ),
     DRAFT: (
         "--spec-type draft-simple --spec-draft-n-max 6",
         "--spec-type draft:n_max=6,p_min=0",
@@ -142,6 +152,8 @@ class LlamaServer(_LlamaProgram):
         if self.is_ik:
             flags.append("-rtr")
         flags += (PLAIN.get(setting) or SPECULATION[setting][self.is_ik]).split()
+        if setting == CORPUS:  # The server runs in the folder that this writes to.
+            (corpus_as_json if self.is_ik else corpus_as_ngram_cache)(subject)
         if setting == DRAFT:
             flags += ["-md", str(gguf_with_tokenizer(subject, "int8")), "-td", str(threads)]
         return Server([*self.words, *flags], subject)
