@@ -1,5 +1,6 @@
 """Speculation changes when text arrives, and nothing else. The oracle is plain decoding."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -33,15 +34,15 @@ def always_pays(monkeypatch):
     """Small models speculate at once, and passes take made-up times, whatever they hold."""
     monkeypatch.setattr("harness.model.MIN_SPECULATION_PARAMETERS", 0)
     monkeypatch.setattr(speculative.SelfDraft, "BUILT_AFTER", 1)
-    record, record_pass = PassCost.record, speculative.Speculator.record_pass
+    record = PassCost.record
 
     def record_made_up(cost, rows, seconds):
         if not cost.plain:
             record(cost, rows, getattr(cost, "fixed", 0.05))
 
     def record_one_second(speculator, batch_size, rows, seconds):
-        speculator.costs.setdefault(batch_size, PassCost(batch_size)).fixed = 1.0
-        record_pass(speculator, batch_size, rows, seconds)
+        if batch_size not in speculator.costs:
+            record(speculator.costs.setdefault(batch_size, PassCost(batch_size)), rows, 1.0)
 
     monkeypatch.setattr(PassCost, "record", record_made_up)
     monkeypatch.setattr(speculative.Speculator, "record_pass", record_one_second)
@@ -53,10 +54,10 @@ def with_wrong_draft(model):
     draft = speculative.SmallerModel(
         plugins.installed().backend().load(checkpoint, Options()), 0.01
     )
-    rates = draft_models.ModelRates()
+    rates = draft_models.ModelRates(0)
     for rate in (rates.overall, *rates.by_margin):
         rate.value, rate.record = 0.99, lambda accepted: None
-    draft.rates.default_factory = lambda: rates
+    draft.rates = lambda temperature: rates
     model._speculator.draft_models = [draft]
     return model
 
@@ -117,6 +118,7 @@ ENDINGS = st.sampled_from(
         ("c_ref", "wrong"),
         ("c_ref", "model"),
         ("quant_int8", "n-grams"),
+        pytest.param("quant_int8", "copy", marks=pytest.mark.lengthy),
         ("quant_int8", "corpus"),
         pytest.param("c_ref", "corpus", marks=pytest.mark.lengthy),
     ],
@@ -125,6 +127,10 @@ def test_no_token_or_log_probability_differs(backend, source, request):
     model = harness.load(demo_folder(), backend, draft=demo_folder() if source == "model" else None)
     if source == "wrong":
         with_wrong_draft(model)
+    draft = model._speculator.draft_models[0]
+    draft.relative_cost, is_free = 0.05, backend == "quant_int8" and source != "copy"
+    if is_free:
+        model._speculator.draft_models = []
     if source == "corpus":
         request.getfixturevalue("story_corpus")
         ensure_table(model.tokenizer)
@@ -145,6 +151,7 @@ def test_no_token_or_log_probability_differs(backend, source, request):
 
     compare()
     assert bool(model._speculator.corpus.get(model.tokenizer)) == (source == "corpus")
+    assert bool(draft.cost.plain) != is_free  # Its passes were timed, so it ran.
     made, right = counts
     assert right > 50
     assert made - right > (1000 if source == "wrong" else 20)
@@ -224,7 +231,7 @@ def test_the_rows_of_a_batch_speculate_together_and_keep_their_text(model, passe
 def test_a_draft_that_fails_is_used_less_and_less():
     model = with_wrong_draft(harness.load(demo_folder()))
     [draft] = model._speculator.draft_models
-    draft.rates.default_factory, draft.cost.fixed = draft_models.ModelRates, 0.5
+    draft.rates, draft.cost.fixed = functools.cache(draft_models.ModelRates), 0.5
     passes, compute = [], draft.engine.compute
     draft.engine.compute = lambda steps: passes.append(1) or compute(steps)
     list(model.generate(seed=1, max_tokens=48, logit_bias={1: -math.inf, 2: -math.inf}))
@@ -252,7 +259,8 @@ def test_a_draft_model_takes_hints_from_the_corpus(story_corpus):
     def draft_passes():
         with harness.load(demo_folder(), draft=demo_folder()) as model:
             del model._speculator.draft_models[1:]
-            engine = model._speculator.draft_models[0].engine
+            [draft] = model._speculator.draft_models
+            engine, draft.relative_cost = draft.engine, 0.05
             passes, compute = [], engine.compute
             engine.compute = lambda steps: passes.append(1) or compute(steps)
             list(model.generate(seed=1, temperature=0.5, max_tokens=60))

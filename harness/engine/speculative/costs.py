@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import deque
 from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 MAX_DRAFTS = 23  # in one pass, for all requests: a larger pass is compute-bound on any CPU
+DRAFT_SECONDS = 40e-6  # about what Python takes to guess a draft token, and to reject it
 
 
 class Draft(NamedTuple):
@@ -44,7 +46,9 @@ class PassCost:
     # Estimates return to the prior over so many updates, or one bad spell could end speculation for
     # good. They do so sooner while no pass has drafts.
     MEMORY, PLAIN_MEMORY = 1000, 128
-    UPDATE_SECONDS = 2e-3  # Quicker passes are sampled, since an update would slow them.
+    # NumPy is slow after a pass has emptied the CPU's caches. So updates are made in groups, from
+    # the latest few passes, after so many seconds of them.
+    GROUP, GROUP_SECONDS = 8, 0.04
 
     def __init__(self, batch_size: int = 1) -> None:
         self.batch_size = batch_size
@@ -56,7 +60,8 @@ class PassCost:
         self._prior_covariance += (self.STEP_ERROR / batch_size) ** 2 * steps
         self._logs, self._covariance = self._prior.copy(), self._prior_covariance + 1
         self._seconds = [0.0] * len(drafts)  # until a pass has been timed
-        self._since_update = 0.0  # seconds
+        self._pending: deque[tuple[int, float]] = deque(maxlen=self.GROUP)  # drafts and seconds
+        self._pending_seconds = 0.0
         self._n_plain = 0  # updates since the last with drafts
 
     @property
@@ -78,25 +83,31 @@ class PassCost:
         return self._seconds[n_drafts * self.batch_size] / self.batch_size
 
     def record(self, rows: int, seconds: float) -> None:
-        self._since_update += seconds
-        if self.plain and self._since_update < self.UPDATE_SECONDS:
-            return
-        drafts, logs, covariance = rows - self.batch_size, self._logs, self._covariance
-        error = math.log(max(seconds, 1e-9)) - logs[drafts]
+        drafts, seconds = rows - self.batch_size, max(seconds, 1e-9)
+        if self.plain:
+            self._pending.append((drafts, seconds))
+            self._pending_seconds += seconds
+            if self._pending_seconds < self.GROUP_SECONDS:
+                return
+            while self._pending:
+                self._update(*self._pending.popleft())
+        else:
+            self._logs += math.log(seconds) - self._logs[drafts]
+        self._seconds, self._pending_seconds = np.exp(self._logs).tolist(), 0.0
+
+    def _update(self, drafts: int, seconds: float) -> None:
+        logs, covariance = self._logs, self._covariance
         self._n_plain = 0 if drafts else self._n_plain + 1
         memory = self.PLAIN_MEMORY if self._n_plain > 16 else self.MEMORY
-        if self.plain:
-            gain = covariance[drafts] / (covariance[drafts, drafts] + self.NOISE**2)
-            covariance -= np.outer(gain, covariance[drafts])
-            covariance += (self._prior_covariance - covariance) * (2 / memory) + self.DRIFT**2
-            # An error beyond the noise is a change in the whole machine's speed, and not in the
-            # cost of these rows. Or it is an interruption, so a slow pass is believed less.
-            usual = min(max(error, -3 * self.NOISE), 3 * self.NOISE)
-            logs += gain * usual + min(error - usual, self.NOISE) / 2
-            logs += (self._prior + logs[0] - logs) / memory
-        else:
-            logs += error
-        self._seconds, self._since_update = np.exp(logs).tolist(), 0.0
+        gain = covariance[drafts] / (covariance[drafts, drafts] + self.NOISE**2)
+        covariance -= np.outer(gain, covariance[drafts])
+        covariance += (self._prior_covariance - covariance) * (2 / memory) + self.DRIFT**2
+        # An error beyond the noise is a change in the whole machine's speed, and not in the cost
+        # of these rows. Or it is an interruption, so a slow pass is believed less than a quick one.
+        error = math.log(seconds) - float(logs[drafts])
+        usual = min(max(error, -2 * self.NOISE), 2 * self.NOISE)
+        logs += gain * usual + min(error - usual, self.NOISE) / 2
+        logs += (self._prior + logs[0] - logs) / memory
 
 
 def worth_verifying(drafts: list[Draft], cost: PassCost, saving: float) -> list[Draft]:
@@ -104,7 +115,7 @@ def worth_verifying(drafts: list[Draft], cost: PassCost, saving: float) -> list[
     best, least, saved = 0, cost.per_request, 0.0
     for count, draft in enumerate(drafts, 1):
         saving *= draft.rate
-        saved += saving
+        saved += saving - DRAFT_SECONDS
         if (net := cost.seconds_with(count) - saved) < least:
             best, least = count, net
     return drafts[:best]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -22,8 +22,8 @@ MARGIN_PRIORS = {0: 0.5, 0.03: 0.65, 0.1: 0.8, 0.2: 0.9, 0.4: 0.95, 0.8: 0.98, 1
 class ModelRates:
     """The acceptance rates of one draft model at one temperature."""
 
-    def __init__(self) -> None:
-        self.overall = AcceptanceRate(0.85)
+    def __init__(self, temperature: float) -> None:
+        self.overall = AcceptanceRate(0.8 if temperature else 0.92)
         self.by_margin = list(map(AcceptanceRate, MARGIN_PRIORS.values()))
 
     def draft(self, token: int, margin: float) -> Draft:
@@ -41,7 +41,7 @@ class DraftModel(ABC):
         self.engine = engine
         self.relative_cost = relative_cost  # of a pass, beside the model's, until one is timed
         self.cost = PassCost()
-        self.rates: defaultdict[float, ModelRates] = defaultdict(ModelRates)  # by temperature
+        self.rates = functools.cache(ModelRates)  # by temperature
 
     @abstractmethod
     def can_draft(self, request: GenerationRequest) -> bool:
@@ -64,7 +64,7 @@ class SelfDraft(DraftModel):
         self, build: Callable[[int], Engine | None], precision: Precision = "float32"
     ) -> None:
         """``build`` is given the bytes that it may use. ``precision`` is the model's."""
-        super().__init__(None, relative_cost=0.7 if precision == "int8" else 0.45)
+        super().__init__(None, relative_cost=0.62 if precision == "int8" else 0.45)
         self._build: Callable[[int], Engine | None] | None = build  # None once it has been tried
 
     def can_draft(self, request: GenerationRequest) -> bool:

@@ -9,6 +9,7 @@ from harness.contracts import Cache
 from harness.engine.request import GenerationRequest, Request
 from harness.engine.speculative.corpus import CorpusTable
 from harness.engine.speculative.costs import (
+    DRAFT_SECONDS,
     MAX_DRAFTS,
     AcceptanceRate,
     Draft,
@@ -21,11 +22,12 @@ from harness.engine.speculative.draft_models import DraftModel
 from harness.engine.speculative.ngram_drafts import NgramDrafts
 from harness.errors import HarnessError
 
-GUESS_SECONDS = (
-    30e-6  # about what one guess from n-grams takes, after a pass has emptied the caches
-)
-GUESS_SHARE = 0.01  # the share of a token's time that guesses may take while none is verified
-MIN_BACKOFF, MAX_BACKOFF = 8, 256  # passes between trials of a draft model that does not pay
+PROPOSAL_SECONDS = 120e-6  # about what a proposal takes, after a pass has emptied the CPU's caches
+PROPOSAL_SHARE = 0.01  # the share of a token's time that proposals may take while they all fail
+PATIENCE = 8  # proposals that may fail before any pass goes without one
+BUILD_GAIN = 1.1  # A self-draft is built only if it should beat free drafts by this factor.
+# While no draft model pays, the passes between reviews of that, and between trials of one.
+REVIEW_INTERVAL, TRIAL_INTERVAL = 8, 64
 
 
 class Speculator:
@@ -49,7 +51,8 @@ class Speculator:
     def record_pass(self, batch_size: int, rows: int, seconds: float) -> None:
         """Learn from a pass that held no prefill."""
         if batch_size in self.costs:
-            self.costs[batch_size].record(rows, seconds)
+            if self._drafters:
+                self.costs[batch_size].record(rows, seconds)
         elif batch_size <= MAX_DRAFTS:
             self.costs[batch_size] = cost = PassCost(batch_size)
             cost.record(rows, seconds)
@@ -78,8 +81,9 @@ class Drafter:
         self._free_tokens, self._free_time = 1.5, 1.2
         self._proposed: list[Draft] = []  # Their outcome has not yet updated the acceptance rates.
         self._misses = 0  # proposals since a draft was last accepted
+        self._n_accepted = 0  # the request's count, at the last proposal
         self._skip_drafts = self._skip_models = 0  # passes to go without them
-        self._backoff = MIN_BACKOFF
+        self._since_trial = TRIAL_INTERVAL // 2  # passes
 
     def propose(self, cache: Cache, cost: PassCost) -> list[int]:
         request = self._request
@@ -100,9 +104,9 @@ class Drafter:
             tokens.pop()
         request.n_drafted += len(tokens)
         self._misses += 1
-        if not tokens:  # Where passes are very quick, even searching for drafts shows.
-            most = GUESS_SECONDS / (GUESS_SHARE * cost.per_request)
-            self._skip_drafts = max(0, min(self._misses // 4, int(most)) - 1)
+        if not tokens:
+            most = int(PROPOSAL_SECONDS / (PROPOSAL_SHARE * cost.per_request))
+            self._skip_drafts = max(0, min(self._misses - PATIENCE, most))
         return tokens
 
     def _learn(self) -> None:
@@ -112,7 +116,8 @@ class Drafter:
             draft.record(draft.token == token)
             if draft.token != token:
                 break
-            self._misses = 0
+        if self._request.n_accepted > self._n_accepted:
+            self._misses, self._n_accepted = 0, self._request.n_accepted
         self._proposed = []
         self._ngrams.extend(new)
         self._n_seen += len(new)
@@ -152,7 +157,7 @@ class Drafter:
         rate = self._forced_rate
         drafts = [Draft(token, rate.value, rate.record) for token in forced[:budget]]
         tokens = [draft.token for draft in after + drafts]
-        row_seconds, gain = cost.per_draft / 2 + GUESS_SECONDS, saving
+        row_seconds, gain = cost.per_draft / 2 + DRAFT_SECONDS, saving
         while len(drafts) < budget and (draft := self._ngrams.guess(tokens)):
             drafts.append(draft)
             tokens.append(draft.token)
@@ -175,8 +180,9 @@ class Drafter:
             model: seconds_per_token(
                 cost,
                 (model.cost.plain or model.relative_cost * cost.plain) / self._free_speedup,
-                model.rates[self._temperature].overall.value,
+                model.rates(self._temperature).overall.value,
             )
+            * (1 if model.engine else BUILD_GAIN)
             for model in self._models
             if model.can_draft(self._request)
         }
@@ -184,12 +190,14 @@ class Drafter:
             return None, free_seconds
         best = min(seconds, key=seconds.__getitem__)
         if seconds[best] < free_seconds:
-            self._backoff = MIN_BACKOFF
             return best, seconds[best]
         # None pays. One that is built gets a draft now and then, to show whether that has changed.
-        self._skip_models, self._backoff = self._backoff, min(2 * self._backoff, MAX_BACKOFF)
+        self._skip_models = REVIEW_INTERVAL - 1
+        self._since_trial = (self._since_trial + REVIEW_INTERVAL) % TRIAL_INTERVAL
         built = [model for model in seconds if model.engine]
-        return built[len(self._request.output_ids) % len(built)] if built else None, free_seconds
+        if self._since_trial or not built:
+            return None, free_seconds
+        return built[len(self._request.output_ids) % len(built)], free_seconds
 
     def _model_drafts(
         self, model: DraftModel, target: Cache, cost: PassCost, budget: int, token_seconds: float
@@ -198,7 +206,7 @@ class Drafter:
         cache = model.cache_at(target)
         if cache is None or model.engine is None:
             return []
-        rates, sampler = model.rates[self._temperature], self._request.sampler.for_drafting()
+        rates, sampler = model.rates(self._temperature), self._request.sampler.for_drafting()
         constraint, stop_ids = sampler.constraint, self._request.stop_ids
         start, budget = cache.length, min(budget, cache.capacity - cache.length)
         drafts: list[Draft] = []
