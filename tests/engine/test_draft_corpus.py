@@ -75,12 +75,19 @@ def test_the_corpus_is_small_and_shares_no_prompt_with_the_benchmarks():
             assert paragraph.rstrip(".?:") not in everything
 
 
-def test_a_reply_starts_one_build_and_later_ones_draft_from_its_table(demo, story_corpus, builds):
+def test_a_replys_end_starts_one_build_and_later_ones_draft_from_its_table(
+    demo, story_corpus, builds
+):
     reply(demo, max_tokens=1)
     reply(demo, speculate=False)
     assert not builds
+    stream = demo.generate(seed=1, temperature=0.5, max_tokens=60)
+    while len(stream.tokens) < 40:
+        next(stream)
+    assert not builds
+    list(stream)
     text, without = reply(demo)
-    assert CorpusTable().get(demo.tokenizer) is None  # as in another process
+    CorpusTable().start_build_if_missing(demo.tokenizer)  # as in another process
     [build] = builds
     build()
     assert [*story_corpus.iterdir()] == [table_path(demo.tokenizer)]
@@ -125,11 +132,12 @@ def test_nothing_is_built_if_it_cannot_be_cached(demo, story_corpus, builds):
 
 def test_a_build_that_died_is_started_again_after_a_while(story_corpus, builds):
     table = CorpusTable()
-    assert table.get(LETTERS) is table.get(LETTERS) is None
+    for _ in range(2):
+        table.start_build_if_missing(LETTERS)
     assert len(builds) == 1
     [marker] = story_corpus.iterdir()
     os.utime(marker, (time.time() - corpus.BUILD_SECONDS - 1,) * 2)
-    table.get(LETTERS)
+    table.start_build_if_missing(LETTERS)
     assert len(builds) == 2
 
 
@@ -150,7 +158,8 @@ def test_a_tokenizer_that_cannot_encode_the_corpus_gets_an_empty_table(story_cor
     "write", [folder, scored_gguf, lambda path: byte_gguf(path, ["h e"], pre="gpt-2")]
 )
 def test_every_kind_of_tokenizer_can_be_sent_to_a_build(write, tmp_path, story_corpus, builds):
-    CorpusTable().get(tokenizer := ModelFiles(write(tmp_path / "model.gguf")).tokenizer)
+    tokenizer = ModelFiles(write(tmp_path / "model.gguf")).tokenizer
+    CorpusTable().start_build_if_missing(tokenizer)
     builds.pop()()
     assert CorpusTable().get(tokenizer)
 
@@ -161,7 +170,7 @@ def test_a_build_outlives_the_process_that_started_it(tmp_path, monkeypatch):
     code = """
 from harness.engine.speculative.corpus import CorpusTable
 from harness.tokenizer.bpe import ByteTokenizer
-CorpusTable().get(ByteTokenizer(bytes(range(128))))
+CorpusTable().start_build_if_missing(ByteTokenizer(bytes(range(128))))
 """
     # The build would run at the lowest priority, for which other tests may leave no time.
     code = "import os; os.sched_setscheduler = os.setpriority = lambda *_: None" + code

@@ -7,7 +7,6 @@ on idle cores. That process outlives a short command, and leaves the table in th
 from __future__ import annotations
 
 import gzip
-import math
 import os
 import time
 import zlib
@@ -35,16 +34,20 @@ class CorpusTable:
         self._next_poll = 0.0
 
     def get(self, tokenizer: Tokenizer) -> NgramTable | None:
-        """The table if it is ready. If not, this sees that it is being built, and does not wait."""
+        """The table, if it is cached by now."""
         if self._table is None and time.monotonic() >= self._next_poll:
-            self._next_poll = math.inf
-            with suppress(Exception):  # Any error ends the polling, and not the running request.
+            self._next_poll = time.monotonic() + POLL_SECONDS
+            with suppress(OSError):
                 self._path = self._path or table_path(tokenizer)
                 self._table = NgramTable.open(self._path)
-                if self._table is None:
-                    _start_build(tokenizer, self._path)
-                self._next_poll = time.monotonic() + POLL_SECONDS
         return self._table
+
+    def start_build_if_missing(self, tokenizer: Tokenizer) -> None:
+        """Call this after a reply, since sending a tokenizer takes tens of milliseconds."""
+        self._next_poll = 0.0
+        if self.get(tokenizer) is None and self._path:
+            with suppress(Exception):  # No request should fail for lack of a table.
+                _start_build(tokenizer, self._path)
 
 
 def ensure_table(tokenizer: Tokenizer) -> None:
@@ -67,7 +70,7 @@ def table_path(tokenizer: Tokenizer) -> Path:
 
 
 def _start_build(tokenizer: Tokenizer, path: Path) -> None:
-    """Start a build, unless a marker file shows that some process has lately done so."""
+    """Raises FileExistsError if a marker file shows that some process has lately started one."""
     from harness.system.background import start_when_idle  # Few runs need it.
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,9 +78,8 @@ def _start_build(tokenizer: Tokenizer, path: Path) -> None:
     with suppress(FileNotFoundError):
         if abs(time.time() - marker.stat().st_mtime) > BUILD_SECONDS:
             marker.unlink()
-    with suppress(FileExistsError):
-        marker.touch(exist_ok=False)
-        start_when_idle(_build, CORPUS, tokenizer, path)
+    marker.touch(exist_ok=False)
+    start_when_idle(_build, CORPUS, tokenizer, path)
 
 
 def _build(corpus: Path, tokenizer: Tokenizer, path: Path) -> None:

@@ -58,7 +58,8 @@ class Speculator:
             cost.record(rows, seconds)
 
     def forget(self, request: Request) -> None:
-        self._drafters.pop(request, None)
+        if self._drafters.pop(request, None) and isinstance(request, GenerationRequest):
+            self.corpus.start_build_if_missing(request.tokenizer)
 
     def close(self) -> None:
         for model in self.draft_models:
