@@ -125,6 +125,8 @@ class Model(Closable):
         self._tuned_on_chats = tuned_on_chats
         self._info = ModelInfo(self.config, tokenizer, self.config.seq_len)
         self._engine = plugins.open_engine(backend, checkpoint, options)
+        if self._engine.samples:
+            self._info = self._info._replace(draw=self._engine.sample)
         self._is_chunk_invariant = backend.chunk_invariant
         self._speculator = None
         is_large = self.config.n_parameters >= MIN_SPECULATION_PARAMETERS
