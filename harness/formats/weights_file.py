@@ -41,7 +41,7 @@ class WeightsFile:
         self._file = RandomAccessFile(path)
         weakref.finalize(self, self._file.close)
         self.size = self._file.size()
-        self._descriptor = self._file._file.fileno()
+        self._descriptor = self._file.fileno()
         self._modified = os.fstat(self._descriptor).st_mtime_ns
 
     def head(self, count: int) -> bytes:

@@ -36,6 +36,9 @@ class RandomAccessFile:
             descriptor = os.open(path, os.O_RDONLY)
         self._file = os.fdopen(descriptor, "rb", buffering=0)
 
+    def fileno(self) -> int:
+        return self._file.fileno()
+
     def size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
 
