@@ -26,6 +26,8 @@ COMMANDS = [
     "train",
     "bench",
     "check",
+    "trace",
+    "diff",
     "eval",
     "convert",
     "tokenize",

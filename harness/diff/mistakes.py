@@ -1,0 +1,312 @@
+"""The usual mistakes in a port, each as wrong versions of one of the reference's operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness import rope
+from harness.checkpoint import Checkpoint, Tensor
+from harness.diff.rounding import rms
+from harness.numpy_pass import (
+    Array,
+    Attention,
+    Embedding,
+    Gate,
+    Linear,
+    Norm,
+    Operation,
+    Residual,
+    Rope,
+    Step,
+    by_head,
+    gelu_tanh,
+    silu,
+)
+
+ROPE_BASES = 1e3, 1e4, 5e4, 1e5, 1.3e5, 5e5, 1e6, 2e6, 5e6, 1e7
+EPSILONS = 0, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3
+
+
+class Place(NamedTuple):
+    checkpoint: Checkpoint
+    step: Step
+    is_thorough: bool  # There are few steps to search, so unlikely versions are worth trying.
+
+
+# Each version has a sentence that says what the port does. It is the same in every layer.
+Versions = Iterator[tuple[str, Operation]]
+
+
+class Mistake(NamedTuple):
+    cause: str  # as ``diff --json`` gives it
+    operations: tuple[type, ...]
+    versions: Callable[[Any, Place], Versions]
+
+
+MISTAKES: list[Mistake] = []
+
+
+def mistake(cause: str, *operations: type) -> Callable[[Callable[[Any, Place], Versions]], None]:
+    return lambda versions: MISTAKES.append(Mistake(cause, operations, versions))
+
+
+def to_halves(x: Array, head_dim: int) -> Array:
+    """From adjacent pairs to Hugging Face's order: every pair's first, and then every second."""
+    return x.reshape(*x.shape[:-1], -1, head_dim // 2, 2).swapaxes(-1, -2).reshape(x.shape)
+
+
+def to_pairs(x: Array, head_dim: int) -> Array:
+    return x.reshape(*x.shape[:-1], -1, 2, head_dim // 2).swapaxes(-1, -2).reshape(x.shape)
+
+
+# RoPE
+
+
+@mistake("rope_pairing", Rope)
+def _(right: Rope, place: Place) -> Versions:
+    size = place.checkpoint.config.head_dim
+    yield (
+        "RoPE pairs i with i + head_dim / 2, but these weights are in llama2.c's and GGUF's order, "
+        "which pairs 2i with 2i + 1.",
+        lambda x: to_halves(right(to_pairs(x, size)), size),
+    )
+    yield (
+        "RoPE pairs 2i with 2i + 1, but these weights are in Hugging Face's order, which pairs i "
+        "with i + head_dim / 2.",
+        lambda x: to_pairs(right(to_halves(x, size)), size),
+    )
+
+
+@mistake("rope_base", Rope)
+def _(right: Rope, place: Place) -> Versions:
+    config = place.checkpoint.config
+    if right.frequencies is None:
+        yield "RoPE is applied in a layer that has none.", Rope(config.rope_frequencies())
+        return
+    ours = " and ".join(f"{base:,.0f}" for base in config.rope_bases)
+    scaling = ", with no scaling" if config.rope_scaling else ""
+    for base in dict.fromkeys([*config.rope_bases, *ROPE_BASES]):
+        wrong = Rope(rope.frequencies(config.head_dim, base))
+        yield f"RoPE's base is {base:,.0f}{scaling}. The model has {ours}.", wrong
+    halved = Rope(np.sqrt(right.frequencies))
+    yield "RoPE's exponent is i / head_dim for pair i, and should be 2i / head_dim.", halved
+
+
+@mistake("rope_position", Rope)
+def _(right: Rope, place: Place) -> Versions:
+    if right.frequencies is not None:
+        yield "RoPE counts positions from 1, and not from 0.", replace(right, first_position=1)
+        yield "RoPE's position is one too low.", replace(right, first_position=-1)
+        yield "RoPE is not applied, or its position is always 0.", Rope(None)
+        yield "RoPE rotates in the opposite direction.", Rope(-right.frequencies)
+
+
+# Attention
+
+
+@mistake("kv_head_mapping", Attention)
+def _(right: Attention, place: Place) -> Versions:
+    config = place.checkpoint.config
+    heads, group = np.arange(config.n_heads), config.n_heads // config.n_kv_heads
+
+    def mapped(k_heads: Array, v_heads: Array, q: Array, k: Array, v: Array) -> Array:
+        k, v = (by_head(x, right.head_dim)[..., at, :] for x, at in ((k, k_heads), (v, v_heads)))
+        return right(q, k.reshape(q.shape), v.reshape(q.shape))
+
+    wrong = {"h % n_kv_heads": heads % config.n_kv_heads, "0": heads * 0}
+    wrong["h / n_kv_heads"] = heads // config.n_kv_heads % config.n_kv_heads
+    for formula, at in wrong.items():
+        said = f"KV head {formula}, and should read KV head h / {group}."
+        yield f"Query head h reads {said}", partial(mapped, at, at)
+        if place.is_thorough:
+            yield f"For keys, query head h reads {said}", partial(mapped, at, heads // group)
+            yield f"For values, query head h reads {said}", partial(mapped, heads // group, at)
+    has_keys = np.repeat((heads + 1) % group == 0, right.head_dim)
+    yield (
+        "Only the last query head of each group reads any keys, as when their slice ends at KV "
+        f"head (h + 1) / {group}. It should end at h / {group} + 1.",
+        lambda q, k, v: right(q * has_keys, k, v),
+    )
+
+
+@mistake("attention_scale", Attention)
+def _(right: Attention, place: Place) -> Versions:
+    config, said = place.checkpoint.config, f"They should be multiplied by {right.scale:.4g}."
+    yield f"Attention's scores are not scaled. {said}", replace(right, scale=1)
+    divisors = {"sqrt(head_dim)": math.sqrt(config.head_dim), "head_dim": config.head_dim}
+    for name, divisor in (divisors | {"sqrt(dim)": math.sqrt(config.dim)}).items():
+        yield f"Attention's scores are divided by {name}. {said}", replace(right, scale=1 / divisor)
+
+
+@mistake("causal_mask", Attention)
+def _(right: Attention, place: Place) -> Versions:
+    everything = -place.checkpoint.config.seq_len
+    yield (
+        "There is no causal mask, so tokens see later ones.",
+        replace(right, min_distance=everything),
+    )
+    yield "The causal mask lets each token see the next one.", replace(right, min_distance=-1)
+
+
+@mistake("sliding_window", Attention)
+def _(right: Attention, place: Place) -> Versions:
+    windows = {layer.window for layer in place.checkpoint.config.layer_pattern} - {None}
+    if right.window:
+        yield "The sliding window is ignored.", replace(right, window=None)
+        yield "The sliding window is one token too long.", replace(right, window=right.window + 1)
+        yield "The sliding window is one token too short.", replace(right, window=right.window - 1)
+    for window in () if right.window else windows:
+        yield "The sliding window is used in a layer that has none.", replace(right, window=window)
+
+
+# Norms
+
+
+@mistake("norm_epsilon", Norm)
+def _(right: Norm, place: Place) -> Versions:
+    for epsilon in EPSILONS:
+        said = f"The norm's epsilon is {epsilon:g}, and should be {right.epsilon:g}."
+        yield said, replace(right, epsilon=epsilon)
+
+    def outside(x: Array) -> Array:
+        parts = by_head(x, right.gains.shape[0])
+        normed = parts / (rms(parts, -1)[..., None] + right.epsilon) * right.gains.float32()
+        return np.asarray(normed).reshape(x.shape)
+
+    yield "The norm's epsilon is added outside the square root.", outside
+
+
+@mistake("norm_offset", Norm)
+def _(right: Norm, place: Place) -> Versions:
+    def shifted(offset: int, x: Array) -> Array:
+        gains = Tensor.from_array("gains", right.gains.float32() + np.float32(offset))
+        return replace(right, gains=gains)(x)
+
+    said = "Gemma's Hugging Face files store them less 1, and GGUF files do not."
+    yield f"The norm's weights are too low by 1. {said}", partial(shifted, -1)
+    yield f"The norm's weights are too high by 1. {said}", partial(shifted, 1)
+
+
+@mistake("missing_norm", Norm)
+def _(right: Norm, place: Place) -> Versions:
+    ones = Tensor.from_array("gains", np.ones(right.gains.shape, np.float32))
+    yield "The norm is left out.", lambda x: x
+    yield "The norm's weights are not applied.", replace(right, gains=ones)
+
+
+# The feed-forward block
+
+
+@mistake("gate_up_swapped", Gate, Linear)
+def _(right: Gate | Linear, place: Place) -> Versions:
+    other, layer = {"gate": "up", "up": "gate"}.get(place.step.kind), place.step.layer
+    if isinstance(right, Gate):
+        yield "The activation is applied to up, and should be to gate.", lambda a, b: right(b, a)
+    elif other and layer is not None and place.is_thorough:
+        said = "The weights of gate and up are swapped. In llama2.c, gate is w1 and up is w3."
+        yield said, Linear(place.checkpoint.layer(layer, other))
+
+
+@mistake("activation", Gate)
+def _(right: Gate, place: Place) -> Versions:
+    ours = "SiLU" if right.activation is silu else "GELU"
+    others = {"SiLU": silu, "GELU": gelu_tanh, "ReLU": lambda x: np.maximum(x, 0)}
+    for name, activation in (others | {"a sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2}).items():
+        yield f"The activation is {name}, and should be {ours}.", Gate(activation)
+
+
+# Matrices
+
+
+@mistake("missing_bias", Linear)
+def _(right: Linear, place: Place) -> Versions:
+    if right.bias:
+        yield "The bias is not added.", replace(right, bias=None)
+
+
+@mistake("transposed_matrix", Linear)
+def _(right: Linear, place: Place) -> Versions:
+    rows, columns = right.matrix.shape
+    said = "The matrix is read as (inputs, outputs), but is stored as (outputs, inputs)."
+    yield said, lambda x: right.finish(_times(x, right.matrix.float32().reshape(columns, rows)))
+    if place.step.is_paired and (size := place.step.head_dim):
+
+        def in_halves(x: Array) -> Array:
+            stored = to_halves(right.matrix.float32().T, size).T
+            return right.finish(to_pairs(_times(x, stored.reshape(columns, rows)), size))
+
+        yield f"{said} Its rows are in Hugging Face's order.", in_halves
+
+
+@mistake("wrong_layer", Linear, Norm)
+def _(right: Linear | Norm, place: Place) -> Versions:
+    layer, count = place.step.layer, place.checkpoint.config.n_layers
+    if layer is None:
+        return
+    others = {"layer 0": 0, "the layer before": layer - 1, "the next layer": layer + 1}
+    if place.is_thorough:
+        others = {f"layer {index}": index for index in range(count)}
+    field = "matrix" if isinstance(right, Linear) else "gains"
+    name = getattr(right, field).name.rpartition(".")[2]
+    for which, index in others.items():
+        if index != layer and 0 <= index < count:
+            weights: dict[str, Any] = {field: place.checkpoint.layer(index, name)}
+            yield f"The weights are those of {which}.", replace(right, **weights)
+
+
+@mistake("tied_classifier", Linear)
+def _(right: Linear, place: Place) -> Versions:
+    if place.step.name == "logits" and not place.checkpoint.config.tied:
+        wrong = replace(right, matrix=place.checkpoint.tensors["embedding"])
+        yield "The embedding is used as the classifier, but this model has its own.", wrong
+
+
+@mistake("dropped_tail", Linear)
+def _(right: Linear, place: Place) -> Versions:
+    def shortened(count: int, x: Array) -> Array:
+        return right(x * (np.arange(x.shape[-1]) < x.shape[-1] - count))
+
+    columns = right.matrix.shape[1]
+    counts = {columns % (1 << power) for power in range(1, 9)}
+    counts |= {*range(1, 9), 16, 32, 64} if place.is_thorough else set()
+    for count in sorted(counts & set(range(1, columns))):
+        said = f"Each dot product leaves out the last {count} of its {columns:,} columns."
+        yield said, partial(shortened, count)
+
+
+def _times(x: Array, matrix: Array) -> Array:
+    return np.asarray(x.reshape(-1, x.shape[-1]) @ matrix).reshape(*x.shape[:-1], -1)
+
+
+# Scales and the residual stream
+
+
+@mistake("embedding_scale", Embedding)
+def _(right: Embedding, place: Place) -> Versions:
+    yield f"The embedding is not multiplied by {right.scale:.4g}.", replace(right, scale=1)
+
+
+@mistake("logit_scale", Linear)
+def _(right: Linear, place: Place) -> Versions:
+    if right.divisor != 1:
+        yield f"The logits are not divided by {right.divisor:.4g}.", replace(right, divisor=1)
+        wrong = replace(right, divisor=1 / right.divisor)
+        yield f"The logits are multiplied by {right.divisor:.4g}, and should be divided.", wrong
+
+
+@mistake("residual_scale", Residual)
+def _(right: Residual, place: Place) -> Versions:
+    if right.scale != 1:
+        yield f"The block's output is not multiplied by {right.scale:.4g}.", Residual(1)
+
+
+@mistake("missing_residual", Residual)
+def _(right: Residual, place: Place) -> Versions:
+    said = "The block's output replaces the residual stream, and should be added to it."
+    yield said, lambda stream, block: right(stream * 0, block)

@@ -1,0 +1,120 @@
+"""How much error rounding explains, found by running the same steps with random noise added.
+
+That follows each model's own outliers and cancellations, and any number of steps between two
+dumped tensors, as no fixed tolerance could.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from harness.numpy_pass import Array, Attention, Embedding, Linear, Rope, Step
+
+Precision = Literal["float32", "float16", "bf16", "int8"]
+PRECISIONS: tuple[Precision, ...] = ("float32", "float16", "bf16", "int8")
+
+# The relative RMS error of one operation. float32's allows for long sums.
+BF16_ERROR, FLOAT16_ERROR, FLOAT32_ERROR = 1.7e-3, 2.1e-4, 4e-6
+ANGLE_ERROR = 1e-7  # for each position, since a float32 angle loses digits as it grows
+# int8's error is relative to a row's RMS, and covers both the weights and the inputs.
+INT8_ERRORS: dict[type, float] = {Linear: 0.012, Embedding: 0.008, Attention: 0.005}
+
+# An error may be this many times the simulated one, in any position or any column.
+ROW_MARGIN, COLUMN_MARGIN = 5, 10
+# A few large scores can decide attention's error, so it varies more from one run to another.
+ATTENTION_MARGIN = 2.5
+
+# The last four sequences of a batch are noisy: two as bf16, and two as int8 on top of that.
+NOISY, BF16_SEQUENCES, INT8_SEQUENCES = slice(-4, None), slice(-4, -2), slice(-2, None)
+
+
+class Noise:
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+
+    def run(self, step: Step, inputs: Sequence[Array]) -> Array:
+        """Run a step on a batch, (sequences, positions, width), as rounding would disturb it."""
+        int8_error = INT8_ERRORS.get(type(step.operation), 0)
+        if isinstance(step.operation, Embedding):
+            return self._disturbed(step.operation(*inputs), int8_error)
+        disturbed = [self._disturbed(x, int8_error) for x in inputs]
+        for x in disturbed:  # A rounded score or scale has one error for a whole row.
+            x[NOISY] *= 1 + self._draw(x[NOISY, :, :1], BF16_ERROR)
+        return self._disturbed(step.operation(*disturbed), 0)
+
+    def _disturbed(self, x: Array, int8_error: float) -> Array:
+        x = x.copy()
+        x[NOISY] *= 1 + self._draw(x[NOISY], BF16_ERROR)
+        if int8_error:
+            rows = x[INT8_SEQUENCES]
+            rows += self._draw(rows, int8_error) * rms(rows, -1)[..., None]
+        return x
+
+    def _draw(self, like: Array, spread: float) -> Array:
+        uniform = self._random.random(like.shape, np.float32)
+        return (uniform - np.float32(0.5)) * np.float32(spread * math.sqrt(12))
+
+
+class Profile(NamedTuple):
+    """The RMS of a (positions, width) array along each axis."""
+
+    rows: Array
+    columns: Array
+
+    @classmethod
+    def of(cls, *arrays: Array) -> Profile:
+        """With several arrays, the largest counts."""
+        return cls(*(np.max([rms(x, axis) for x in arrays], axis=0) for axis in (1, 0)))
+
+
+class Tolerance:
+    """The error that each precision would give one dumped tensor."""
+
+    def __init__(self, segment: Sequence[Step], expected: Array, batch: Array) -> None:
+        """``segment`` has the steps that led to it from other dumped tensors."""
+        self.size = size = Profile.of(expected)
+        self._bf16 = _smoothed(Profile.of(*(batch[BF16_SEQUENCES] - expected)), size)
+        self._int8 = _smoothed(Profile.of(*(batch[INT8_SEQUENCES] - expected)), size)
+        has_attention = any(isinstance(step.operation, Attention) for step in segment)
+        self._row_margin = ROW_MARGIN * (ATTENTION_MARGIN if has_attention else 1)
+        has_rope = any(isinstance(step.operation, Rope) for step in segment)
+        self._float32_error = FLOAT32_ERROR + (ANGLE_ERROR * len(expected) if has_rope else 0)
+
+    def noise(self, precision: Precision) -> Profile:
+        if precision == "int8":
+            return self._int8
+        error = {"float32": self._float32_error, "float16": FLOAT16_ERROR, "bf16": BF16_ERROR}
+        return Profile(*(it * (error[precision] / BF16_ERROR) for it in self._bf16))
+
+    def typical_ratio(self, error: Profile, precision: Precision) -> float:
+        return float(np.median(np.nan_to_num(error.rows / self.noise(precision).rows, nan=np.inf)))
+
+    def wrong_rows(self, error: Profile, precision: Precision) -> Array:
+        return ~(error.rows <= self._row_margin * self.noise(precision).rows)
+
+    def wrong_columns(self, error: Profile, precision: Precision) -> Array:
+        return ~(error.columns <= COLUMN_MARGIN * self.noise(precision).columns)
+
+    def allows(self, error: Profile, precision: Precision) -> bool:
+        return not (
+            self.wrong_rows(error, precision).any() or self.wrong_columns(error, precision).any()
+        )
+
+
+def _smoothed(noise: Profile, size: Profile) -> Profile:
+    """A few samples can be small by chance, so no row or column counts for less than is typical."""
+    tiny = np.finfo(np.float32).smallest_normal / FLOAT32_ERROR
+    share = max(BF16_ERROR, np.median(noise.rows / np.maximum(size.rows, tiny)))
+    typical = max(float(tiny), float(rms(noise.columns, 0)))
+    return Profile(
+        np.maximum(noise.rows, share * size.rows + tiny),
+        np.maximum(noise.columns, np.maximum(typical, share * size.columns)),
+    )
+
+
+def rms(x: Array, axis: int | None = None) -> Array:
+    return np.asarray(np.sqrt(np.mean(np.square(x), axis=axis)))

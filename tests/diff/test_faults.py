@@ -1,0 +1,146 @@
+"""Planted faults are located and named, and right ports pass."""
+
+import numpy as np
+import pytest
+
+from harness.diff.compare import diff
+from harness.diff.report import as_json
+from harness.sources.model_files import ModelFiles
+from support.faulty_port import model_of, run_port, write_dump
+from support.oracle import transformers_logits
+
+TOKENS = [(7 + 37 * index) % 200 for index in range(16)]
+FAULTS = [
+    ("llama", "pairing", "layers.0.q_rope", "rope_pairing"),
+    ("llama", "base 10000", "layers.0.q_rope", "rope_base"),
+    ("llama", "modulo", "layers.0.attention", "kv_head_mapping"),
+    ("llama", "no scale", "layers.0.attention", "attention_scale"),
+    ("llama", "no mask", "layers.0.attention", "causal_mask"),
+    ("llama", "epsilon", "layers.0.attention_norm", "norm_epsilon"),
+    ("llama", "w1 and w3", "layers.0.gate", "gate_up_swapped"),
+    ("llama", "activated up", "layers.0.ffn_hidden", "gate_up_swapped"),
+    ("llama", "wo transposed", "layers.0.attention_out", "transposed_matrix"),
+    ("llama", "wv of layer 0", "layers.1.v", "wrong_layer"),
+    ("llama", "down tail", "layers.0.ffn_out", "dropped_tail"),
+    ("llama", "no residual", "layers.0.attention_residual", "missing_residual"),
+    ("llama", "tied", "logits", "tied_classifier"),
+    ("qwen2", "no wk bias", "layers.0.k", "missing_bias"),
+    ("qwen3", "no k_norm", "layers.0.k_norm", "missing_norm"),
+    ("qwen3", "pairing", "layers.0.q_rope", "rope_pairing"),
+    ("qwen3", "wq transposed", "layers.0.q", "transposed_matrix"),
+    ("qwen3", "ffn_norm of layer 0", "layers.1.ffn_norm", "wrong_layer"),
+    ("qwen3", "modulo", "layers.0.attention", "kv_head_mapping"),
+    ("gemma3", "gains less one", "layers.0.attention_norm", "norm_offset"),
+    ("gemma3", "no embedding scale", "embedding", "embedding_scale"),
+    ("gemma3", "no window", "layers.0.attention", "sliding_window"),
+    ("gemma3", "global base everywhere", "layers.0.q_rope", "rope_base"),
+    ("gemma3", "other activation", "layers.0.ffn_hidden", "activation"),
+    ("gemma3", "no ffn_post_norm", "layers.0.ffn_post_norm", "missing_norm"),
+    ("granite", "usual scale", "layers.0.attention", "attention_scale"),
+    ("granite", "no residual scale", "layers.0.attention_residual", "residual_scale"),
+    ("granite", "no logit divisor", "logits", "logit_scale"),
+]
+# Attention sees only differences of positions, so this shows only in RoPE's own output.
+UNSEEN_LATER = ("qwen3", "position from 1", "layers.0.q_rope", "rope_position")
+PRECISIONS = ["float32", "float16", "bf16", "int8"]
+
+
+def judged(folder, checkpoint, kinds=None, tokens=TOKENS, **port):
+    write_dump(folder, tokens, run_port(checkpoint, tokens, **port), kinds)
+    return as_json(diff(checkpoint, folder))
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "granite"])
+def test_the_port_without_faults_computes_what_transformers_does(family):
+    checkpoint = model_of(family)
+    logits = run_port(checkpoint, TOKENS)["logits"]
+    np.testing.assert_allclose(logits, transformers_logits(checkpoint, TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("precision", "halves"),
+    [
+        ("float32", False),
+        *(pytest.param(*it, marks=pytest.mark.lengthy) for it in [("bf16", True), ("int8", False)]),
+    ],
+)
+@pytest.mark.parametrize(("family", "fault", "step", "cause"), [*FAULTS, UNSEEN_LATER])
+def test_a_fault_is_located_and_named(tmp_path, family, fault, step, cause, precision, halves):
+    found = judged(tmp_path, model_of(family), fault=fault, precision=precision, halves=halves)
+    assert (found["first_wrong"], found["cause"], found["precision"]) == (step, cause, precision)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("kinds", [{"out", "logits"}, {"logits"}], ids=["layers", "logits"])
+@pytest.mark.parametrize(("family", "fault", "step", "cause"), FAULTS)
+def test_a_fault_is_named_from_a_partial_dump(tmp_path, family, fault, step, cause, kinds):
+    found = judged(tmp_path, model_of(family), kinds, fault=fault)
+    layer = "layers.1" if step.startswith("layers.1") else "layers.0"
+    first = "logits" if step == "logits" or "out" not in kinds else f"{layer}.out"
+    assert (found["first_wrong"], found["cause"], found["precision"]) == (first, cause, "float32")
+    assert step in found["cause_steps"] or fault == "w1 and w3"  # It equals "activated up".
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.lengthy) for n in range(1, 8))]
+)
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3"])
+def test_a_right_port_passes(tmp_path, family, precision, seed):
+    tokens = np.random.default_rng(seed).integers(200, size=[16, 1, 40, 3][seed % 4]).tolist()
+    checkpoint = model_of(family, seed)
+    found = judged(tmp_path, checkpoint, None, tokens, precision=precision, halves=seed % 2)
+    assert (found["first_wrong"], found["precision"]) == (None, precision)
+    for name, kinds in ("layers", {"out"}), ("logits", {"logits"}):
+        found = judged(tmp_path / name, checkpoint, kinds, tokens, precision=precision)
+        assert found["first_wrong"] is None
+        assert bool(found["add"]) == (precision != "float32")
+
+
+def test_inherited_error_is_not_blamed(tmp_path):
+    found = judged(tmp_path, model_of("llama"), fault="no scale", layer=1)
+    assert [step["name"] for step in found["steps"] if step["wrong"]] == ["layers.1.attention"]
+    logits = found["steps"][-1]
+    assert logits["added_error"] < 1e-5 and logits["total_error"] > 0.1
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_an_unusual_fault_is_located_and_gets_no_cause(tmp_path, precision):
+    found = judged(tmp_path, model_of("llama"), fault="late head 4", precision=precision)
+    assert (found["first_wrong"], found["cause"]) == ("layers.0.attention", None)
+    assert (found["positions"], found["heads"]) == (list(range(5, 16)), [4])
+    found = judged(tmp_path, model_of("llama"), fault="up last rows", precision=precision)
+    assert (found["first_wrong"], found["cause"]) == ("layers.0.up", None)
+    assert found["columns"] == [147, 148, 149]
+
+
+def test_a_partial_dump_says_what_to_add(tmp_path):
+    checkpoint, kinds, asked = model_of("llama"), {"logits"}, []
+    for _ in range(3):
+        found = judged(tmp_path, checkpoint, kinds, fault="late head 4", layer=2)
+        kinds |= {name.rpartition(".")[2] for name in found["add"]}
+        asked.append((found["first_wrong"], len(found["add"])))
+    # In the logits alone, this fault is no larger than int8's rounding.
+    assert asked == [(None, 5), ("layers.2.out", 14), ("layers.2.attention", 0)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_real_weights_pass_and_their_faults_are_named(tmp_path, smollm2, precision):
+    files = ModelFiles(smollm2)
+    text = "<|im_start|>user\nName the 3 largest cities of France, and say in one line what "
+    tokens = files.tokenizer.encode(text + "each is known for.<|im_end|>\n")
+    for name, kinds in ("whole", None), ("layers", {"out"}):
+        right = judged(tmp_path / name, files.checkpoint, kinds, tokens, precision=precision)
+        assert right["first_wrong"] is None and (kinds or right["precision"] == precision)
+        wrong = judged(
+            tmp_path / name,
+            files.checkpoint,
+            kinds,
+            tokens,
+            precision=precision,
+            fault="base 10000",
+        )
+        assert wrong["cause"] == "rope_base"
+        assert kinds or wrong["first_wrong"] == "layers.0.q_rope"
