@@ -21,6 +21,14 @@ INLINE float float_of(uint32_t bits) { return (FloatBits){.bits = bits}.value; }
 
 static inline int group_words(int group) { return HEADER_WORDS + group / 4 * PARTS; }
 
+/* Where a token's input starts. The compiler is kept from seeing how it was found, or it would
+ * keep an address for every word of every token, and run out of registers. */
+INLINE const uint32_t *token_input(const uint32_t *x, int token, size_t stride) {
+    x += token * stride;
+    __asm__("" : "+r"(x));
+    return x;
+}
+
 INLINE uint32_t quad_of(const int32_t v[4]) {
     return (v[0] & 255) | (v[1] & 255) << 8 | (v[2] & 255) << 16 | (uint32_t)v[3] << 24;
 }

@@ -2,8 +2,8 @@
  * groups are scaled and added in column order, so the shape of the tile cannot change a bit.
  *
  * Unpacking costs about as much as a token's products. So each group is unpacked once for all the
- * tokens, and the sums pass through the first-level cache. Where registers are few, a single tile
- * unpacks each quad just before its products.
+ * tokens, and the sums pass through the first-level cache. If the tokens make a single tile, each
+ * quad is unpacked just before its products, which leaves the registers to the dots.
  *
  *                      rows vector 0   rows vector 1
  *   one group         [ 8 quads ]     [ 8 quads ]      unpacked once
@@ -26,39 +26,39 @@ INLINE int quads_per_run(FormatLayout layout) {
     return layout.table ? 1 : 128 >> layout.weight_bits;
 }
 
-/* One group of some vectors of rows: in `unpacked`, or if that is NULL, from the block's v-th on.
- */
+/* One group of a few vectors of rows. Unless `unpacked` is set, they are read from the block. */
 typedef struct {
     const Group *unpacked;
     const char *block;
-    int group, v;
+    int group, v; /* in the block, and the first vector in the panel */
 } Weights;
 
 INLINE void add_group(float *out, const uint32_t *x, const Matmul *p, Weights w, int tokens,
                       int vecs, FormatLayout layout) {
     const int part_quads = QUADS / parts_of(layout), run = quads_per_run(layout);
-    const uint32_t *inputs[ONE_TILE]; /* without these, gcc keeps an offset for every quad */
-    UNROLLED (t, tokens) inputs[t] = x + t * p->x_stride;
-    UNROLLED (part, parts_of(layout)) {
-        uvec dots[ONE_TILE][CODE_VECS], runs[ONE_TILE][CODE_VECS];
-        UNROLLED (k, part_quads) {
-            /* Quads that share a word are taken together, if they are in one part. */
-            const int j = part_quads == QUADS ? k / 2 + k % 2 * 4 : part * part_quads + k;
-            uvec quads[CODE_VECS];
-            UNROLLED (v, vecs)
-                quads[v] = w.unpacked ? w.unpacked[v].quads[j]
-                                      : unpack_quad(w.block, w.group, w.v + v, j, layout);
-            UNROLLED (t, tokens) {
-                uvec input = (uvec){0} + inputs[t][3 + j];
-                UNROLLED (v, vecs) {
-                    uvec *dot = &dots[t][v], *sum = &runs[t][v];
-                    if (k == 0)
-                        *dot = (uvec){0}, *sum = *dot + (zero_of(layout) ? inputs[t][1 + part] : 0);
-                    *sum = add_code_products(*sum, quads[v], input, layout.table);
-                    if (k % run == run - 1) *dot += widen_short_sums(*sum), *sum = (uvec){0};
-                }
+    const uint32_t *inputs[ONE_TILE];
+    UNROLLED (t, tokens) inputs[t] = token_input(x, t, p->x_stride);
+    uvec dots[ONE_TILE][CODE_VECS], runs[ONE_TILE][CODE_VECS];
+    vec sums[ONE_TILE][CODE_VECS];
+    UNROLLED (k, QUADS) { /* clang would not unroll a loop over the parts */
+        /* Quads that share a word are taken together, if they are in one part. */
+        const int j = part_quads == QUADS ? k / 2 + k % 2 * 4 : k, part = k / part_quads;
+        uvec quads[CODE_VECS];
+        UNROLLED (v, vecs)
+            quads[v] = w.unpacked ? w.unpacked[v].quads[j]
+                                  : unpack_quad(w.block, w.group, w.v + v, j, layout);
+        UNROLLED (t, tokens) {
+            uvec input = (uvec){0} + inputs[t][3 + j];
+            uvec bias = (uvec){0} + (zero_of(layout) ? inputs[t][1 + part] : 0);
+            UNROLLED (v, vecs) {
+                uvec *dot = &dots[t][v], *sum = &runs[t][v];
+                if (k % part_quads == 0) *dot = (uvec){0}, *sum = bias;
+                *sum = add_code_products(*sum, quads[v], input, layout.table);
+                if ((k + 1) % run == 0) *dot += widen_short_sums(*sum), *sum = (uvec){0};
             }
         }
+        if ((k + 1) % part_quads) continue;
+
         vec scales[CODE_VECS], offsets[CODE_VECS];
         UNROLLED (v, vecs) {
             scales[v] = w.unpacked ? w.unpacked[v].scales[part]
@@ -70,10 +70,11 @@ INLINE void add_group(float *out, const uint32_t *x, const Matmul *p, Weights w,
             const float scale = float_of(inputs[t][0]), total = float_of(inputs[t][1]);
             UNROLLED (v, vecs) {
                 float *at = out + t * p->out_stride + v * LANES;
-                vec sum = vec_fma(__builtin_convertvector((ivec)dots[t][v], vec), scales[v] * scale,
-                                  vec_load(at));
-                if (layout.offsets) sum = vec_fma(offsets[v], vec_splat(total), sum);
-                vec_store(at, sum);
+                vec *sum = &sums[t][v];
+                *sum = vec_fma(__builtin_convertvector((ivec)dots[t][v], vec), scales[v] * scale,
+                               part == 0 ? vec_load(at) : *sum);
+                if (layout.offsets) *sum = vec_fma(offsets[v], vec_splat(total), *sum);
+                if (k == QUADS - 1) vec_store(at, *sum);
             }
         }
     }
@@ -83,15 +84,15 @@ INLINE void add_group(float *out, const uint32_t *x, const Matmul *p, Weights w,
  * make one tile, and otherwise 0. */
 INLINE void through_tokens(const Matmul *p, float *out, const uint32_t *x, Weights w, int vecs,
                            int tile, FormatLayout layout) {
-    Group groups[CODE_VECS];
-    UNROLLED (i, vecs)
-        groups[i] = unpack_group(w.block + i / PANEL_VECS * p->panel_bytes, w.group,
-                                 w.v + i % PANEL_VECS, layout);
-    if (!tile || ACCUMULATORS > 16) w.unpacked = groups;
     if (tile) {
         add_group(out, x, p, w, tile, vecs, layout);
         return;
     }
+    Group groups[CODE_VECS];
+    UNROLLED (i, vecs)
+        groups[i] = unpack_group(w.block + i / PANEL_VECS * p->panel_bytes, w.group,
+                                 w.v + i % PANEL_VECS, layout);
+    w.unpacked = groups;
     int left = p->tokens;
     for (; left >= CODE_TOKENS; left -= CODE_TOKENS) {
         add_group(out, x, p, w, CODE_TOKENS, vecs, layout);

@@ -19,6 +19,12 @@
 #include "../native/tiling.h"
 #include "encoding.h"
 
+#if defined(__clang__)
+enum { UNROLLED_QUADS = 2 }; /* with more, it loads their weights first and spills them */
+#else
+enum { UNROLLED_QUADS = 4 };
+#endif
+
 INLINE void tile_of_groups(const Matmul *p, int token, int panel, Prefetch prefetch, int tokens,
                            int panels, WeightFormat format, bool usual) {
     const int quads = usual ? OWN_GROUP / 4 : p->group / 4;
@@ -31,7 +37,7 @@ INLINE void tile_of_groups(const Matmul *p, int token, int panel, Prefetch prefe
     /* Unrolling helps a tile that is bound by arithmetic, and slows one that is bound by memory.
      * Float32 scales seldom come with the usual group, so they are not worth the code. */
     const bool unrolls = UNROLLS_TILES && tokens > 1 && usual && format != W_INT8_F32;
-    const int unrolled = unrolls ? OWN_GROUP / 4 : 1;
+    const int unrolled = unrolls ? UNROLLED_QUADS : 1;
     uintptr_t next = (uintptr_t)column + prefetch.start;
 
     vec sums[TILE_TOKENS][TILE_PANELS * PANEL_VECS];
@@ -42,7 +48,7 @@ INLINE void tile_of_groups(const Matmul *p, int token, int panel, Prefetch prefe
 
     for (int group = 0; group < p->depth; group++) {
         const uint32_t *inputs[TILE_TOKENS];
-        UNROLLED (t, tokens) inputs[t] = x + t * x_stride;
+        UNROLLED (t, tokens) inputs[t] = token_input(x, t, x_stride);
         const char *scales = column;
         uvec dots[TILE_TOKENS][TILE_PANELS * PANEL_VECS];
         UNROLLED (t, tokens)
@@ -52,6 +58,7 @@ INLINE void tile_of_groups(const Matmul *p, int token, int panel, Prefetch prefe
 
         ROLLED (turn, quads / unrolled)
             UNROLLED (k, unrolled) {
+                const int word = HEADER_WORDS + (turn * unrolled + k) * PARTS;
                 UNROLLED (i, panels) prefetch_line(next + i * panel_bytes, true);
                 UNROLLED (i, panels)
                     UNROLLED (part, PARTS) {
@@ -60,9 +67,7 @@ INLINE void tile_of_groups(const Matmul *p, int token, int panel, Prefetch prefe
                             weights[v] = weight_part(
                                 (uvec)vec_load_as_f32(column + i * panel_bytes, v, FLOAT32), part);
                         UNROLLED (t, tokens) {
-                            uvec input =
-                                (uvec){0} +
-                                inputs[t][HEADER_WORDS + (turn * unrolled + k) * PARTS + part];
+                            uvec input = (uvec){0} + inputs[t][word + part];
                             uvec *dot = &dots[t][i * PANEL_VECS];
                             UNROLLED (v, PANEL_VECS) dot[v] = add_dot(dot[v], weights[v], input);
                         }
@@ -85,7 +90,8 @@ INLINE void tile_of_groups(const Matmul *p, int token, int panel, Prefetch prefe
             vec_store(out + t * p->out_stride + v * LANES, sums[t][v]);
 }
 
-/* With the usual group size as a constant, the inner loop's addresses fit in registers. */
+/* With the usual group size (`usual`) as a constant, the inner loop's addresses fit in registers.
+ */
 INLINE void tile(const Matmul *p, int token, int panel, Prefetch prefetch, int tokens, int panels,
                  WeightFormat format) {
     if (format == W_INT8_OWN || p->group == OWN_GROUP)
