@@ -1,7 +1,8 @@
 #!/bin/bash
 # measure.sh [NAME...]: time the published tables, or the named ones. Nothing else may be running.
 #
-# IK and LLAMA_CPP are folders that hold each project's llama-server, and IK its llama-bench too.
+# IK and LLAMA_CPP are folders that hold each project's llama-server. IK also holds llama-bench and
+# llama-cli, and LLAMA_CPP llama-completion. llama-cpp-python and openvino-genai are installed.
 # PORTS is a ports file, beside the folders llama2.c and llama2.mojo. The working folder holds the
 # GGUF files: Q8_0 from `harness convert`, and 4 bits from llama-quantize, as people download them.
 results=$(dirname "$0") wanted=" $* "
@@ -25,7 +26,8 @@ for precision in float32 int8; do # apart, so that more contenders fit in memory
     record "tinyllama-$precision" tinyllama "${standard[@]}" --only $precision
 done
 record gguf-decode "${small[@]}" "${large[@]}" "${int8[@]}" "${gguf[@]}" --workload decode
-record gguf-prefill "${small[@]}" "${int8[@]}" "${gguf[@]}" --workload prefill --length 128
+record gguf-prefill "${small[@]}" "${int8[@]}" "${gguf[@]}" --peer openvino \
+    --workload prefill --length 128
 prefill=("${int8[@]}" --workload prefill --length 64 --budget 30)
 record large-prefill smollm2-1.7b-q4_0.gguf smollm3-3b-{q8_0,q4_0}.gguf "${prefill[@]}" \
     --peer "ik=$IK/llama-bench"
@@ -40,7 +42,9 @@ record long-context smollm2-135m "${ours[@]}" "${gguf[@]}" --workload decode --d
     --cache float16 --repeats 3 --budget 10
 
 record replies-135m smollm2-135m --workload generate --length 128 --task questions -t 0 \
-    "${ours[@]}" --peer "ik=$IK/llama-server"
+    "${ours[@]}" "${servers[@]}" --peer openvino
+record start smollm2-360m-q4_0.gguf --backend quant_int8 --only int8 --workload start \
+    --peer "llama.cpp=$LLAMA_CPP/llama-completion" --peer "ik=$IK/llama-cli"
 record serve smollm2-{135m,360m}-q8_0.gguf "${int8[@]}" "${servers[@]}" --workload serve --length 64
 
 train=(--workload train --backend c_ref --budget 20)

@@ -148,6 +148,13 @@ def test_tokens_before_the_depth_are_not_counted(subject):
     assert "-n 26" in last_call(subject)
 
 
+def test_a_ports_start_is_the_time_to_its_only_token(subject):
+    (peer,) = fake(subject, PORT + "generate()")
+    timing = start(peer, subject).run(Workload("start", 1))
+    assert timing.tokens == 1 and timing.seconds >= 0.01  # It sleeps so long before each token.
+    assert "-n 1 " in last_call(subject)
+
+
 def test_a_program_that_buffers_is_timed_by_its_own_clock(subject):
     (peer,) = fake(subject, PORT + "generate(flush=False); print('achieved tok/s: 30.0')")
     session = start(peer, subject)
