@@ -16,6 +16,7 @@ from harness.engine import speculative
 from harness.engine.speculative import draft_models, drafter
 from harness.engine.speculative.corpus import CorpusTable, ensure_table
 from harness.engine.speculative.costs import PassCost
+from harness.engine.speculative.ngram_drafts import NgramDrafts
 from harness.formats.seeded import seeded_checkpoint
 from harness.samplers import Sampler
 from harness.sources.resolve import demo_folder
@@ -236,6 +237,19 @@ def test_a_draft_that_fails_is_used_less_and_less():
     draft.engine.compute = lambda steps: passes.append(1) or compute(steps)
     list(model.generate(seed=1, max_tokens=48, logit_bias={1: -math.inf, 2: -math.inf}))
     assert 0 < len(passes) < 12
+
+
+@pytest.mark.parametrize(("pass_seconds", "least", "most"), [(3e-4, 2, 8), (0.02, 90, 100)])
+def test_guesses_that_fail_are_given_up_where_passes_are_quick(
+    model, monkeypatch, pass_seconds, least, most
+):
+    guesses = []
+    monkeypatch.setattr(NgramDrafts, "guess", lambda *_: guesses.append(1))
+    cost = model._speculator.costs[1] = PassCost()
+    cost.fixed, model._speculator.draft_models = pass_seconds, []
+    cost.record(1, pass_seconds)
+    list(model.generate(seed=1, max_tokens=100, logit_bias={1: -math.inf, 2: -math.inf}))
+    assert least <= len(guesses) <= most
 
 
 def test_no_copy_is_built_for_a_short_reply_or_without_memory(monkeypatch):

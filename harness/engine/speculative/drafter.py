@@ -23,8 +23,7 @@ from harness.engine.speculative.ngram_drafts import NgramDrafts
 from harness.errors import HarnessError
 
 PROPOSAL_SECONDS = 120e-6  # about what a proposal takes, after a pass has emptied the CPU's caches
-PROPOSAL_SHARE = 0.01  # the share of a token's time that proposals may take while they all fail
-PATIENCE = 8  # proposals that may fail before any pass goes without one
+PROPOSAL_SHARE = 0.01  # the share of a reply's time that proposals may take while they all fail
 BUILD_GAIN = 1.1  # A self-draft is built only if it should beat free drafts by this factor.
 # While no draft model pays, the passes between reviews of that, and between trials of one.
 REVIEW_INTERVAL, TRIAL_INTERVAL = 8, 64
@@ -81,15 +80,16 @@ class Drafter:
         # Moving averages for a pass with free drafts alone: its tokens, and its time over plain.
         self._free_tokens, self._free_time = 1.5, 1.2
         self._proposed: list[Draft] = []  # Their outcome has not yet updated the acceptance rates.
-        self._misses = 0  # proposals since a draft was last accepted
-        self._n_accepted = 0  # the request's count, at the last proposal
-        self._skip_drafts = self._skip_models = 0  # passes to go without them
+        self._n_proposals = 0
+        self._skip_models = 0  # passes to go without them
         self._since_trial = TRIAL_INTERVAL // 2  # passes
 
     def propose(self, cache: Cache, cost: PassCost) -> list[int]:
         request = self._request
-        if self._skip_drafts:
-            self._skip_drafts -= 1
+        # Where passes are quick, proposals must earn their time, beyond that of one token.
+        earned = cost.per_request * (1 + PROPOSAL_SHARE * len(request.output_ids))
+        earned += max(0.0, cost.per_request - cost.per_draft) * request.n_accepted
+        if self._n_proposals * PROPOSAL_SECONDS > earned:
             return []
         self._learn()
         budget = min(
@@ -104,10 +104,7 @@ class Drafter:
         if tokens and tokens[-1] in request.stop_ids:  # No logits are needed after it.
             tokens.pop()
         request.n_drafted += len(tokens)
-        self._misses += 1
-        if not tokens:
-            most = int(PROPOSAL_SECONDS / (PROPOSAL_SHARE * cost.per_request))
-            self._skip_drafts = max(0, min(self._misses - PATIENCE, most))
+        self._n_proposals += 1
         return tokens
 
     def _learn(self) -> None:
@@ -117,8 +114,6 @@ class Drafter:
             draft.record(draft.token == token)
             if draft.token != token:
                 break
-        if self._request.n_accepted > self._n_accepted:
-            self._misses, self._n_accepted = 0, self._request.n_accepted
         self._proposed = []
         self._ngrams.extend(new)
         self._n_seen += len(new)
