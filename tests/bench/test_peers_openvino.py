@@ -38,9 +38,7 @@ def test_prompt_lookup_is_tried_only_on_whole_replies():
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize(
-    ("peer", "setting"), [(FLOATS, "SDPA"), (INT8, "paged attention, int8 inputs")]
-)
+@pytest.mark.parametrize(("peer", "setting"), [(FLOATS, "SDPA"), (INT8, "paged attention")])
 def test_it_gives_the_references_tokens_and_counts_its_decoding(subject, peer, setting):
     if reason := peer.unavailable():
         pytest.skip(reason)

@@ -38,7 +38,6 @@ UNUSED_TOKENIZER = {
 }
 
 SDPA, PAGED, LOOKUP = "SDPA", "paged attention", "prompt lookup"  # The last is paged too.
-QUANTISED_INPUTS = ", int8 inputs"  # Its GGUF reader turns dynamic quantisation off by default.
 LOOKUP_SETTINGS = {"num_assistant_tokens": 3, "max_ngram_size": 3}
 
 
@@ -52,8 +51,7 @@ class OpenVino(Library):
         self.name, self.precision = name, precision
 
     def settings_for(self, kinds: Sequence[Kind]) -> Sequence[str]:
-        ways = [SDPA, PAGED, LOOKUP] if "generate" in kinds else [SDPA, PAGED]
-        return ways + [way + QUANTISED_INPUTS for way in ways if self.precision == "int8"]
+        return [SDPA, PAGED, LOOKUP] if "generate" in kinds else [SDPA, PAGED]
 
     def refuses(self, config: Config, workload: Workload) -> str | None:
         is_deep = workload.kind == "prefill" and workload.depth
@@ -92,17 +90,15 @@ class _Pipeline(Session):
         sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
         self._openvino, self._genai = map(import_module, ["openvino", "openvino_genai"])
         self._subject, self._config = subject, subject.checkpoint.config
-        self._lookup = LOOKUP_SETTINGS if setting.startswith(LOOKUP) else {}
+        self._lookup = LOOKUP_SETTINGS if setting == LOOKUP else {}
         properties: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads}
-        if setting.startswith(SDPA):
+        if setting == SDPA:
             properties["ATTENTION_BACKEND"] = "SDPA"
         else:
             scheduler = properties["scheduler_config"] = self._genai.SchedulerConfig()
             scheduler.enable_prefix_caching = False  # A repeated prompt must be computed again.
             scheduler.max_num_batched_tokens = sys.maxsize  # as in its own default, for latency
             properties["prompt_lookup"] = bool(self._lookup)
-        if setting.endswith(QUANTISED_INPUTS):
-            properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 32
         self._pipeline = self._genai.LLMPipeline(str(path), "CPU", **properties)
 
     def greedy(self, count: int) -> list[int]:
