@@ -18,9 +18,29 @@
 #define _mm512_cvtps_ph(x, rounding) CONVERT(x, float, _Float16)
 #endif
 
-/* AVX-VNNI is another encoding of AVX-512 VL's instruction. */
+/* VNNI, from exact 16-bit products of the even bytes and of the odd ones. SIMDe's is far slower. */
+static inline __m256i emulated_bytes_256(__m256i sums, __m256i unsigned_bytes, __m256i bytes) {
+    __m256i even = _mm256_madd_epi16(_mm256_and_si256(unsigned_bytes, _mm256_set1_epi16(255)),
+                                     _mm256_srai_epi16(_mm256_slli_epi16(bytes, 8), 8));
+    __m256i odd =
+        _mm256_madd_epi16(_mm256_srli_epi16(unsigned_bytes, 8), _mm256_srai_epi16(bytes, 8));
+    return _mm256_add_epi32(sums, _mm256_add_epi32(even, odd));
+}
+
+static inline __m512i emulated_bytes_512(__m512i sums, __m512i unsigned_bytes, __m512i bytes) {
+    union {
+        __m512i whole;
+        __m256i halves[2];
+    } s = {sums}, u = {unsigned_bytes}, b = {bytes};
+    for (int i = 0; i < 2; i++)
+        s.halves[i] = emulated_bytes_256(s.halves[i], u.halves[i], b.halves[i]);
+    return s.whole;
+}
+
 #undef _mm256_dpbusd_avx_epi32
-#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#undef _mm512_dpbusd_epi32
+#define _mm256_dpbusd_avx_epi32 emulated_bytes_256
+#define _mm512_dpbusd_epi32 emulated_bytes_512
 
 /* bf16, as Intel's manual defines it, except that subnormals are kept and NaN is not special. */
 static inline SIXTEEN(uint16_t) emulated_round(__m512 x) {
