@@ -80,6 +80,7 @@ class Backend(ABC):
     packed_types: frozenset[str] = frozenset()
     # No bit of its logits depends on how tokens are split into calls. Speculation needs that.
     chunk_invariant: bool = False
+    file: str | None = None  # The core sets this absolute path, if it came from a Python file.
 
     def unavailable(self) -> str | None:
         """Why the backend cannot run here and what to do about it, or None if it can."""

@@ -33,6 +33,7 @@ from harness.engine.speculative import DraftModel, SelfDraft, SmallerModel, Spec
 from harness.engine.stream import TextStream
 from harness.errors import TokenizerError, UsageError
 from harness.files.paths import expand_user
+from harness.plugins import BackendChoice
 from harness.sources import runs
 from harness.sources.model_files import ModelFiles, PathLike
 from harness.system.machine import available_bytes
@@ -59,7 +60,7 @@ class MemoryUse(NamedTuple):
 
 def load(
     model: PathLike,
-    backend: str | None = None,
+    backend: BackendChoice | None = None,
     tokenizer: PathLike | None = None,
     threads: int | None = None,
     *,
@@ -69,9 +70,9 @@ def load(
 ) -> Model:
     """Load a file, a folder, a catalogue name or a hub id.
 
-    By default the backend is the most preferred one that can run here (for a quantised file, one
-    that runs it as stored), the tokenizer is found beside the model, and every usable core gets a
-    thread.
+    ``backend`` is a name, the path of a Python file that defines one, or a Backend. By default it
+    is the most preferred one that can run here (for a quantised file, one that runs it as stored),
+    the tokenizer is found beside the model, and every usable core gets a thread.
 
     ``cache="float16"`` halves the memory of keys and values, at a small cost in accuracy. A
     ``draft`` is a smaller model with the same vocabulary, for speculative decoding. An
@@ -82,7 +83,7 @@ def load(
 
 def load_files(
     files: ModelFiles,
-    backend: str | None,
+    backend: BackendChoice | None,
     threads: int | None,
     cache: CacheType,
     draft: PathLike | None = None,

@@ -1,12 +1,19 @@
-"""Finds the installed plugins, chooses among their backends, and opens models on them."""
+"""Finds backends, in installed plugins or in a file, chooses one, and opens models on it."""
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import math
+import os
+import sys
+import traceback
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from importlib import metadata
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pluggy
@@ -15,9 +22,14 @@ from harness.adapters import Adapters
 from harness.checkpoint import Checkpoint
 from harness.contracts import Backend, CacheType, Engine, Options
 from harness.errors import BackendError
+from harness.files.paths import expand_user
 from harness.hookspecs import load_plugin
 from harness.system.machine import thread_count
 from harness.trainer import Trainer
+
+# An installed backend's name, the path of a Python file that defines one, or an instance.
+# A file is executed, so a choice must come from the user, and never from stored data.
+BackendChoice = str | os.PathLike[str] | Backend
 
 
 @functools.cache
@@ -73,30 +85,41 @@ class Registry:
                 self.failures[plugin] = f"{type(error).__name__}: {error}"
         return found
 
-    def backend(self, name: str | None = None, needs: frozenset[str] = frozenset()) -> Backend:
-        """Return the named backend, or else the most preferred one with the features ``needs``."""
-        if name is None:
+    def backend(
+        self, choice: BackendChoice | None = None, needs: frozenset[str] = frozenset()
+    ) -> Backend:
+        """Return the chosen backend, or else the most preferred one with the features ``needs``."""
+        if choice is None:
             for backend in self._able_to_run(needs):
                 return backend
             what = f"a model with {_listed(needs)} " if needs else ""
             raise BackendError(f"No backend can run {what}here. `harness backends` says why.")
+        if isinstance(choice, str | os.PathLike):
+            name = os.fspath(choice)
+            backend = backend_in_file(name) if name.endswith(".py") else self._named(name)
+        else:
+            backend = _checked(choice)
+        if reason := backend.unavailable():
+            raise BackendError(f"The backend {backend.name} cannot run here: {reason}")
+        return backend
+
+    def _named(self, name: str) -> Backend:
         if name not in self.backends:
             failures = "".join(
                 f" The plugin {plugin} failed to load ({why})."
                 for plugin, why in self.failures.items()
             )
             raise BackendError(
-                f"There is no backend {name!r}. Choose from {', '.join(self.backends)}.{failures}"
+                f"There is no backend {name!r}. Choose from {', '.join(self.backends)}, "
+                f"or give the path of a .py file.{failures}"
             )
-        if reason := self.backends[name].unavailable():
-            raise BackendError(f"The backend {name} cannot run here: {reason}")
         return self.backends[name]
 
-    def backend_for(self, checkpoint: Checkpoint, name: str | None = None) -> Backend:
+    def backend_for(self, checkpoint: Checkpoint, choice: BackendChoice | None = None) -> Backend:
         """As ``backend``, but a quantised model defaults to a backend that keeps it quantised."""
         needs = checkpoint.config.features
-        if name is not None or not _is_quantised(checkpoint):
-            return self.backend(name, needs)
+        if choice is not None or not _is_quantised(checkpoint):
+            return self.backend(choice, needs)
         types = {tensor.packed.type for tensor in checkpoint.tensors.values() if tensor.packed}
         for backend in self._able_to_run(needs):
             if types and types.issubset(backend.packed_types):
@@ -121,12 +144,12 @@ class Registry:
         return None
 
     def training_backend(
-        self, name: str | None = None, needs: frozenset[str] = frozenset()
+        self, choice: BackendChoice | None = None, needs: frozenset[str] = frozenset()
     ) -> Backend:
-        """Return the named backend, or else the most preferred one that can train this model."""
+        """Return the chosen backend, or else the most preferred one that can train this model."""
         able = [each for each in self.backends.values() if each.trains and not each.unavailable()]
         fitting = [each for each in able if needs.issubset(each.training_features)] or able
-        backend = fitting[0] if name is None and fitting else self.backend(name)
+        backend = fitting[0] if choice is None and fitting else self.backend(choice)
         if not backend.trains:
             raise BackendError(
                 f"The backend {backend.name} cannot train. "
@@ -138,6 +161,85 @@ class Registry:
         for backend in self.backends.values():
             if needs.issubset(backend.features) and backend.unavailable() is None:
                 yield backend
+
+
+def backend_in_file(path: str) -> Backend:
+    """Run a Python file, and return the one backend that it defines."""
+    file = expand_user(path).absolute()
+    try:
+        source = file.read_bytes()
+    except OSError as error:
+        raise BackendError(
+            f"Cannot read the backend file {path}: {error.strerror}. Check the path."
+        ) from None
+    try:
+        return _run_file(file, source)
+    except BackendError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(file)]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise BackendError(
+            f"The backend file {path} failed to load{where}. {type(error).__name__}: {error}"
+        ) from error
+
+
+@functools.cache
+def _run_file(file: Path, source: bytes) -> Backend:
+    """The source is part of the cache's key, so a file runs again only once it has changed."""
+    module = ModuleType(f"harness_backend_{zlib.crc32(bytes(file)):08x}")
+    module.__file__, sys.modules[module.__name__] = str(file), module
+    if str(file.parent) not in sys.path:  # It may import the modules beside it.
+        sys.path.append(str(file.parent))
+    with redirect_stdout(sys.stderr):
+        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+        backend = _only_backend(module, file)
+    backend.file = str(file)
+    if type(backend).__module__ == module.__name__:  # A child process cannot import that name.
+        copyreg.pickle(type(backend), lambda _: (backend_in_file, (str(file),)))
+    return backend
+
+
+def _only_backend(module: ModuleType, file: Path) -> Backend:
+    """Return what the module's hook gives, or without one, an instance of its own Backend."""
+    hook = getattr(module, "harness_backends", None)
+    if callable(hook):
+        found = list(hook() or ())
+    else:
+        classes = dict.fromkeys(it for it in vars(module).values() if isinstance(it, type))
+        found = [
+            it for it in classes if issubclass(it, Backend) and it.__module__ == module.__name__
+        ]
+    if not found:
+        raise BackendError(
+            f"{file} defines no backend. Subclass harness.contracts.Backend in it, and if it has "
+            "harness_backends(), return [YourBackend()] from that."
+        )
+    if len(found) > 1:
+        names = ", ".join(getattr(it, "__name__", type(it).__name__) for it in found)
+        raise BackendError(
+            f"{file} defines several backends: {names}. Keep one, or choose with "
+            "`def harness_backends(): return [YourBackend()]`."
+        )
+    return _checked(found[0] if callable(hook) else found[0]())
+
+
+def _checked(backend: object) -> Backend:
+    if not isinstance(backend, Backend):
+        raise BackendError(
+            f"{backend!r:.80} is not a Backend instance. Give one, as in YourBackend()."
+        )
+    if not isinstance(getattr(backend, "name", None), str):
+        raise BackendError(
+            f'The backend {type(backend).__name__} needs a name, as in name = "mine".'
+        )
+    return backend
+
+
+def argument_for(backend: Backend) -> str:
+    """Return the value of ``--backend`` that gives this backend in another process."""
+    return backend.file or backend.name
 
 
 def open_engine(backend: Backend, checkpoint: Checkpoint, options: Options) -> Engine:

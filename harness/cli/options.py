@@ -130,7 +130,9 @@ def _read_constraint(_: object, option: click.Parameter, file: Any) -> str | Non
 
 
 backend = click.option(
-    "--backend", metavar="NAME", help="One of `harness backends`. [default: chosen for the model]"
+    "--backend",
+    metavar="NAME",
+    help="One of `harness backends`, or a .py file. [default: chosen for the model]",
 )
 threads = click.option(
     "-j",
@@ -300,7 +302,7 @@ class ModelOptions(NamedTuple):
                 for name, value in taken.items()
             )
             remark(f"The model's own sampling defaults apply: {listed}.")
-        chosen = plugins.installed().backend(model.backend)
+        chosen = plugins.installed().backend(self.backend or model.backend)
         if self.draft is not None and not chosen.chunk_invariant:
             remark(f"The backend {model.backend} cannot speculate exactly, so --draft is not used.")
         return model

@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from harness import plugins
 from harness.data.readers import ignore
 from harness.data.records import SCALARS, from_arrow
 from harness.errors import UsageError
@@ -101,12 +102,15 @@ def open_run(
             given[name], is_temporary = stack.enter_context(as_paths(given[name]))
             if is_temporary:
                 temporary.append(name)
+        backend = given.get("backend")
+        if not isinstance(backend, str | None):  # The run can store only an instance's name.
+            given["backend"] = plugins.installed().backend(backend).name
         given = checked_settings(given)
-        group = stack.enter_context(join(threads))
+        group = stack.enter_context(join(threads, backend))
         if group is None:
             yield None
             return
-        builder = RunBuilder(stack, group, on_progress)
+        builder = RunBuilder(stack, group, on_progress, backend)
         folder, saved = (None if path is None else expand_user(path) for path in (out, resume))
         if saved is None or (saved.is_file() and is_notorch(saved)):
             yield builder.start(given, folder, temporary, notorch_file=saved)

@@ -48,10 +48,10 @@ def evaluate(
     model: PathLike,
     data: Dataset,
     *,
-    against: PathLike | None = None,
+    against: PathLike | Backend | None = None,
     generate: bool = False,
     adapter: PathLike | Iterable[PathLike] | None = None,
-    backend: str | None = None,
+    backend: plugins.BackendChoice | None = None,
     tokenizer: PathLike | None = None,
     threads: int | None = None,
     cache: CacheType = "float32",
@@ -78,7 +78,7 @@ def evaluate(
     files = ModelFiles(model, tokenizer, adapter)
     subjects = [_Subject(files, registry.backend_for(files.checkpoint, backend), threads, cache)]
     if against is not None:
-        subjects.append(_reference(os.fspath(against), files, threads))
+        subjects.append(_reference(against, files, threads))
     longest = min(it.files.config.seq_len for it in subjects)
     context = context or min(DEFAULT_CONTEXT, max(2, longest))
     if not 2 <= context <= longest:
@@ -96,7 +96,7 @@ def evaluate(
         )
         if generate:
             for it in subjects:
-                with load_files(it.files, it.backend.name, threads, it.cache) as loaded:
+                with load_files(it.files, it.backend, threads, it.cache) as loaded:
                     it.result |= _exact_matches(loaded, settings, progress)
         text = _EvalText(settings, files, _run_of(files), context, max_tokens)
         if len(subjects) == 1 or _same_tokens(text, subjects[1].files):
@@ -125,9 +125,10 @@ class _Subject:
     result: dict[str, Any] = field(default_factory=dict)
 
 
-def _reference(name: str, files: ModelFiles, threads: int | None) -> _Subject:
+def _reference(against: PathLike | Backend, files: ModelFiles, threads: int | None) -> _Subject:
     registry = plugins.installed()
-    if name in registry.backends:
+    name = os.fspath(against) if isinstance(against, os.PathLike) else against
+    if not isinstance(name, str) or name in registry.backends or name.endswith(".py"):
         return _Subject(files, registry.backend_for(files.checkpoint, name), threads)
     try:
         other = ModelFiles(name)

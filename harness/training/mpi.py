@@ -40,7 +40,9 @@ SPIN_SECONDS, SLEEP_SECONDS = 0.05, 0.001
 
 
 @contextmanager
-def join(threads: int | None) -> Iterator[ProcessGroup | None]:
+def join(
+    threads: int | None, backend: plugins.BackendChoice | None
+) -> Iterator[ProcessGroup | None]:
     """Give the group to train with. Other ranks serve rank 0, and get None once it has finished."""
     world = _world()
     if world is None:
@@ -49,7 +51,7 @@ def join(threads: int | None) -> Iterator[ProcessGroup | None]:
     with _aborting_on_error():
         group = _MpiGroup(world, world.allgather(Rank.here(threads)))
         if world.rank:
-            group.serve()
+            group.serve(backend if isinstance(backend, Backend) else None)
     try:
         yield None if world.rank else group
     finally:
@@ -176,7 +178,9 @@ class _MpiGroup(ProcessGroup):
         self._workers_idle = world.rank == 0  # They are waiting for this rank's next message.
 
     def start(self, trainer: Trainer, backend: Backend, options: Options) -> None:
-        with self._exchange([(trainer.config, backend.name, options)] * len(self.ranks)):
+        with self._exchange(
+            [(trainer.config, plugins.argument_for(backend), options)] * len(self.ranks)
+        ):
             self._broadcast_frozen(trainer.frozen)
             errors = self._world.gather(None)
         for rank, error in enumerate(errors):
@@ -195,8 +199,8 @@ class _MpiGroup(ProcessGroup):
         if self._workers_idle:
             self._send([None] * len(self.ranks))
 
-    def serve(self) -> None:
-        """Compute gradients for rank 0, until it sends None."""
+    def serve(self, instance: Backend | None) -> None:
+        """Compute gradients for rank 0 until it sends None, on ``instance`` or its backend."""
         with self.deferring_signals():
             message = self._receive()
             if message is None:
@@ -208,7 +212,7 @@ class _MpiGroup(ProcessGroup):
                 for name, shape in config.tensor_shapes().items()
             }
             try:
-                backend = plugins.installed().training_backend(backend_name)
+                backend = plugins.installed().training_backend(instance or backend_name)
                 require_precision(backend, options)
                 trainer = plugins.open_trainer(backend, Checkpoint(config, tensors), options)
             except HarnessError as error:

@@ -61,6 +61,7 @@ class RunBuilder:
     stack: ExitStack
     group: ProcessGroup
     on_progress: OnProgress
+    backend: plugins.BackendChoice | None = None  # the one that the user gave
 
     def start(
         self,
@@ -124,7 +125,7 @@ class RunBuilder:
         """``weights`` is the saved model to go on from, if there is one."""
         group = self.group
         checkpoint, tokenizer = _existing_model(settings, weights, folder.path)
-        backend, options = _choose_backend(settings, checkpoint, group)
+        backend, options = _choose_backend(self.backend, settings, checkpoint, group)
         frozen = stored_bytes(checkpoint) if checkpoint and settings.lora else 0
         # A bad shape, or one that is too large for any data, is refused before the data is read.
         smallest = checkpoint.config if checkpoint else settings.config(vocab_size=1, context=1)
@@ -266,11 +267,21 @@ def _existing_model(
 
 
 def _choose_backend(
-    settings: TrainingSettings, checkpoint: Checkpoint | None, group: ProcessGroup
+    given: plugins.BackendChoice | None,
+    settings: TrainingSettings,
+    checkpoint: Checkpoint | None,
+    group: ProcessGroup,
 ) -> tuple[Backend, Options]:
+    """A run may come from anyone, so the backend that it stores must be an installed one."""
+    registry = plugins.installed()
+    if given is None and settings.backend not in (None, *registry.backends):
+        raise UsageError(
+            f"The run was trained on the backend {settings.backend!r:.200}, which is not "
+            "installed. A file is run only if you name it: resume with --backend FILE or NAME."
+        )
     features = checkpoint.config.features if checkpoint else frozenset()
     needs = plugins.training_needs(features, settings.adapters)
-    backend = plugins.installed().training_backend(settings.backend, needs)
+    backend = registry.training_backend(given or settings.backend, needs)
     precision = settings.precision
     if precision == "auto":  # Other ranks may have other CPUs.
         has_bf16 = "bf16" in backend.training_precisions() and len(group.ranks) == 1

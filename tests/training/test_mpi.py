@@ -109,3 +109,15 @@ def test_mpi4py_is_needed_under_a_launcher_and_only_there(monkeypatch):
 def test_threads_are_divided_among_the_ranks_on_a_host(ranks, host_threads, expected):
     ranks = [Rank(host, frozenset(cores), host_threads, 0) for host, cores in ranks]
     assert [rank.threads(ranks) for rank in ranks] == expected
+
+
+@needs_mpi
+@pytest.mark.lengthy
+def test_every_rank_runs_a_backend_file():
+    Path("mine.py").write_text(
+        "from harness_backends.pure_python import PurePython\n"
+        "class Mine(PurePython):\n    name = 'mine'\n"
+    )
+    shape = ["--dim", 8, "--layers", 1, "--heads", 2, "--ctx", 8, "--batch", 2, "--steps", 2]
+    _, err = together(2, "--dataset", "text.txt", *shape, "--backend", "./mine.py")
+    assert " on mine" in err and "Finished" in err
