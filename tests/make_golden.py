@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from harness.conformance.ablations import ABLATED_MODELS
 from harness.conformance.golden_models import GOLDEN_MODELS, LOGITS_FILE
 from harness.conformance.golden_training import GOLDEN_TRAININGS, TRAINING_FILE
 from support.oracle import pytorch_training, transformers_logits
@@ -24,7 +25,7 @@ PROMPTS = [
 def record_models():
     logits = {
         name: transformers_logits(golden.checkpoint(), golden.tokens())
-        for name, golden in GOLDEN_MODELS.items()
+        for name, golden in (GOLDEN_MODELS | ABLATED_MODELS).items()
     }
     np.savez(LOGITS_FILE, **logits)
 

@@ -29,7 +29,7 @@ from harness.system.terminal import for_terminal
     "names",
     metavar="NAME",
     multiple=True,
-    help="One of `harness backends`; may be repeated. [default: all that are available]",
+    help="One of `harness backends`, or a .py file; may be repeated. [default: all available]",
 )
 @heading("Ports of llama2.c")
 @click.option(
@@ -75,6 +75,7 @@ def command(
     \b
     Examples:
       harness check --backend c_ref
+      harness check --backend ./mine.py
       harness check --command ./run
       harness check --command 'python3 llama2.py {model} {temperature} {steps} {prompt}'
       harness check --ports ports.toml --only maths
@@ -115,11 +116,11 @@ def _check_backend(backend: Backend) -> bool:
     outcomes, cases = [], cases_for(backend)
     with (
         progress_bar(backend.name, "cases") as update,
-        closing(isolated_outcomes(backend.name, cases)) as running,
+        closing(isolated_outcomes(plugins.argument_for(backend), cases)) as running,
     ):
         for outcome in running:
             outcomes.append(outcome)
-            update(len(outcomes), len(cases))
+            update(sum(each.case in cases for each in outcomes), len(cases))
     report, kernels = Report(outcomes, not backend.trains), backend.kernels()
     details = f"{backend.precision}, {kernels} kernels" if kernels else backend.precision
     body = str(report) if report.passed else f"FAILED\n{report}".replace("\n", "\n  ")

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.conformance.ablations import ABLATED_MODELS, ABLATIONS, UNIFORM
 from harness.conformance.context import CaseContext, Cause, Mismatch, require_refusal
-from harness.conformance.golden_models import GOLDEN_MODELS
+from harness.conformance.golden_models import GOLDEN_MODELS, GoldenModel
 from harness.formats.gguf import BLOCK_TYPES
 
 PLAIN, OTHER = GOLDEN_MODELS["plain"], GOLDEN_MODELS["other_text"]  # same weights, 24 tokens each
@@ -40,9 +41,11 @@ class Case:
     name: str
     run: Callable[[CaseContext], None]
     cause: Cause  # the likely one, if it fails while the cases that it builds on pass
-    builds_on: tuple[str, ...] = ()  # besides "plain"
+    builds_on: tuple[str, ...] = ()  # simpler cases, whose failure would explain its own
     # The features, KV cache types or block types that a backend must offer, or it skips the case.
     needs: frozenset[str] = frozenset()
+    # If nothing explains its failure, these run in order until one fails too.
+    ablations: tuple[Case, ...] = ()
 
 
 def golden(name: str, cause: Cause, *builds_on: str, types: Sequence[str] = ()) -> Case:
@@ -53,13 +56,43 @@ def golden(name: str, cause: Cause, *builds_on: str, types: Sequence[str] = ()) 
         engine = context.load(model)
         context.feed(engine, (engine.new_cache(), model, model.config.seq_len, "all"))
 
-    return Case(name, run, cause, builds_on, model.config.features | set(types))
+    return Case(name, run, cause, ("plain", *builds_on), model.config.features | set(types))
 
 
 def scripted(
     run: Callable[[CaseContext], None], cause: Cause, *builds_on: str, needs: Sequence[str] = ()
 ) -> Case:
-    return Case(run.__name__, run, cause, builds_on, frozenset(needs))
+    return Case(run.__name__, run, cause, ("plain", *builds_on), frozenset(needs))
+
+
+def ablation(model: GoldenModel, cause: Cause, name: str = "", chunk: int = 0) -> Case:
+    """Make a case that feeds an ablated model, ``chunk`` tokens at a time or else all at once."""
+    count = chunk or model.config.seq_len
+
+    def run(context: CaseContext) -> None:
+        engine = context.load(model)
+        cache = engine.new_cache()
+        while cache.length < model.config.seq_len:
+            context.feed(engine, (cache, model, count, "all"))
+
+    return Case(name or model.name, run, cause)
+
+
+def finite_logits(context: CaseContext) -> None:
+    engine = context.load(UNIFORM)
+    if not np.isfinite(engine.forward([(engine.new_cache(), UNIFORM.tokens(), "all")])).all():
+        raise Mismatch("the logits hold NaN or infinity")
+
+
+def classifier(context: CaseContext) -> None:
+    """The logits' size depends on the final norm, so only their direction is compared."""
+    engine = context.load(UNIFORM)
+    context.feed(engine, (engine.new_cache(), UNIFORM, UNIFORM.config.seq_len, "all"), rescale=True)
+
+
+def plain(context: CaseContext) -> None:
+    engine = context.load(PLAIN)
+    context.feed(engine, (engine.new_cache(), PLAIN, 24, "all"))
 
 
 def one_thread(context: CaseContext) -> None:
@@ -199,10 +232,21 @@ def use_after_close(context: CaseContext) -> None:
     require_refusal("copying a closed engine's cache", cache.copy)
 
 
+FORWARD_ABLATIONS = (
+    Case("finite_logits", finite_logits, Cause.NOT_FINITE),
+    Case("classifier", classifier, Cause.MATMUL),
+    *(ablation(model, cause) for model, cause in ABLATIONS),
+)
+CACHE_ABLATIONS = (
+    ablation(ABLATED_MODELS["causal_mask"], Cause.CACHE, "cached_values", chunk=1),
+    ablation(ABLATED_MODELS["score_scale"], Cause.CACHE, "cached_keys", chunk=1),
+    ablation(ABLATED_MODELS["rope"], Cause.ROPE_POSITION, "rope_position", chunk=1),
+)
+
 CASES = {
     case.name: case
     for case in [
-        golden("plain", Cause.EVERYTHING),
+        Case("plain", plain, Cause.MANY_TOKENS, ablations=FORWARD_ABLATIONS),
         golden("no_rotation", Cause.ROPE_TABLES),
         golden("rope_base", Cause.ROPE_TABLES),
         golden("rope_linear", Cause.ROPE_TABLES),
@@ -233,11 +277,11 @@ CASES = {
         ),
         *(golden(name, *explained) for name, explained in FEATURE_CAUSES.items()),
         scripted(one_thread, Cause.THREADS),
-        scripted(stepwise, Cause.CACHE),
-        scripted(chunked, Cause.CACHE),
+        Case("stepwise", stepwise, Cause.LAYER_CACHE, ("plain",), ablations=CACHE_ABLATIONS),
+        scripted(chunked, Cause.CHUNK, "stepwise"),
         scripted(small_cache, Cause.CACHE),
-        scripted(truncated_cache, Cause.CACHE),
-        scripted(copied_cache, Cause.CACHE),
+        scripted(truncated_cache, Cause.CACHE, "stepwise", "chunked"),
+        scripted(copied_cache, Cause.CACHE, "chunked"),
         scripted(fewer_logits, Cause.BATCHING, "chunked"),
         scripted(several_sequences, Cause.BATCHING, "chunked", "stepwise", "small_cache"),
         scripted(full_context, Cause.LONG_CONTEXT, "chunked", "stepwise"),

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from enum import Enum
 
+import numpy as np
+
 from harness.adapters import Adapters
 from harness.checkpoint import Checkpoint
 from harness.conformance.golden_models import GoldenModel
@@ -46,8 +48,11 @@ class CaseContext(ExitStack):
         options = Options(threads=thread_count(2), training_precision=precision, adapters=adapters)
         return self.enter_context(open_trainer(self._backend, checkpoint, options))
 
-    def feed(self, engine: Engine, *parts: Part) -> Rows:
-        """Make one forward call, and compare its logits with the golden ones."""
+    def feed(self, engine: Engine, *parts: Part, rescale: bool = False) -> Rows:
+        """Make one forward call, and compare its logits with the golden ones.
+
+        With ``rescale``, the logits are first brought to the golden ones' size.
+        """
         feeds, rows = [], []
         for cache, model, count, wanted in parts:
             stop = cache.length + count
@@ -57,6 +62,9 @@ class CaseContext(ExitStack):
         for index, ((_, model, _, _), positions) in enumerate(zip(parts, rows, strict=True)):
             actual, rest = rest[: len(positions)], rest[len(positions) :]
             expected = model.logits()[positions.start : positions.stop]
+            if rescale:
+                sizes = np.linalg.norm([expected, actual], axis=2, keepdims=True)
+                actual = actual / sizes[1].clip(1e-30) * sizes[0]
             if wrong := first_wrong_row(expected, actual, self._backend.precision, self._cache):
                 row, error = wrong
                 sequence = f" of sequence {index}" if len(parts) > 1 else ""
@@ -73,14 +81,58 @@ def require_refusal(what: str, action: Callable[[], object]) -> None:
 
 
 class Cause(Enum):
-    EVERYTHING = (
-        "something that everything uses. Even the plainest model fails, with or without RoPE: "
-        "check loading, the matmul, the norms and attention against pure_python."
+    NOT_FINITE = (
+        "a softmax over no positions, or uninitialised memory. The mask must keep a token's own "
+        "position. Nothing in this model overflows."
     )
-    ROPE = (
-        "RoPE. The plainest model is right only when nothing rotates. "
-        "Rotate adjacent pairs (2i, 2i + 1) of each query and key head by the position's angles."
+    MATMUL = (
+        "the classifier, or the matmul itself. Multiply by checkpoint.classifier, which is "
+        "(vocab_size, dim), row-major, and need not be the embedding."
     )
+    FINAL_NORM = (
+        "the final RMSNorm, or RMSNorm itself. "
+        "It is gains * x / sqrt(mean(x * x) + eps), with the gains as they are given."
+    )
+    RESIDUAL = (
+        "a residual connection. Add each block's output, once, to the stream as it was before "
+        "that block's norm."
+    )
+    EMBEDDING = "the embedding lookup, or the order of the logits' rows. Token t reads row t."
+    NORM_STATISTIC = "RMSNorm's mean square. Take it over each token alone, and subtract no mean."
+    DOWN = "the FFN's down projection. Its matrix is (dim, hidden_dim), row-major."
+    UP = "the FFN's up projection, or its product with the gate. It is (hidden_dim, dim)."
+    GATE = (
+        "the FFN's gate projection, or an activation that does not keep large inputs as they are."
+    )
+    ACTIVATION = "the FFN's activation. SiLU is x * sigmoid(x), and applies to the gate alone."
+    GATE_AND_UP = "gate and up, swapped. The hidden layer is silu(gate(x)) * up(x)."
+    FFN_NORM = "the FFN's norm. Its input is the stream, normalised with the gains ffn_norm."
+    OUTPUT_PROJECTION = "attention's output projection. wo is (dim, n_heads * head_dim), row-major."
+    VALUES = (
+        "the V projection, or the heads' layout. Values are not rotated, and here head i reads "
+        "KV head i and writes columns from i * head_dim on."
+    )
+    MASK = (
+        "the causal mask, or the softmax's axis. "
+        "A token averages the values of its own position and of all earlier ones."
+    )
+    SOFTMAX = "the softmax's sum, or attention's residual add. A head's weights add up to 1."
+    SCORES = (
+        "the Q or K projection, or a softmax that overflows. A score is this token's query times "
+        "an earlier token's key, and the largest is subtracted before exp."
+    )
+    SCORE_SCALE = "the attention scores' scale. Multiply them by 1 / sqrt(head_dim)."
+    ROPE = "RoPE. Rotate adjacent pairs (2i, 2i + 1) of each query and key head by its position."
+    ATTENTION_NORM = "attention's norm. Q, K and V read the stream, normalised with attention_norm."
+    BLOCK_ORDER = "the blocks' order. The FFN reads the stream after attention was added to it."
+    LAYERS = "a layer's offset. One layer is right, so check that each runs, with its own weights."
+    TIED = "a tied classifier. With config.tied, the embedding is also the classifier."
+    MANY_TOKENS = (
+        "a tile of tokens. The same model is right for 8 tokens in a call, and not for 24."
+    )
+    ROPE_POSITION = "RoPE's position. A step's first token is at step.position, and not at 0."
+    LAYER_CACHE = "a layer's offset in the KV cache. Each layer keeps keys and values of its own."
+    CHUNK = "a chunk after cached tokens. Its mask and its RoPE count from step.position."
     ROPE_TABLES = "RoPE's base or scaling. Take the angles from checkpoint.rope_tables()."
     GROUPED_HEADS = "grouped heads. Query head i reads KV head i // (n_heads // n_kv_heads)."
     HEAD_SIZE = "the head size. Use config.head_dim, which need not be dim / n_heads."
@@ -125,4 +177,4 @@ class Cause(Enum):
     UPDATE = "the update or the gradient's norm. Follow AdamStep, and clear the gradient."
     BF16 = "the bf16 matmuls: rounding, or how numbers are paired when the depth is odd."
     STALE_WEIGHTS = "a stale copy of the weights. Read trainer.parameters afresh in every call."
-    ERROR = "an error, not the arithmetic. Every case stops before its logits can be compared."
+    ERROR = "an error, not the arithmetic. The case stops before anything can be compared."

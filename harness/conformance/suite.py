@@ -3,36 +3,37 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from harness import plugins
-from harness.conformance.cases import CASES, QUICK
+from harness.conformance.cases import CASES, QUICK, Case
 from harness.conformance.context import CaseContext, Cause, Mismatch
 from harness.conformance.tolerances import LIMITS
 from harness.conformance.training_cases import BF16_CASE, QUICK_TRAINING, TRAINING_CASES
 from harness.contracts import Backend
 from harness.errors import BackendError
+from harness.plugins import BackendChoice
 from harness.system.worker import Failure, Worker
 
 CASE_SECONDS = 300.0  # a case may have to compile the backend's kernels first
+NAMED = 3  # A report names so many of the failures that a root explains.
 
 ALL_CASES = CASES | TRAINING_CASES | {BF16_CASE.name: BF16_CASE}
+ABLATIONS = {each.name: each for case in CASES.values() for each in case.ablations}
 
 
-def check_backend(backend: Backend | str, *, quick: bool = False) -> Report:
-    """Run every case, or a quick few of inference, in this process.
-
-    A name stands for an installed backend.
-    """
+def check_backend(backend: BackendChoice, *, quick: bool = False) -> Report:
+    """Run every case, or a quick few of inference, in this process."""
     chosen = resolve(backend)
     names = QUICK if quick else cases_for(chosen)
-    return Report([run_case(chosen, name) for name in names], not (quick or chosen.trains))
+    return Report([*_outcomes(partial(run_case, chosen), names)], not (quick or chosen.trains))
 
 
-def check_training(backend: Backend | str, *, quick: bool = False) -> Report:
+def check_training(backend: BackendChoice, *, quick: bool = False) -> Report:
     """Run the training cases alone, or a quick few of them."""
     chosen = resolve(backend)
     if not chosen.trains:
@@ -41,7 +42,7 @@ def check_training(backend: Backend | str, *, quick: bool = False) -> Report:
     return Report([run_case(chosen, name) for name in names])
 
 
-def make_test(backend: Backend | str) -> Callable[[str], None]:
+def make_test(backend: BackendChoice) -> Callable[[str], None]:
     """Return a pytest function with a parameter for each case: ``test_x = make_test("x")``."""
     import pytest
 
@@ -61,17 +62,21 @@ def make_test(backend: Backend | str) -> Callable[[str], None]:
     return test
 
 
-def isolated_outcomes(backend_name: str, cases: Iterable[str]) -> Generator[Outcome, None, None]:
+def isolated_outcomes(backend: str, cases: Iterable[str]) -> Generator[Outcome, None, None]:
     """Run each case in a child process. After a crash, a new process takes the rest."""
     with ExitStack() as stack:
-        worker = None
-        for case in cases:
+        worker: Worker | None = None
+
+        def run(case: str) -> Outcome:
+            nonlocal worker
             if worker is None or not worker.alive:
                 worker = stack.enter_context(Worker())
             try:
-                yield worker.call(CASE_SECONDS, _run, backend_name, case)
+                return worker.call(CASE_SECONDS, _run, backend, case)
             except Failure as failure:
-                yield Outcome(case, str(failure), crashed=True)
+                return Outcome(case, str(failure), crashed=True)
+
+        yield from _outcomes(run, cases)
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Report:
-    """The outcomes of some cases. As text, it lists each failure and then the likely causes."""
+    """The outcomes of some cases. As text, it gives the root failures and their likely causes."""
 
     outcomes: Sequence[Outcome]
     lacks_training: bool = False  # the training cases were left out because it cannot train
@@ -96,27 +101,69 @@ class Report:
     def passed(self) -> bool:
         return not self.failures
 
+    def roots(self) -> dict[str, list[str]]:
+        """Return each failing case that no simpler one explains, with those that it explains."""
+        failed, root_of = self.failures, dict[str, str]()
+        for name in failed:  # A case comes after those that could explain it.
+            simpler = [other for other in _simpler_cases(name) if other in root_of]
+            root_of[name] = root_of[simpler[0]] if simpler else name
+        return {
+            root: [name for name in failed if root_of[name] == root != name]
+            for root in root_of.values()
+        }
+
     def causes(self) -> list[Cause]:
-        """Return the likely causes of those failures that no simpler failing case explains."""
-        failed = self.failures.keys()
-        if all(outcome.crashed for outcome in self.outcomes):
-            return [Cause.ERROR]
-        if "plain" in failed:
-            return [Cause.EVERYTHING if "no_rotation" in failed else Cause.ROPE]
-        cases = [ALL_CASES[name] for name in failed]
-        unexplained = [case for case in cases if failed.isdisjoint(case.builds_on)]
-        return list(dict.fromkeys(case.cause for case in unexplained))
+        """Return the likely causes of the root failures."""
+        return list(dict.fromkeys(map(self._cause, self.roots())))
+
+    def _cause(self, root: str) -> Cause:
+        crashed = {each.case for each in self.outcomes if each.crashed}
+        is_error = root in crashed and (root == "plain" or len(crashed) == len(self.outcomes))
+        return Cause.ERROR if is_error else _case(root).cause
 
     def __str__(self) -> str:
-        lines = [f"FAILED {case}: {failure}" for case, failure in self.failures.items()]
-        lines.append(f"{len(self.outcomes) - len(lines)} of {len(self.outcomes)} cases passed.")
+        failures, roots, lines = self.failures, self.roots(), []
+        for cause in self.causes():
+            own = [root for root in roots if self._cause(root) is cause]
+            lines += [f"FAILED {root}: {failures[root]}" for root in own]
+            lines.append(f"  Likely cause: {cause.value}")
+            if explained := [name for root in own for name in roots[root]]:
+                more = f" and {len(explained) - NAMED} more" if len(explained) > NAMED else ""
+                lines.append(f"  That also explains {', '.join(explained[:NAMED])}{more}.")
+        counted = [each for each in self.outcomes if each.case not in ABLATIONS]
+        passed = sum(each.failure is None for each in counted)
+        lines.append(f"{passed} of {len(counted)} cases passed.")
         if self.lacks_training:
             lines[-1] += " Training is not offered."
-        return "\n".join(lines + [f"Likely cause: {cause.value}" for cause in self.causes()])
+        return "\n".join(lines)
 
 
-def _run(backend_name: str, case: str) -> Outcome:
-    return run_case(resolve(backend_name), case)
+def _case(name: str) -> Case:
+    return ABLATIONS.get(name) or ALL_CASES[name]
+
+
+def _simpler_cases(name: str) -> list[str]:
+    case = _case(name)
+    return [*case.builds_on, *(each.name for each in case.ablations)]
+
+
+def _outcomes(run: Callable[[str], Outcome], names: Iterable[str]) -> Iterator[Outcome]:
+    """Run the cases. A wrong result that nothing explains comes after its case's ablations."""
+    failed: set[str] = set()
+    for name in names:
+        outcome, case = run(name), ALL_CASES[name]
+        if outcome.failure is not None:
+            if not outcome.crashed and failed.isdisjoint(case.builds_on):
+                for ablation in case.ablations:
+                    yield (simpler := run(ablation.name))
+                    if simpler.failure is not None:
+                        break
+            failed.add(name)
+        yield outcome
+
+
+def _run(backend: str, case: str) -> Outcome:
+    return run_case(resolve(backend), case)
 
 
 def cases_for(backend: Backend) -> list[str]:
@@ -135,8 +182,8 @@ def _training_cases(backend: Backend, quick: bool = False) -> list[str]:
     return [*(QUICK_TRAINING if quick else every), *bf16]
 
 
-def resolve(backend: Backend | str) -> Backend:
-    chosen = plugins.installed().backend(backend) if isinstance(backend, str) else backend
+def resolve(backend: BackendChoice) -> Backend:
+    chosen = plugins.installed().backend(backend)
     if chosen.precision not in LIMITS:
         raise BackendError(
             f"The backend {chosen.name} gives its precision as {chosen.precision!r}. "
@@ -148,7 +195,7 @@ def resolve(backend: Backend | str) -> Backend:
 def run_case(backend: Backend, name: str) -> Outcome:
     try:
         with CaseContext(backend) as context:
-            ALL_CASES[name].run(context)
+            _case(name).run(context)
     except Mismatch as mismatch:
         return Outcome(name, str(mismatch))
     except (Exception, SystemExit) as error:

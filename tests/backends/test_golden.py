@@ -3,6 +3,7 @@ import pytest
 
 import harness
 from harness.conformance import check_backend
+from harness.conformance.ablations import ABLATED_MODELS
 from harness.conformance.golden_models import GOLDEN_MODELS
 from support.backends import BACKENDS, INT8, select_backend
 from support.oracle import transformers_logits
@@ -16,7 +17,7 @@ def test_every_backend_passes_on_every_kernel_set(parameter, monkeypatch):
 
 @pytest.mark.lengthy
 def test_the_recorded_logits_are_what_transformers_gives_today():
-    for golden in GOLDEN_MODELS.values():
+    for golden in (GOLDEN_MODELS | ABLATED_MODELS).values():
         # In float32, the oracle's own rounding depends on the CPU.
         fresh = transformers_logits(golden.checkpoint(), golden.tokens(), "float64")
         np.testing.assert_allclose(golden.logits(), fresh, rtol=0, atol=2e-5)

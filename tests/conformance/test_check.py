@@ -58,13 +58,13 @@ def registry(tmp_path, monkeypatch):
 def test_a_dying_backend_fails_one_case_and_the_other_backends_are_checked(registry):
     del registry.backends["hangs"]
     result = harness("check", status=1)
-    title, failure, count, cause, other = result.stdout.splitlines()
+    title, failure, cause, count, other = result.stdout.splitlines()
     assert title == "dies (float32): FAILED"
     assert failure.startswith("  FAILED one_kv_head: the process died (Killed")
     n_cases = sum(not case.needs for case in CASES.values())  # it declares no features
     ending = f"of {n_cases} cases passed. Training is not offered."
     assert count == f"  {n_cases - 1} {ending}"
-    assert cause.startswith("  Likely cause: grouped heads")
+    assert cause.startswith("    Likely cause: grouped heads")
     assert other == f"numpy (float32): {n_cases} {ending}"
     assert "absent is unavailable, so it is not checked: no such device" in result.stderr
 

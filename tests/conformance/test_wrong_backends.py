@@ -10,6 +10,7 @@ import pytest
 
 from harness.conformance import check_backend, make_test
 from harness.conformance.context import Cause
+from harness.conformance.suite import ABLATIONS, run_case
 from harness.contracts import Backend
 from harness.errors import BackendError
 
@@ -128,7 +129,7 @@ SIX_FAULTS = {
     DroppedTail: Cause.VECTOR_TAIL,
     WrongEpsilon: Cause.EPSILON,
     StaleCache: Cause.CACHE,
-    ZeroLogits: Cause.EVERYTHING,
+    ZeroLogits: Cause.MATMUL,
 }
 FAULTS = SIX_FAULTS | {TiedClassifier: Cause.CLASSIFIER}
 
@@ -156,10 +157,15 @@ def test_shared_memory_fails_its_own_case(fault, case):
     assert list(check_backend(Faulty("float32", fault)).failures) == [case]
 
 
+def test_right_int8_arithmetic_passes_every_ablation():
+    backend = Faulty("int8", NoFault)
+    assert not [it for name in ABLATIONS if (it := run_case(backend, name)).failure]
+
+
 def test_a_failure_names_the_case_the_position_and_the_error():
     text = str(check_backend(Faulty("float32", StaleCache), quick=True))
     assert re.match(r"FAILED truncated_cache: first wrong at position 5: largest error \d", text)
-    assert text.splitlines()[-1].startswith("Likely cause: the KV cache")
+    assert text.splitlines()[1].startswith("  Likely cause: the KV cache")
 
 
 def test_two_faults_are_both_named():
