@@ -38,7 +38,7 @@ from harness.bench.contracts import (
 )
 from harness.bench.model_session import ModelSession, engine_logits
 from harness.bench.programs import START_PROMPT, START_TOKENS, time_start
-from harness.chat.template import chat_ids, is_chat_model
+from harness.chat.template import chat_ids
 from harness.checkpoint import Config
 from harness.contracts import Backend, CacheType, Options, TrainingPrecision
 from harness.engine.params import checked
@@ -46,7 +46,7 @@ from harness.engine.speculative.corpus import ensure_table
 from harness.model import MIN_SPECULATION_PARAMETERS, Model
 from harness.plugins import open_engine, open_trainer
 from harness.system.worker import Failure
-from harness.tokenizer.base import Tokenizer
+from harness.tokenizer.base import Tokenizer, is_chat_model
 from harness.trainer import Tokens, Trainer
 from harness.training.lora import start_adapters
 from harness.training.optimizers import AdamW

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness import plugins
-from harness.chat.template import ChatTemplate, is_chat_model
+from harness.chat.template import ChatTemplate
 from harness.checkpoint import Checkpoint, Config
 from harness.data.documents import plain_tokens
 from harness.data.readers import DataFile
@@ -17,7 +17,7 @@ from harness.engine.params import checked
 from harness.errors import UsageError
 from harness.model import Model
 from harness.perplexity import windows
-from harness.tokenizer.base import Tokenizer
+from harness.tokenizer.base import Tokenizer, is_chat_model
 
 WINDOW, CALIBRATION_TOKENS, HELD_OUT_TOKENS = 256, 12_288, 1024
 TEXT_TOKENS, BATCH = 192, 32

@@ -11,7 +11,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.chat.template import is_chat_model
 from harness.constraints import CONSTRAINTS
 from harness.data.readers import DataFile, ignore
 from harness.data.records import (
@@ -27,7 +26,7 @@ from harness.data.records import (
 )
 from harness.engine.params import SETTINGS
 from harness.errors import UsageError
-from harness.tokenizer.base import Tokenizer
+from harness.tokenizer.base import Tokenizer, is_chat_model
 
 # Fields by which other programs' requests change a reply, and what to use here.
 FOREIGN_SETTINGS = {

@@ -102,11 +102,6 @@ class TokenSampler:
             return [0.0] * count
         return [self._random.uniform() for _ in range(count)]
 
-    def upcoming_uniforms(self, count: int) -> list[float]:
-        """The random numbers that will draw the next tokens. A low one draws a likely token."""
-        random = copy.copy(self._random)
-        return [random.uniform() for _ in range(count)]
-
     def for_drafting(self) -> TokenSampler:
         """A copy for a draft model to sample with. It leaves out the user's own samplers.
 

@@ -5,8 +5,9 @@ import pytest
 import sentencepiece
 
 from harness.chat import template as chat_sandbox
-from harness.chat.template import chat_ids, is_chat_model
+from harness.chat.template import chat_ids
 from harness.errors import TokenizerError, UsageError
+from harness.tokenizer.base import is_chat_model
 from harness.tokenizer.loading import load_tokenizer
 from support.chats import CHATS, TEMPLATES, chat, recorded, write_llama2_folder
 from support.scripted import BOS, CHATML, EOS, IM_END, IM_START, TINY
