@@ -76,7 +76,8 @@ static void to_f16(uint16_t *out, int stride, const float *x, int n) {
 }
 
 /* From row-major floats to panels, and back. */
-INLINE void transpose(char *panel, const char *rows, int n_rows, int columns, size_t size) {
+INLINE void transpose(char *restrict panel, const char *restrict rows, int n_rows, int columns,
+                      size_t size) {
     for (int column = 0; column < columns; column++)
         for (int row = 0; row < n_rows; row++)
             memcpy(panel + ((size_t)column * PANEL + row) * size,
@@ -86,9 +87,13 @@ INLINE void transpose(char *panel, const char *rows, int n_rows, int columns, si
 static void pack_panel(const Matrix *matrix, char *panel, SourceRows rows, int first, int count) {
     size_t size = number_bytes(format_layouts[matrix->format].number);
     const char *from = (const char *)rows.values + size * first * matrix->columns;
-    /* A constant size turns each memcpy into one move. */
-    if (size == 4) transpose(panel, from, count, matrix->columns, 4);
-    if (size == 2) transpose(panel, from, count, matrix->columns, 2);
+    /* With constant sizes, a whole panel is transposed by vector shuffles. */
+    if (count < PANEL)
+        transpose(panel, from, count, matrix->columns, size);
+    else if (size == 4)
+        transpose(panel, from, PANEL, matrix->columns, 4);
+    else
+        transpose(panel, from, PANEL, matrix->columns, 2);
 }
 
 static void dequantize_panel(float *out, const Matrix *matrix, int panel) {

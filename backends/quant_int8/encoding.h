@@ -110,25 +110,33 @@ static void quantize_int8(char *group, const float *columns, int n) {
         }
 }
 
-static void pack_row(const Matrix *matrix, char *column, int row, const int8_t *weights,
-                     const char *scales) {
-    int n = matrix->group / 4, depth = matrix_depth(matrix);
-    size_t size = format_layouts[matrix->format].header_bytes;
-    for (int group = 0; group < depth; group++, column += group_bytes(matrix)) {
-        memcpy(column + row * size, scales + group * size, size);
-        const int8_t *w = weights + group * matrix->group;
-        uint32_t *to = row_quads(matrix, column, row);
-        for (int j = 0; j < n; j++)
-            to[j * PANEL] =
-                quad_of((int32_t[]){w[j], w[j + n], w[j + 2 * n], w[j + 3 * n]}) ^ OFFSET_BYTES;
-    }
+/* A group has n quads, and a scale of `size` bytes. Quads are built eight at a time, side by side,
+ * which vectorises. */
+INLINE void pack_groups(char *column, SourceRows rows, size_t first, int count, size_t columns,
+                        int n, size_t size) {
+    size_t depth = columns / (4 * n);
+    for (size_t group = 0; group < depth; group++, column += PANEL * (size + 4 * n))
+        for (int row = 0; row < count; row++) {
+            size_t index = (first + row) * depth + group;
+            memcpy(column + row * size, (const char *)rows.scales + index * size, size);
+            const int8_t *w = (const int8_t *)rows.values + index * 4 * n;
+            uint32_t *to = (uint32_t *)(column + PANEL * size) + row;
+            for (int start = 0; start < n; start += 8, w += 8) {
+                uint32_t quads[8];
+                int some = min_int(8, n - start);
+                ROLLED (j, some)
+                    quads[j] = quad_of((int32_t[]){w[j], w[j + n], w[j + 2 * n], w[j + 3 * n]});
+                for (int j = 0; j < some; j++) to[(start + j) * PANEL] = quads[j] ^ OFFSET_BYTES;
+            }
+        }
 }
 
 static void pack_stored(const Matrix *matrix, char *panel, SourceRows rows, int first, int count) {
-    size_t row_scales = (size_t)matrix_depth(matrix) * format_layouts[matrix->format].header_bytes;
-    for (size_t row = first; row < (size_t)first + count; row++)
-        pack_row(matrix, panel, row - first, (const int8_t *)rows.values + row * matrix->columns,
-                 (const char *)rows.scales + row * row_scales);
+    size_t size = format_layouts[matrix->format].header_bytes;
+    if (matrix->group == 32 && size == 2) /* Q8_0, with constant sizes */
+        pack_groups(panel, rows, first, count, matrix->columns, 8, 2);
+    else
+        pack_groups(panel, rows, first, count, matrix->columns, matrix->group / 4, size);
 }
 
 static void dequantize_int8(float *out, const Matrix *matrix, int panel) {
