@@ -6,8 +6,7 @@
 #define PARTS 2
 #define OFFSET_BYTES 0x00800080u
 #define UNROLLS_TILES true
-#define TILE_SUMS 12 /* the integer sums fill the registers, and the float ones wait in the cache  \
-                      */
+#define TILE_SUMS 12 /* Integer sums fill the registers, and float ones wait in the cache. */
 
 INLINE uvec weight_part(uvec quads, int part) {
     quads = in_register(quads); /* one load serves both parts */

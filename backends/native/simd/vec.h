@@ -15,7 +15,9 @@ typedef vec unaligned_vec __attribute__((aligned(1), may_alias));
 enum { PANEL_VECS = PANEL / LANES };
 
 #define INLINE static inline __attribute__((always_inline))
-#if defined(__clang__)
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define UNROLLED ROLLED /* With a sanitizer's checks, unrolled tiles take minutes to compile. */
+#elif defined(__clang__)
 #define UNROLLED(i, n) _Pragma("clang loop unroll(full)") for (int i = 0; i < (n); i++)
 #else
 #define UNROLLED(i, n) _Pragma("GCC unroll 32") for (int i = 0; i < (n); i++)
