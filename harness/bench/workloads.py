@@ -44,7 +44,7 @@ from harness.contracts import Backend, CacheType, Options, TrainingPrecision
 from harness.engine.params import checked
 from harness.engine.speculative.corpus import ensure_table
 from harness.model import MIN_SPECULATION_PARAMETERS, Model
-from harness.plugins import open_engine, open_trainer
+from harness.plugins import argument_for, open_engine, open_trainer
 from harness.system.worker import Failure
 from harness.tokenizer.base import Tokenizer, is_chat_model
 from harness.trainer import Tokens, Trainer
@@ -250,7 +250,8 @@ class StartSession(Session):
 
 
 def _command(name: str, backend: Backend, subject: Subject, options: Options) -> list[str]:
-    flags = ["--backend", backend.name, "-j", str(options.threads), "--cache", options.cache]
+    flags = ["--backend", argument_for(backend), "--cache", options.cache]
+    flags += ["-j", str(options.threads)]
     return [sys.executable, "-P", "-m", "harness", name, str(subject.path), *flags]
 
 

@@ -63,7 +63,11 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
 @click.option("--all", "everything", is_flag=True, help="The standard models and installed peers.")
 @click.option("--download", is_flag=True, help="Fetch missing models, not time random weights.")
 @click.option(
-    "--backend", "backends", metavar="NAME", multiple=True, help="A backend to time. [default: all]"
+    "--backend",
+    "backends",
+    metavar="NAME",
+    multiple=True,
+    help="A backend to time, or a .py file. [default: all]",
 )
 @click.option(
     "--peer",

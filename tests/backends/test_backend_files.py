@@ -99,6 +99,21 @@ def test_check_runs_a_file_in_its_child_process():
     assert root.startswith("  FAILED gate_and_up: ")
 
 
+@pytest.mark.lengthy
+def test_bench_runs_a_file_in_its_children_and_a_results_file_does_not():
+    Path("mine.py").write_text(EXAMPLE.read_text() + '\nopen("log", "a").write("import ")')
+    workloads = "--workload", "decode", "--workload", "start", "--length", 4, "--repeats", 2
+    harness("bench", "demo", "--backend", "mine.py", *workloads, "--threads", 1, "--json", "r.json")
+    cells = json.loads(Path("r.json").read_text())["cells"]
+    assert [(it["backend"], bool(it["samples"])) for it in cells] == [("numpy", True)] * 2
+    assert len(events()) > 2
+    Path("mine.py").write_text(MINE)
+    Path("r.json").write_text(Path("r.json").read_text().replace('"numpy"', '"mine.py"'))
+    assert "mine.py" in harness("bench", "--show", "r.json").stdout
+    harness("bench", "--compare", "r.json", "r.json")
+    assert events() == []
+
+
 def test_another_process_can_unpickle_it():
     program = "import pickle, sys; assert type(pickle.load(sys.stdin.buffer)).__name__ == 'Mine'"
     pickled = pickle.dumps(backend_in_file("mine.py"))
