@@ -48,7 +48,9 @@ WEIGHT_BYTES: dict[Precision, float] = {"float32": 4, "int8": 1.125}  # at most,
 CacheType = Literal["float32", "float16"]
 TrainingPrecision = Literal["float32", "bf16"]  # of the inputs of matrix products
 Wanted = Literal["none", "last", "all"]  # the tokens of a feed whose logits are returned
-Feed = tuple["Cache", Sequence[int], Wanted | int]  # A number counts those tokens from the end.
+# A number counts those tokens from the end. An array gets their hidden states instead: see Step.
+FeedOutput = Wanted | int | NDArray[np.float32]
+Feed = tuple["Cache", Sequence[int], FeedOutput]
 # Unless its maker sizes it, as the scheduler does, a KV cache starts with room for so many
 # tokens. It grows by this factor when it is fed past that.
 FIRST_POSITIONS, GROWTH = 4096 if machine.ARE_LAZY else 256, 4
@@ -122,6 +124,9 @@ class Step:
     position: int  # of tokens[0]
     tokens: list[int]  # never empty
     n_logits: int  # logits are wanted for this many tokens, counted from the end
+    # If this is set, n_logits is 0, and the engine fills it for the last n tokens. It is
+    # contiguous, (n, n_layers + 1, dim): the input of each layer, then the final norm's output.
+    hidden_states: NDArray[np.float32] | None = None
 
 
 class Sampling(NamedTuple):
@@ -141,6 +146,7 @@ class Engine(SharedResource):
     """A loaded model. Calls from several threads take turns."""
 
     samples = False  # True if it has ``sample`` and ``compute_and_sample``
+    gives_hidden_states = False  # True if ``compute`` fills Step.hidden_states
 
     def __init__(self, config: Config) -> None:
         super().__init__("The model is closed. Load it again.")
@@ -245,7 +251,7 @@ class Engine(SharedResource):
                 cache.close()
             super().close()
 
-    def _checked_step(self, cache: Cache, tokens: Sequence[int], wanted: Wanted | int) -> Step:
+    def _checked_step(self, cache: Cache, tokens: Sequence[int], wanted: FeedOutput) -> Step:
         if cache._engine is not self:
             raise UsageError("The cache belongs to another model.")
         cache.require_open()
@@ -258,16 +264,30 @@ class Engine(SharedResource):
                 f"{len(ids):,} more tokens do not fit in a cache that holds "
                 f"{length:,} of {cache.capacity:,}."
             )
-        n_logits = wanted
+        n_logits, hidden_states = wanted, None
         if isinstance(wanted, str):
             n_logits = {"none": 0, "last": 1, "all": len(ids)}.get(wanted, -1)
+        elif isinstance(wanted, np.ndarray):
+            n_logits, hidden_states = 0, self._checked_buffer(wanted, len(ids))
         if not (isinstance(n_logits, int) and 0 <= n_logits <= len(ids)):
             raise UsageError(
                 f"Logits wanted must be a count of tokens, 'none', 'last' or 'all', not {wanted!r}."
             )
         if length + len(ids) > cache.allocated:
             cache.reserve(max(length + len(ids), GROWTH * cache.allocated))
-        return Step(cache._state, length, ids, n_logits)
+        return Step(cache._state, length, ids, n_logits, hidden_states)
+
+    def _checked_buffer(self, buffer: NDArray[np.float32], n_tokens: int) -> NDArray[np.float32]:
+        if not self.gives_hidden_states:
+            raise BackendError("This backend cannot give hidden states.")
+        shape = self.config.n_layers + 1, self.config.dim
+        fits = buffer.shape[1:] == shape and len(buffer) <= n_tokens
+        if not (fits and buffer.dtype == np.float32 and buffer.flags.carray):
+            raise UsageError(
+                f"Hidden states need a writable, contiguous float32 array of up to "
+                f"{(n_tokens, *shape)}, not {buffer.dtype} {buffer.shape}."
+            )
+        return buffer
 
 
 class Cache(Closable):
@@ -349,11 +369,19 @@ class TokenEngine(Engine):
     def step(self, state: Any, token: int, position: int) -> Floats:
         """Store the token's keys and values at ``position``, and return its logits."""
 
+    def hidden_states(self, state: Any, token: int, position: int) -> Sequence[Sequence[float]]:
+        """Optional: as ``step``, but return the token's hidden states, (n_layers + 1, dim)."""
+        raise NotImplementedError
+
     def compute(self, steps: Sequence[Step]) -> Floats:
         logits = array("f")
         for each in steps:
             for index, token in enumerate(each.tokens):
-                row = self.step(each.state, token, each.position + index)
-                if index >= len(each.tokens) - each.n_logits:
+                position, from_end = each.position + index, len(each.tokens) - index
+                if each.hidden_states is not None and from_end <= len(each.hidden_states):
+                    each.hidden_states[-from_end] = self.hidden_states(each.state, token, position)
+                    continue
+                row = self.step(each.state, token, position)
+                if from_end <= each.n_logits:
                     logits.frombytes(bytes(row))
         return logits

@@ -20,6 +20,7 @@ from harness.engine.params import GenerationSettings, checked
 from harness.engine.prefix_cache import shared_length
 from harness.engine.request import (
     GenerationRequest,
+    HiddenStatesRequest,
     LogitsRequest,
     ModelInfo,
     Prompt,
@@ -31,7 +32,7 @@ from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import Sequence, step
 from harness.engine.speculative import DraftModel, SelfDraft, SmallerModel, Speculator
 from harness.engine.stream import TextStream
-from harness.errors import TokenizerError, UsageError
+from harness.errors import BackendError, TokenizerError, UsageError
 from harness.files.paths import expand_user
 from harness.plugins import BackendChoice
 from harness.sources import runs
@@ -186,6 +187,22 @@ class Model(Closable):
         ids = checked_ids(tokens, self.config)
         request = LogitsRequest(ids, self._info, logits_from=0, use_prefix_cache=False)
         return self._runner.logits(request)
+
+    def hidden_states(self, tokens: Iterable[int]) -> NDArray[np.float32]:
+        """The input of each layer, then the final norm's output: (n_layers + 1, len(tokens), dim).
+
+        These are transformers' ``output_hidden_states``. No logits are computed.
+        """
+        if not self._engine.gives_hidden_states:
+            able = plugins.installed().with_hidden_states(self.config.features)
+            remedy = f"Load the model with backend={able.name!r}." if able else "None here can."
+            raise BackendError(f"The backend {self.backend} cannot give hidden states. {remedy}")
+        ids = checked_ids(tokens, self.config)
+        request = HiddenStatesRequest(ids, self._info, logits_from=0, use_prefix_cache=False)
+        states = np.empty((self.config.n_layers + 1, len(ids), self.config.dim), np.float32)
+        for position, row in enumerate(chain.from_iterable(self._runner.logits(request))):
+            states[:, position] = row
+        return states
 
     def generate(self, prompt: Prompt = "", **settings: Unpack[GenerationSettings]) -> TextStream:
         """Continue text or token ids. Iterate over the result for the new text, piece by piece."""

@@ -19,10 +19,11 @@ from typing import Any
 import pluggy
 
 from harness.adapters import Adapters
-from harness.checkpoint import Checkpoint
+from harness.checkpoint import Checkpoint, Config
 from harness.contracts import Backend, CacheType, Engine, Options
 from harness.errors import BackendError
 from harness.files.paths import expand_user
+from harness.formats.seeded import seeded_checkpoint
 from harness.hookspecs import load_plugin
 from harness.system.machine import thread_count
 from harness.trainer import Trainer
@@ -141,6 +142,15 @@ class Registry:
                     draft = None if backend.unavailable() else backend.draft_of(engine, room)
                     if draft:
                         return draft
+        return None
+
+    def with_hidden_states(self, needs: frozenset[str]) -> Backend | None:
+        """Return the most preferred backend that gives them. Only a loaded engine can tell."""
+        tiny = seeded_checkpoint(Config(32, 32, 1, 1, 1, vocab_size=32, seq_len=1))
+        for backend in self._able_to_run(needs):
+            with suppress(BackendError), backend.load(tiny, Options()) as engine:
+                if engine.gives_hidden_states:
+                    return backend
         return None
 
     def training_backend(

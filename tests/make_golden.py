@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness.conformance.ablations import ABLATED_MODELS
-from harness.conformance.golden_models import GOLDEN_MODELS, LOGITS_FILE
+from harness.conformance.golden_models import GOLDEN_MODELS, HIDDEN_STATES_MODEL, LOGITS_FILE
 from harness.conformance.golden_training import GOLDEN_TRAININGS, TRAINING_FILE
-from support.oracle import pytorch_training, transformers_logits
+from support.oracle import pytorch_training, transformers_hidden_states, transformers_logits
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
@@ -27,7 +27,9 @@ def record_models():
         name: transformers_logits(golden.checkpoint(), golden.tokens())
         for name, golden in (GOLDEN_MODELS | ABLATED_MODELS).items()
     }
-    np.savez(LOGITS_FILE, **logits)
+    model = HIDDEN_STATES_MODEL
+    states = transformers_hidden_states(model.checkpoint(), model.tokens()).swapaxes(0, 1)
+    np.savez(LOGITS_FILE, **logits, **{f"{model.name}.hidden_states": states.copy()})
 
 
 def record_trainings():

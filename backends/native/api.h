@@ -77,6 +77,8 @@ typedef struct {
     char *cache; /* its sequence's KV cache */
     int token, position;
     bool wants_logits;
+    /* NULL, or out, (n_layers + 1, dim): each layer's input, then the final norm's output. */
+    float *hidden_states;
 } Row;
 
 /* Kernel sets are numbered from the most preferred. The name is NULL past the last. */
@@ -133,8 +135,8 @@ size_t matrix_bytes(const Matrix *matrix);
 /* The bytes of KV cache for that many positions. They are a prefix of any larger cache. */
 size_t cache_bytes(const Shape *shape, int positions);
 
-/* Write the rows' keys and values to their KV caches, and the wanted logits, (wanted, vocab_size).
- * False if memory or threads ran out. */
+/* Write the rows' keys and values to their KV caches, any hidden states, and the wanted logits,
+ * (wanted, vocab_size). False if memory or threads ran out. */
 bool forward(Runtime *runtime, const Model *model, const Row *rows, int n_rows, float *logits);
 
 /* On every thread: read its own `each` floats (a multiple of 64), or do `each` multiply-adds. */

@@ -24,7 +24,7 @@ SIMILAR_DEPTH = 64  # The tuner compares passes whose KV caches are this close i
 
 
 class NativeEngine(Engine):
-    samples = True
+    samples = gives_hidden_states = True
 
     def __init__(self, config: Config, runtimes: Runtimes, weights: Weights) -> None:
         super().__init__(config)
@@ -60,16 +60,21 @@ class NativeEngine(Engine):
         ffi.memmove(target, source, self.cache_bytes(length))
 
     def compute(self, steps: Sequence[Step]) -> Floats:
-        rows, wanted, depths = [], 0, 0
+        rows: list[tuple[Any, ...]] = []
+        wanted = depths = n_states = 0
         for step in steps:
             end = step.position + len(step.tokens)
             for position, token in enumerate(step.tokens, step.position):
                 rows.append((step.state, token, position, position >= end - step.n_logits))
+            if step.hidden_states is not None:
+                for row, states in enumerate(step.hidden_states, -len(step.hidden_states)):
+                    rows[row] += (ffi.from_buffer(FLOATS, states),)
+                n_states += len(step.hidden_states)
             wanted += step.n_logits
             depths += step.position
             self._weights.rope.extend_to(end)
         logits, n = np.empty(wanted * self.config.vocab_size, np.float32), len(rows)
-        size = n, wanted, depths // len(steps) // SIMILAR_DEPTH
+        size = n, wanted, n_states, depths // len(steps) // SIMILAR_DEPTH
         arguments = ffi.new(ROWS, rows), n, ffi.from_buffer(FLOATS, logits)
         self._run_tuned(n, size, lib.run_pass, *arguments)
         return logits

@@ -76,19 +76,39 @@ static void embed(const void *argument, int i, int thread) {
     for (size_t k = 0; k < width; k++) a->x[i * width + k] *= job->model->shape.embedding_scale;
 }
 
-/* Move the rows whose logits are wanted to the front, and count them. */
+/* Move the rows whose logits or hidden states are wanted to the front, and count them. */
 static int keep_wanted(const Shape *shape, const Activations *a, int n) {
     size_t width = padded(shape->dim), qkv = qkv_width(shape);
     int kept = 0;
     for (int i = 0; i < n; i++) {
-        if (a->rows[i].wants_logits && kept < i) {
+        bool is_wanted = a->rows[i].wants_logits || a->rows[i].hidden_states;
+        if (is_wanted && kept < i) {
             a->rows[kept] = a->rows[i];
             memcpy(a->x + kept * width, a->x + i * width, width * sizeof(float));
             memcpy(a->qkv + kept * qkv, a->qkv + i * qkv, qkv * sizeof(float));
         }
-        kept += a->rows[i].wants_logits;
+        kept += is_wanted;
     }
     return kept;
+}
+
+/* Write entry `index` of the rows' hidden states. After the last, a row wants no more of them. */
+static void store_hidden_states(const Runtime *runtime, const Model *model, const Activations *a,
+                                int n, int index) {
+    const Shape *shape = &model->shape;
+    for (int i = 0; i < n; i++) {
+        if (!a->rows[i].hidden_states) continue;
+        const float *x = a->x + i * padded(shape->dim);
+        float *out = a->rows[i].hidden_states + (size_t)index * shape->dim;
+        if (index < shape->n_layers) {
+            memcpy(out, x, shape->dim * sizeof(float));
+        } else {
+            float *normed = thread_scratch(runtime, 0); /* rmsnorm writes padding too. */
+            runtime->floats->rmsnorm(normed, x, model->final_norm, shape->dim, shape->norm_eps);
+            for (int k = 0; k < shape->dim; k++) out[k] = normed[k] * shape->logit_divisor;
+            a->rows[i].hidden_states = NULL;
+        }
+    }
 }
 
 /* qkv = (wq, wk, wv) norm(x) */
@@ -199,6 +219,7 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n, float
             .tiles = a.tiles,
             .partials = a.partials,
         };
+        store_hidden_states(runtime, model, &a, n, index);
         project_qkv(runtime, shape, layer, &a, n);
         if (index == shape->n_layers - 1) {
             /* Later tokens need only the keys and values of the last layer. */
@@ -210,6 +231,8 @@ bool forward(Runtime *runtime, const Model *model, const Row *rows, int n, float
         add_residual(runtime, model, &layer->wo, layer->attention_post_norm, a.attn_out, &a, n);
         feed_forward(runtime, model, layer, &a, n);
     }
-    classify(runtime, model, &a, n, logits);
+    store_hidden_states(runtime, model, &a, n, shape->n_layers);
+    n = keep_wanted(shape, &a, n);
+    if (n) classify(runtime, model, &a, n, logits);
     return true;
 }

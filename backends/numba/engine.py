@@ -19,6 +19,8 @@ SMALL_MODEL = 1_000_000  # parameters: below this, a token is done before a help
 
 
 class NumbaEngine(Engine):
+    gives_hidden_states = True
+
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         config = checkpoint.config
         super().__init__(config)
@@ -29,7 +31,8 @@ class NumbaEngine(Engine):
         # Every model and batch has these types. Compiling now keeps it out of the first token.
         row, table = np.empty(0, np.int64), np.empty((0, 0), np.int64)
         examples = workers(1)[0], self._weights, self._scratch, row, table, row, self._scratch.x
-        self._forward = compile_for(forward, *examples)
+        self._no_states = np.empty((0, 0, 0), np.float32)
+        self._forward = compile_for(forward, *examples, self._no_states)
 
     def allocate(self, capacity: int) -> KVCache:
         return KVCache(self.config, capacity)
@@ -42,7 +45,7 @@ class NumbaEngine(Engine):
     def compute(self, steps: Sequence[Step]) -> Floats:
         tokens: list[int] = []
         wanted: list[int] = []
-        spans = []
+        spans, buffers = [], []
         for step in steps:
             cache, position, new, n_logits = step.state, step.position, step.tokens, step.n_logits
             for start in range(0, len(new), TILE_ROWS):
@@ -51,13 +54,21 @@ class NumbaEngine(Engine):
             self._rope.extend_to(position + len(new))
             tokens += new
             wanted += range(len(tokens) - n_logits, len(tokens))
+            if step.hidden_states is not None:
+                buffers.append((step.hidden_states, len(tokens)))
         if len(tokens) > len(self._scratch.x):
             self._scratch = new_scratch(self.config, len(tokens), self._pool.size)
 
         vocab_size = self.config.vocab_size
         logits = np.empty((len(wanted), padded(vocab_size)), np.float32)
         batch = [np.array(numbers, np.int64) for numbers in (tokens, spans, wanted)]
-        self._pool.run(self._forward, self._weights, self._scratch, *batch, logits)
+        states = self._no_states
+        if buffers:
+            states = np.empty((self.config.n_layers + 1, len(tokens), self.config.dim), np.float32)
+        self._pool.run(self._forward, self._weights, self._scratch, *batch, logits, states)
+        for buffer, stop in buffers:
+            buffer[:] = states[:, stop - len(buffer) : stop].swapaxes(0, 1)
+            buffer[:, -1] *= self.config.logit_divisor  # The final gains were divided by it.
         return logits[:, :vocab_size].ravel()
 
     def release(self) -> None:

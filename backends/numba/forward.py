@@ -92,12 +92,15 @@ def forward(
     spans: Integers,  # which sequence and position each token has
     wanted: Integers,  # the rows whose logits are wanted
     logits: Array,  # (len(wanted), padded vocabulary)
+    hidden_states: Array,  # (n_layers + 1, tokens, dim), or empty if none are wanted
 ) -> None:
     rows = len(tokens)
     embed(worker, s.x, s.block_out, w.embedding, tokens)
     post_norm, scale = w.final_norm[:0], w.embedding_scale  # apply to s.block_out
     for layer in range(len(w.qkv)):
         add_and_norm(worker, w, s, rows, post_norm, scale, w.attention_norm[layer])
+        if len(hidden_states):
+            copy_rows(worker, hidden_states[layer], s.x)
         linear(worker, s.qkv[:rows], s.normed[:rows], w.qkv[layer])
         store_kv(worker, w, s.qkv, spans, layer)
         attend(worker, w, s, spans, layer)
@@ -110,6 +113,8 @@ def forward(
         post_norm = w.ffn_post_norm[layer]
 
     add_and_norm(worker, w, s, rows, post_norm, scale, w.final_norm)
+    if len(hidden_states):
+        copy_rows(worker, hidden_states[-1], s.normed)
     gather_rows(worker, s.x, s.normed, wanted)
     linear(worker, logits, s.x[: len(wanted)], w.classifier)
 
@@ -234,6 +239,15 @@ def gate_and_up(worker: Worker, w: Weights, layer: int, gate: Array, up: Array, 
         matmul(up[:, left:right], inputs, w_up[start:stop])
         for row in range(len(x)):
             apply_gate(gate[row][left:right], up[row][left:right], w.gelu)
+
+
+@kernel
+def copy_rows(worker: Worker, out: Array, x: Array) -> None:
+    """``out = x[: len(out)]``."""
+    while claim(worker, len(out)):
+        row = claimed(worker)
+        for i in range(x.shape[1]):
+            out[row, i] = x[row, i]
 
 
 @kernel

@@ -21,6 +21,8 @@ GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 class Llama(TokenEngine):
+    gives_hidden_states = True
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.config)
         # A norm's gains or a bias is stored as a matrix of one row.
@@ -38,11 +40,18 @@ class Llama(TokenEngine):
 
     def step(self, state: list[KVCache], token: int, position: int) -> Floats:
         """Store the token's keys and values, and return its logits."""
-        config = self.config
+        x = self.hidden_states(state, token, position)[-1]  # (dim,)
+        logits = self.linear("classifier", x)  # (vocab_size,)
+        return array("f", multiply(logits, 1 / self.config.logit_divisor))
+
+    def hidden_states(self, state: list[KVCache], token: int, position: int) -> Matrix:
+        """Run the layers. Return the input of each, and then the final norm's output."""
+        config, inputs = self.config, []
         x = multiply(self.weights["embedding"][token], config.embedding_scale)  # (dim,)
 
         for index, (key_cache, value_cache) in enumerate(state):
             layer, spec = f"layers.{index}.", config.layer_spec(index)
+            inputs.append(x)
 
             # Project the residual stream to this token's queries, keys and values.
             xb = self.norm(layer + "attention_norm", x)  # (dim,)
@@ -74,8 +83,7 @@ class Llama(TokenEngine):
             xb = self.norm(layer + "ffn_post_norm", self.linear(layer + "down", hidden))
             x = add(x, multiply(xb, config.residual_scale))
 
-        logits = self.linear("classifier", self.norm("final_norm", x))  # (vocab_size,)
-        return array("f", multiply(logits, 1 / config.logit_divisor))
+        return [*inputs, self.norm("final_norm", x)]
 
     def linear(self, name: str, x: Vector) -> Vector:
         """Multiply x by the named matrix, and add its bias if it has one."""

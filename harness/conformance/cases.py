@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.conformance.ablations import ABLATED_MODELS, ABLATIONS, UNIFORM
-from harness.conformance.context import CaseContext, Cause, Mismatch, require_refusal
-from harness.conformance.golden_models import GOLDEN_MODELS, GoldenModel
+from harness.conformance.context import CaseContext, Cause, Mismatch, NotOffered, require_refusal
+from harness.conformance.golden_models import GOLDEN_MODELS, HIDDEN_STATES_MODEL, GoldenModel
+from harness.conformance.tolerances import first_wrong_row
 from harness.formats.gguf import BLOCK_TYPES
 
 PLAIN, OTHER = GOLDEN_MODELS["plain"], GOLDEN_MODELS["other_text"]  # same weights, 24 tokens each
@@ -199,6 +200,24 @@ def chunk_invariant(context: CaseContext) -> None:
         raise Mismatch(f"the logits at position {position} depend on how tokens are split")
 
 
+def hidden_states(context: CaseContext) -> None:
+    """One sequence wants them for its last tokens, in a call in which another wants logits."""
+    engine = context.load(model := HIDDEN_STATES_MODEL)
+    if not engine.gives_hidden_states:
+        raise NotOffered("hidden states are not offered")
+    tokens, expected = model.tokens(), model.hidden_states()[4:]
+    actual, cache = np.full_like(expected, np.nan), engine.new_cache()
+    logits = engine.forward([(cache, tokens[:9], actual[:5]), (engine.new_cache(), tokens, "all")])
+    engine.forward([(cache, tokens[9:], actual[5:])])
+    if wrong := first_wrong_row(model.logits(), logits, context.precision):
+        raise Mismatch(f"the logits beside them are first wrong at position {wrong[0]}: {wrong[1]}")
+    for index in range(model.config.n_layers + 1):
+        spread = expected[:, index].std()  # The limits suit a spread of 1.
+        scaled = expected[:, index] / spread, actual[:, index] / spread
+        if wrong := first_wrong_row(*scaled, context.precision):
+            raise Mismatch(f"entry {index} is first wrong at position {4 + wrong[0]}: {wrong[1]}")
+
+
 def two_models(context: CaseContext) -> None:
     models = PLAIN, GOLDEN_MODELS["own_classifier"]
     engines = [context.load(model) for model in models]
@@ -290,6 +309,7 @@ CASES = {
             float16_cache, Cause.CACHE_TYPE, "full_context", "copied_cache", needs=["float16 cache"]
         ),
         scripted(chunk_invariant, Cause.CHUNKS, "full_context", needs=["chunk_invariant"]),
+        scripted(hidden_states, Cause.HIDDEN_STATES, "odd_dim", "several_sequences"),
         scripted(two_models, Cause.LIFETIME, "chunked", "own_classifier"),
         scripted(kept_logits, Cause.LIFETIME),
         scripted(use_after_close, Cause.LIFETIME),

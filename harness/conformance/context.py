@@ -26,12 +26,16 @@ class Mismatch(Exception):
     """The backend did something other than what the case expects."""
 
 
+class NotOffered(Exception):
+    """The engine lacks an optional part, so the case counts neither as passed nor as failed."""
+
+
 class CaseContext(ExitStack):
     """Opens engines and trainers for one case, and closes them when it is left."""
 
     def __init__(self, backend: Backend) -> None:
         super().__init__()
-        self._backend = backend
+        self._backend, self.precision = backend, backend.precision
         self._cache: CacheType = "float32"  # of the latest engine
 
     def load(self, model: GoldenModel, threads: int = 2, cache: CacheType = "float32") -> Engine:
@@ -65,7 +69,7 @@ class CaseContext(ExitStack):
             if rescale:
                 sizes = np.linalg.norm([expected, actual], axis=2, keepdims=True)
                 actual = actual / sizes[1].clip(1e-30) * sizes[0]
-            if wrong := first_wrong_row(expected, actual, self._backend.precision, self._cache):
+            if wrong := first_wrong_row(expected, actual, self.precision, self._cache):
                 row, error = wrong
                 sequence = f" of sequence {index}" if len(parts) > 1 else ""
                 raise Mismatch(f"first wrong at position {positions[row]}{sequence}: {error}")
@@ -163,6 +167,7 @@ class Cause(Enum):
     )
     BATCHING = "batching. Keep sequences apart, and return each step's last n_logits rows in order."
     LONG_CONTEXT = "a long context. Look for a fixed buffer or a block boundary in attention."
+    HIDDEN_STATES = "the hidden states. Store each layer's input, then the final norm's output."
     LIFETIME = "shared or freed memory. Keep state in the engine, and return a fresh buffer."
     LOSS = "the trainer's forward pass. Return the sum of the losses, and leave gradients alone."
     BACKWARD = "the backward pass. Start at the tensor named, and compare with pure_python."

@@ -69,6 +69,11 @@ class GoldenModel:
         with np.load(LOGITS_FILE) as golden:
             return np.asarray(golden[self.name])
 
+    def hidden_states(self) -> NDArray[np.float32]:
+        """Return (seq_len, n_layers + 1, dim). They are recorded for HIDDEN_STATES_MODEL alone."""
+        with np.load(LOGITS_FILE) as golden:
+            return np.asarray(golden[f"{self.name}.hidden_states"])
+
 
 def _shape(**changes: Any) -> Config:
     plain = Config(64, 128, n_layers=2, n_heads=4, n_kv_heads=4, vocab_size=64, seq_len=24)
@@ -201,3 +206,4 @@ GOLDEN_MODELS = {
         GoldenModel("long_context", _shape(n_layers=1, seq_len=300)),
     ]
 }
+HIDDEN_STATES_MODEL = GOLDEN_MODELS["odd_dim"]  # A backend may pad its rows, but not these.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness import plugins
 from harness.conformance.cases import CASES, QUICK, Case
-from harness.conformance.context import CaseContext, Cause, Mismatch
+from harness.conformance.context import CaseContext, Cause, Mismatch, NotOffered
 from harness.conformance.tolerances import LIMITS
 from harness.conformance.training_cases import BF16_CASE, QUICK_TRAINING, TRAINING_CASES
 from harness.contracts import Backend
@@ -56,6 +56,8 @@ def make_test(backend: BackendChoice) -> Callable[[str], None]:
         try:  # any other exception is left to pytest, which shows its traceback
             with CaseContext(chosen) as context:
                 ALL_CASES[case].run(context)
+        except NotOffered as reason:
+            pytest.skip(str(reason))
         except Mismatch as mismatch:
             raise pytest.fail.Exception(f"{case}: {mismatch}", pytrace=False) from None
 
@@ -84,6 +86,7 @@ class Outcome:
     case: str
     failure: str | None = None
     crashed: bool = False
+    offered: bool = True
 
 
 @dataclass(frozen=True)
@@ -159,7 +162,8 @@ def _outcomes(run: Callable[[str], Outcome], names: Iterable[str]) -> Iterator[O
                     if simpler.failure is not None:
                         break
             failed.add(name)
-        yield outcome
+        if outcome.offered:
+            yield outcome
 
 
 def _run(backend: str, case: str) -> Outcome:
@@ -196,6 +200,8 @@ def run_case(backend: Backend, name: str) -> Outcome:
     try:
         with CaseContext(backend) as context:
             _case(name).run(context)
+    except NotOffered:
+        return Outcome(name, offered=False)
     except Mismatch as mismatch:
         return Outcome(name, str(mismatch))
     except (Exception, SystemExit) as error:

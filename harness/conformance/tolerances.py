@@ -54,7 +54,7 @@ def first_wrong_row(
         errors = [(name, error(expected, actual), limit) for name, error, limit in limits]
     for row, logits in enumerate(actual):
         if not np.isfinite(logits).all():
-            return row, "the logits hold NaN or infinity"
+            return row, "the values hold NaN or infinity"
         for name, sizes, limit in errors:
             if not sizes[row] <= limit:
                 return row, f"{name} {sizes[row]:.3g}, over the limit of {limit:g}"

@@ -88,6 +88,8 @@ class Request(ABC):
     ``finished``. If it is preempted, it loses its cache and waits again.
     """
 
+    wants_hidden_states = False  # If so, all that is said here of logits holds for those instead.
+
     def __init__(
         self,
         token_ids: list[int],
@@ -156,6 +158,12 @@ class LogitsRequest(Request):
         self.outputs.append(logits)
         if self.logits_from == len(self.token_ids):
             self.finished = True
+
+
+class HiddenStatesRequest(LogitsRequest):
+    """Its blocks are hidden states, (rows, n_layers + 1, dim). No logits are computed."""
+
+    wants_hidden_states = True
 
 
 class GenerationRequest(Request):

@@ -76,7 +76,7 @@ class Runner:
                 self._sleep(is_done)
 
     def logits(self, request: LogitsRequest) -> Iterator[NDArray[np.float32]]:
-        """Run the request, and yield its blocks of logits. Only one at a time is in memory."""
+        """Run the request, and yield its blocks of output. Only one at a time is in memory."""
         try:
             while not request.finished or request.outputs:
                 self.want(request, 1, threading.get_ident())

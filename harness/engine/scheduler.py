@@ -51,7 +51,8 @@ HELD_PER_FREE = 8
 MUCH_SMALLER = 4
 
 Caches = dict[Request, Cache]
-Batch = dict[Request, tuple[Cache, list[int], int]]  # the tokens, and how many give logits
+# The tokens, and how many give logits, or else the array that takes their hidden states.
+Batch = dict[Request, tuple[Cache, list[int], int | NDArray[np.float32]]]
 Filter = Callable[[Request], bool]
 
 
@@ -187,13 +188,16 @@ class Scheduler:
     def _postprocess(self, batch: Batch, logits: NDArray[np.float32]) -> None:
         """Give each request its rows of the logits, from which it samples and verifies drafts."""
         row, self._pass_cost = 0, self.chunk_size if self._prefilling else len(logits)
-        for request, (_, _, n_logits) in batch.items():
+        for request, (_, _, wanted) in batch.items():
             request.turn_cost += self._pass_cost
-            if n_logits:
+            if isinstance(wanted, int):
+                rows, row = logits[row : row + wanted], row + wanted
+            else:
+                rows = wanted
+            if len(rows):
                 self._current = request
-                request.process(logits[row : row + n_logits])
+                request.process(rows)
                 self._current = None
-                row += n_logits
                 self._report_progress(request)
 
     def _report_progress(self, request: Request) -> None:
@@ -216,7 +220,7 @@ class Scheduler:
         batch: Batch = {}
         prefilling = []
         for request, cache in ready.items():
-            if len(cache.tokens) == len(request.token_ids) - 1:
+            if len(cache.tokens) == len(request.token_ids) - 1 and not request.wants_hidden_states:
                 batch[request] = cache, request.token_ids[-1:], 1
             else:
                 prefilling.append(request)
@@ -242,8 +246,12 @@ class Scheduler:
         for request in prefilling:
             cache = self.running[request]
             tokens = request.token_ids[cache.length : cache.length + room]
-            n_logits = max(0, cache.length + len(tokens) - request.logits_from)
-            batch[request] = cache, tokens, n_logits
+            n_rows = max(0, cache.length + len(tokens) - request.logits_from)
+            if request.wants_hidden_states:
+                shape = n_rows, self.engine.config.n_layers + 1, self.engine.config.dim
+                batch[request] = cache, tokens, np.empty(shape, np.float32)
+            else:
+                batch[request] = cache, tokens, n_rows
             self._prefilling.add(request)
             room -= len(tokens)
             if not room:

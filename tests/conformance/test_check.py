@@ -61,7 +61,8 @@ def test_a_dying_backend_fails_one_case_and_the_other_backends_are_checked(regis
     title, failure, cause, count, other = result.stdout.splitlines()
     assert title == "dies (float32): FAILED"
     assert failure.startswith("  FAILED one_kv_head: the process died (Killed")
-    n_cases = sum(not case.needs for case in CASES.values())  # it declares no features
+    # It declares no features, and gives no hidden states.
+    n_cases = sum(not case.needs for case in CASES.values()) - 1
     ending = f"of {n_cases} cases passed. Training is not offered."
     assert count == f"  {n_cases - 1} {ending}"
     assert cause.startswith("    Likely cause: grouped heads")

@@ -168,6 +168,13 @@ def test_a_failure_names_the_case_the_position_and_the_error():
     assert text.splitlines()[1].startswith("  Likely cause: the KV cache")
 
 
+def test_wrong_hidden_states_fail_their_own_case():
+    class LeavesThemOut:
+        gives_hidden_states = True
+
+    assert check_backend(Faulty("float32", LeavesThemOut)).causes() == [Cause.HIDDEN_STATES]
+
+
 def test_two_faults_are_both_named():
     report = check_backend(Faulty("float32", KvHeadByRemainder, WrongEpsilon), quick=True)
     assert report.causes() == [Cause.GROUPED_HEADS, Cause.EPSILON]

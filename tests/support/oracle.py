@@ -74,6 +74,14 @@ def transformers_logits(checkpoint, tokens, dtype="float32"):
         return model(torch.tensor([tokens])).logits[0].numpy()
 
 
+def transformers_hidden_states(checkpoint, tokens):
+    """(n_layers + 1, tokens, dim)"""
+    torch = pytest.importorskip("torch")
+    with torch.no_grad():
+        output = transformers_model(checkpoint)(torch.tensor([tokens]), output_hidden_states=True)
+    return torch.cat(output.hidden_states).numpy()
+
+
 class Autograd:
     """A transformers model in training, with its tensors under our names and in our row order."""
 
