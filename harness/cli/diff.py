@@ -71,7 +71,8 @@ def command(
         print_table(report.by_kind(verdict), ["step", "adds at most", "total error", ""])
     if html:
         write_file(
-            html, report.as_html(verdict, f"{folder} beside {name}").encode(errors="replace")
+            html,
+            report.as_html(verdict, f"{folder}, compared with {name}").encode(errors="replace"),
         )
     if verdict.first_wrong:
         raise click.exceptions.Exit(1)

@@ -10,18 +10,21 @@ import numpy as np
 
 from harness.checkpoint import Checkpoint
 from harness.diff.mistakes import MISTAKES, Place
-from harness.diff.rounding import Profile, rms
+from harness.diff.rounding import FLOAT32_ERROR, Profile, rms
 from harness.numpy_pass import Array, Linear, Operation, Step, Values
 
 MAX_BATCH_VALUES = 1 << 25  # in any one step's output
-# Many steps are first searched on the earliest positions alone, and the best few then on all.
-SCREENED_POSITIONS, FINALISTS = 6, 4
+SCREENED_POSITIONS = 6  # from the first wrong one; enough to tell RoPE's mistakes apart
+# After each screening, a cause stays if its error is at most this many times the least.
+MAX_SCORE_RATIO = 3
+FINALISTS = 4  # The causes that run on every position.
 
 
 class Cause(NamedTuple):
     name: str
     description: str
     operations: Mapping[str, Operation]  # the wrong ones, by the name of their step
+    is_causal: bool
 
 
 def best_cause(
@@ -29,46 +32,59 @@ def best_cause(
     segment: Sequence[Step],
     inputs: Mapping[str, Array],
     actual: Array,
+    limits: Array,
     first_position: int,
 ) -> tuple[Cause, Profile] | None:
     """The mistake that comes closest to ``actual``, the segment's output, and the error it leaves.
 
-    ``first_position`` is the first at which ``actual`` is wrong.
+    ``limits`` has the most error that a cause may leave at each position, and ``first_position`` is
+    the first at which ``actual`` is wrong. Many steps are slow to run, so causes are screened on
+    ever longer prefixes of the tokens. Position 0 alone rules out most of them.
     """
     n_matmuls = sum(isinstance(step.operation, Linear) for step in segment)
     causes = list(_candidates(checkpoint, segment, is_thorough=n_matmuls <= 1))
 
-    def ranked(causes: list[Cause], positions: int) -> list[tuple[Cause, Profile]]:
+    def closest(causes: list[Cause], positions: int) -> list[tuple[Cause, Profile]]:
         early = {name: values[:positions] for name, values in inputs.items()}
-        outputs = _outputs(segment, early, causes)
-        errors = [Profile.of(output - actual[:positions]) for output in outputs]
         sizes = rms(actual[:positions], 1) + np.finfo(np.float32).tiny
-        scores = np.array([rms(error.rows / sizes) for error in errors])  # NaN is sorted last.
-        return [(causes[index], errors[index]) for index in np.argsort(scores, kind="stable")]
+        errors = (Profile.of(it - actual[:positions]) for it in _outputs(segment, early, causes))
+        scored = [
+            (float(rms(error.rows / sizes)), cause, error)
+            for cause, error in zip(causes, errors, strict=True)
+            if (error.rows <= limits[:positions]).all()
+        ]
+        scored.sort(key=lambda it: it[0])
+        return [it[1:] for it in scored if it[0] <= MAX_SCORE_RATIO * scored[0][0] + FLOAT32_ERROR]
 
-    screened = first_position + SCREENED_POSITIONS
-    if n_matmuls > 1 and screened < len(actual):
-        best = [cause for cause, _ in ranked(causes, screened)[:FINALISTS]]
-        # Without a mask, early positions depend on the later ones that screening leaves out.
-        causes = best + [cause for cause in causes if cause.name == "causal_mask"]
-    return next(iter(ranked(causes, len(actual))), None)
+    if n_matmuls > 1:
+        unscreened = [cause for cause in causes if not cause.is_causal]
+        causes = [cause for cause in causes if cause.is_causal]
+        early = [1, SCREENED_POSITIONS + min(first_position, 1)]
+        late = [first_position + SCREENED_POSITIONS] if first_position > 1 else []
+        for positions in (it for it in early + late if it < len(actual)):
+            causes = [cause for cause, _ in closest(causes, positions)]
+        if len(actual) > (early + late)[-1]:
+            causes = causes[:FINALISTS]
+        causes += unscreened
+    return next(iter(closest(causes, len(actual))), None)
 
 
 def _candidates(
     checkpoint: Checkpoint, segment: Sequence[Step], is_thorough: bool
 ) -> Iterator[Cause]:
     """Each mistake wherever it can be made, and then in each kind of step alone."""
-    for name, operations, versions in MISTAKES:
+    for name, operations, versions, is_causal in MISTAKES:
         everywhere: defaultdict[str, dict[str, Operation]] = defaultdict(dict)
         by_kind: defaultdict[tuple[str, str], dict[str, Operation]] = defaultdict(dict)
         for step in segment:
             if isinstance(step.operation, operations):
-                for said, wrong in versions(step.operation, Place(checkpoint, step, is_thorough)):
+                place = Place(checkpoint, step, is_thorough, is_last=step is segment[-1])
+                for said, wrong in versions(step.operation, place):
                     everywhere[said][step.name] = by_kind[said, step.kind][step.name] = wrong
-        yield from (Cause(name, said, every) for said, every in everywhere.items())
+        yield from (Cause(name, said, every, is_causal) for said, every in everywhere.items())
         for (said, _), some in by_kind.items():
             if len(some) < len(everywhere[said]):
-                yield Cause(name, said, some)
+                yield Cause(name, said, some, is_causal)
 
 
 def _outputs(

@@ -16,8 +16,9 @@ import numpy as np
 from harness.checkpoint import Checkpoint
 from harness.diff.causes import Cause, best_cause
 from harness.diff.dump import Dump, open_dump
-from harness.diff.mistakes import to_halves, to_pairs
-from harness.diff.rounding import PRECISIONS, Noise, Precision, Profile, Tolerance, rms
+from harness.diff.layout import Layout, layout_of
+from harness.diff.mistakes import to_halves
+from harness.diff.rounding import PRECISIONS, ROW_MARGIN, Noise, Precision, Profile, Tolerance, rms
 from harness.errors import UsageError
 from harness.numpy_pass import TOKENS, Array, Attention, Gate, Linear, Step, Values, steps_of
 
@@ -35,7 +36,7 @@ class Measured:
 
     step: Step
     segment: list[Step]
-    in_halves: bool  # It is in Hugging Face's order.
+    layout: Layout
     error: Profile  # that its segment adds
     added: float  # the same, as a relative RMS error
     total: float  # beside the reference alone
@@ -68,8 +69,7 @@ def diff(checkpoint: Checkpoint, folder: Path, precision: Precision | None = Non
     steps = steps_of(checkpoint)
     dump = open_dump(folder, checkpoint.config, steps)
     verdict = _judge(checkpoint, steps, dump, precision, in_halves=False)
-    if verdict.first_wrong and verdict.first_wrong.step.is_paired and not verdict.cause:
-        # A wrong tensor does not show which order its columns are in.
+    if verdict.first_wrong and verdict.first_wrong.layout.is_assumed and not verdict.cause:
         other = _judge(checkpoint, steps, dump, precision, in_halves=True)
         n_wrong = [sum(it.is_wrong for it in each.measured) for each in (verdict, other)]
         if other.cause or n_wrong[1] < n_wrong[0]:
@@ -108,31 +108,32 @@ def _judge(
 
 
 def _measure(steps: Sequence[Step], dump: Dump, default_order: bool) -> Iterator[Measured]:
-    steps = steps[: max(i for i, step in enumerate(steps) if step.name in dump.paths) + 1]
-    if (size := len(dump.tokens) * steps[-1].width) > MAX_TENSOR_VALUES:
+    needed = steps[: max(i for i, step in enumerate(steps) if step.name in dump.paths) + 1]
+    if (size := len(dump.tokens) * needed[-1].width) > MAX_TENSOR_VALUES:
         raise UsageError(
-            f"{dump.paths[steps[-1].name]} has {size:,} values, and the limit is "
+            f"{dump.paths[needed[-1].name]} has {size:,} values, and the limit is "
             f"{MAX_TENSOR_VALUES:,}. Remove that file, or dump fewer tokens."
         )
-    values, noise = Values(steps, {TOKENS: np.stack([dump.tokens] * BATCH)}), Noise()
-    for step in steps:
+    values, noise = Values(needed, {TOKENS: np.stack([dump.tokens] * BATCH)}), Noise()
+    for step in needed:
         values[step.name] = batch = noise.run(step, values.take_inputs(step))
         if step.name not in dump.paths:
             continue
         actual, expected, segment = dump.read(step), batch[RECOMPUTED], _segment(step, steps, dump)
-        in_halves = _is_in_halves(step, actual, expected, default_order)
-        actual = _in_our_order(step, actual, in_halves)
+        stored_as = _stored_as(actual)
+        layout = layout_of(step, steps, actual, expected, default_order)
+        actual = layout.as_ours(step, actual)
         yield Measured(
             step,
             segment,
-            in_halves,
+            layout,
             error=Profile.of(actual - expected),
             added=_relative_error(actual, expected),
             total=_relative_error(actual, batch[REFERENCE]),
             tolerance=Tolerance(segment, expected, batch),
             has_finite_inputs=bool(np.isfinite(expected).all()),
             is_finite=bool(np.isfinite(actual).all()),
-            stored_as=_stored_as(actual),
+            stored_as=stored_as,
         )
         batch[RECOMPUTED:] = actual
 
@@ -144,18 +145,6 @@ def _segment(last: Step, steps: Sequence[Step], dump: Dump) -> list[Step]:
             segment.append(step)
             needed.update(name for name in step.inputs if name not in dump.paths)
     return segment[::-1]
-
-
-def _is_in_halves(step: Step, actual: Array, expected: Array, default: bool) -> bool:
-    """The closest position decides, since position 0 is right even where RoPE is wrong."""
-    if not step.is_paired:
-        return False
-    errors = [rms(_in_our_order(step, actual, it) - expected, 1).min() for it in (False, True)]
-    return bool(errors[1] < errors[0]) if max(errors) > 2 * min(errors) else default
-
-
-def _in_our_order(step: Step, values: Array, in_halves: bool) -> Array:
-    return to_pairs(values, step.head_dim) if in_halves and step.head_dim else values
 
 
 def _relative_error(actual: Array, expected: Array) -> float:
@@ -199,7 +188,7 @@ def _suspects(measured: Sequence[Measured]) -> Iterator[Measured]:
     """The wrong tensors, and before them any in which rounding could be hiding a small fault.
 
     Those are the first and the worst of each kind that is coarser than float32. A segment of many
-    layers is slow to search, so only the first such is.
+    layers is slow to search, so only one such is: the wrong one, or else the first.
     """
     first_wrong = next((i for i, it in enumerate(measured) if it.is_wrong), len(measured))
     coarse = [it for it in measured[:first_wrong] if not it.tolerance.allows(it.error, "float32")]
@@ -209,9 +198,10 @@ def _suspects(measured: Sequence[Measured]) -> Iterator[Measured]:
         worst = max(same, key=lambda it: it.tolerance.typical_ratio(it.error, it.allowed))
         chosen |= {same[0].step.name, worst.step.name}
     suspects = [it for it in coarse if it.step.name in chosen]
-    deep = [it.step.name for it in suspects if len({step.layer for step in it.segment}) > 2]
+    wrong = measured[first_wrong : first_wrong + 1]
+    deep = [it.step.name for it in (*wrong, *suspects) if len({s.layer for s in it.segment}) > 2]
     yield from (it for it in suspects if it.step.name not in deep[1:])
-    yield from measured[first_wrong : first_wrong + 1]
+    yield from wrong
 
 
 def _explain(
@@ -222,7 +212,7 @@ def _explain(
         return None
     names = {name for step in suspect.segment for name in step.inputs} | {suspect.step.name}
     inputs = {
-        it.step.name: _in_our_order(it.step, dump.read(it.step), it.in_halves)
+        it.step.name: it.layout.as_ours(it.step, dump.read(it.step))
         for it in measured
         if it.step.name in names
     }
@@ -231,14 +221,15 @@ def _explain(
         inputs[TOKENS] = dump.tokens
     level = suspect.allowed if suspect.is_wrong else "float32"
     first_position = int(suspect.tolerance.wrong_rows(suspect.error, level).argmax())
-    found = best_cause(checkpoint, suspect.segment, inputs, actual, first_position)
+    # A fault may make values far larger, and their rounding errors with them.
+    growth = max(1, float(np.max(rms(actual, 1) / suspect.tolerance.size.rows)))
+    limits = growth * suspect.tolerance.row_limits(suspect.allowed)
+    found = best_cause(checkpoint, suspect.segment, inputs, actual, limits, first_position)
     if not found:
         return None
     noise = suspect.tolerance.noise(suspect.allowed).rows
     gain = rms(suspect.error.rows / noise) / rms(found[1].rows / noise)
     is_enough = gain >= (MIN_GAIN if suspect.is_wrong else MIN_GAIN_WITHIN_ROUNDING)
-    # A fault may make values far larger, and their rounding errors with them.
-    growth = max(1, float(np.max(rms(actual, 1) / suspect.tolerance.size.rows)))
     left = Profile(*(it / growth for it in found[1]))
     return (
         (found[0], left) if is_enough and suspect.tolerance.allows(left, suspect.allowed) else None
@@ -247,7 +238,9 @@ def _explain(
 
 def _locate(wrong: Measured) -> tuple[list[int], list[int]]:
     rows = wrong.tolerance.wrong_rows(wrong.error, wrong.allowed)
+    # Attention's wider margin prevents false alarms. Here it would only hide wrong positions.
+    rows |= wrong.error.rows > ROW_MARGIN * wrong.tolerance.noise(wrong.allowed).rows
     columns = wrong.tolerance.wrong_columns(wrong.error, wrong.allowed)
-    if wrong.in_halves and wrong.step.head_dim:
+    if wrong.layout.in_halves and wrong.step.head_dim:
         columns = to_halves(columns, wrong.step.head_dim)
     return np.flatnonzero(rows).tolist(), np.flatnonzero(columns).tolist()

@@ -74,7 +74,10 @@ def describe(step: Step, steps: Sequence[Step]) -> str:
         keys = next(other for other in steps if other.name == step.inputs[1])
         heads, kv_heads = (it.width // step.operation.head_dim for it in (step, keys))
         if heads > kv_heads:
-            return f"{step.name}, where {heads} query heads share {kv_heads} KV heads"
+            return (
+                f"{step.name}, where {heads} query heads share {kv_heads} KV heads, so that head h "
+                f"reads KV head h / {heads // kv_heads}"
+            )
     return step.name
 
 
@@ -84,6 +87,8 @@ def _remedy(step: Step, steps: Sequence[Step], sizes: Mapping[str, int], positio
         return "Write float32, not 16-bit numbers, and a row for every token."
     if rows[step.name] > positions:
         return "Write float32, and remove the folder before a port appends to it again."
+    if step is steps[-1] and rows[step.name] == 1:
+        return "Write the logits of every position, not only the last, or remove that file."
     most = max(rows.values())
     last = [it for it in steps if rows.get(it.name) == most][-1]
     is_in_order = list(rows.values()) == sorted(rows.values(), reverse=True)

@@ -37,6 +37,7 @@ class Place(NamedTuple):
     checkpoint: Checkpoint
     step: Step
     is_thorough: bool  # There are few steps to search, so unlikely versions are worth trying.
+    is_last: bool  # The step's own output is in the dump.
 
 
 # Each version has a sentence that says what the port does. It is the same in every layer.
@@ -47,13 +48,16 @@ class Mistake(NamedTuple):
     cause: str  # as ``diff --json`` gives it
     operations: tuple[type, ...]
     versions: Callable[[Any, Place], Versions]
+    is_causal: bool  # No position's output depends on a later position.
 
 
 MISTAKES: list[Mistake] = []
 
 
-def mistake(cause: str, *operations: type) -> Callable[[Callable[[Any, Place], Versions]], None]:
-    return lambda versions: MISTAKES.append(Mistake(cause, operations, versions))
+def mistake(
+    cause: str, *operations: type, is_causal: bool = True
+) -> Callable[[Callable[[Any, Place], Versions]], None]:
+    return lambda versions: MISTAKES.append(Mistake(cause, operations, versions, is_causal))
 
 
 def to_halves(x: Array, head_dim: int) -> Array:
@@ -96,6 +100,30 @@ def _(right: Rope, place: Place) -> Versions:
         yield f"RoPE's base is {base:,.0f}{scaling}. The model has {ours}.", wrong
     halved = Rope(np.sqrt(right.frequencies))
     yield "RoPE's exponent is i / head_dim for pair i, and should be 2i / head_dim.", halved
+    stretched = Rope(right.frequencies ** np.float32(config.head_dim / config.dim))
+    yield "RoPE's exponent is 2i / dim for pair i, and should be 2i / head_dim.", stretched
+    constant = Rope(np.ones_like(right.frequencies))
+    yield "RoPE's exponent is always 0, as when 2i / head_dim divides integers.", constant
+
+
+@mistake("rope_rotation", Rope)
+def _(right: Rope, place: Place) -> Versions:
+    if (frequencies := right.frequencies) is None:
+        return
+
+    def in_place(x: Array) -> Array:
+        tables = rope.tables(frequencies, 0, x.shape[-2])
+        cos, sin = (np.tile(it, x.shape[-1] // (2 * len(frequencies))) for it in tables)
+        y = right(x)
+        y[..., 1::2] = y[..., ::2] * sin + x[..., 1::2] * cos
+        return y
+
+    def first_head_only(x: Array) -> Array:
+        first_head = np.arange(x.shape[-1]) < 2 * len(frequencies)
+        return np.where(first_head, right(x), x)
+
+    yield "RoPE overwrites a pair's first value before it computes the second.", in_place
+    yield "RoPE rotates only the first head.", first_head_only
 
 
 @mistake("rope_position", Rope)
@@ -140,11 +168,36 @@ def _(right: Attention, place: Place) -> Versions:
     config, said = place.checkpoint.config, f"They should be multiplied by {right.scale:.4g}."
     yield f"Attention's scores are not scaled. {said}", replace(right, scale=1)
     divisors = {"sqrt(head_dim)": math.sqrt(config.head_dim), "head_dim": config.head_dim}
+    yield f"Attention's scale is applied twice. {said}", replace(right, scale=right.scale**2)
     for name, divisor in (divisors | {"sqrt(dim)": math.sqrt(config.dim)}).items():
         yield f"Attention's scores are divided by {name}. {said}", replace(right, scale=1 / divisor)
 
 
-@mistake("causal_mask", Attention)
+@mistake("attention_span", Attention)
+def _(right: Attention, place: Place) -> Versions:
+    def earlier_only(q: Array, k: Array, v: Array) -> Array:
+        return np.nan_to_num(replace(right, min_distance=1)(q, k, v))  # Position 0 sees nothing.
+
+    yield "A token does not attend to itself, as when the loop has t < pos.", earlier_only
+    said = "A token attends only to itself, as when the KV cache is not kept."
+    yield said, replace(right, window=1)
+
+
+@mistake("transposed_heads", Attention, Linear, Norm, Rope, is_causal=False)
+def _(right: Operation, place: Place) -> Versions:
+    def heads_first(size: int, *inputs: Array) -> Array:
+        y = right(*inputs)
+        return by_head(y, size).swapaxes(-2, -3).reshape(y.shape)
+
+    if place.step.head_dim and (place.is_last or isinstance(right, Attention)):
+        yield (
+            "The values are in the order (heads, positions, head_dim), and should be (positions, "
+            "heads, head_dim). A transpose is missing, in the port or in its dump code.",
+            partial(heads_first, place.step.head_dim),
+        )
+
+
+@mistake("causal_mask", Attention, is_causal=False)
 def _(right: Attention, place: Place) -> Versions:
     everything = -place.checkpoint.config.seq_len
     yield (
@@ -170,7 +223,7 @@ def _(right: Attention, place: Place) -> Versions:
 
 @mistake("norm_epsilon", Norm)
 def _(right: Norm, place: Place) -> Versions:
-    for epsilon in EPSILONS:
+    for epsilon in (it for it in EPSILONS if not math.isclose(it, right.epsilon, rel_tol=1e-3)):
         said = f"The norm's epsilon is {epsilon:g}, and should be {right.epsilon:g}."
         yield said, replace(right, epsilon=epsilon)
 
@@ -180,6 +233,27 @@ def _(right: Norm, place: Place) -> Versions:
         return np.asarray(normed).reshape(x.shape)
 
     yield "The norm's epsilon is added outside the square root.", outside
+
+
+@mistake("norm_formula", Norm)
+def _(right: Norm, place: Place) -> Versions:
+    size = right.gains.shape[0]
+
+    def centred(x: Array) -> Array:
+        parts = by_head(x, size)
+        return right((parts - parts.mean(axis=-1, keepdims=True)).reshape(x.shape))
+
+    def summed(x: Array) -> Array:
+        return replace(right, epsilon=right.epsilon / size)(x) / np.float32(math.sqrt(size))
+
+    def across_heads(x: Array) -> Array:
+        gains = np.tile(right.gains.float32(), place.step.width // size)
+        return replace(right, gains=Tensor.from_array("gains", gains))(x)
+
+    yield "The norm subtracts the mean, as LayerNorm does and RMSNorm does not.", centred
+    yield "The norm uses the sum of the squares, and should use their mean.", summed
+    if size < place.step.width:
+        yield "The norm is taken over all heads together, and should be over each.", across_heads
 
 
 @mistake("norm_offset", Norm)
@@ -219,6 +293,9 @@ def _(right: Gate, place: Place) -> Versions:
     others = {"SiLU": silu, "GELU": gelu_tanh, "ReLU": lambda x: np.maximum(x, 0)}
     for name, activation in (others | {"a sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2}).items():
         yield f"The activation is {name}, and should be {ours}.", Gate(activation)
+    yield f"There is no activation, and there should be {ours}.", Gate(lambda x: x)
+    said = "The activation is applied to gate * up, and should be to gate alone."
+    yield said, lambda gate, up: right.activation(gate * up)
 
 
 # Matrices
@@ -260,6 +337,32 @@ def _(right: Linear | Norm, place: Place) -> Versions:
             yield f"The weights are those of {which}.", replace(right, **weights)
 
 
+@mistake("wrong_tensor", Linear, Norm)
+def _(right: Linear | Norm, place: Place) -> Versions:
+    """Another tensor of the same layer and shape."""
+    field, layer = "matrix" if isinstance(right, Linear) else "gains", place.step.layer
+    ours = getattr(right, field)
+    if layer is None or place.step.kind in ("gate", "up"):
+        return
+    for key, tensor in place.checkpoint.tensors.items():
+        is_sibling = key.startswith(f"layers.{layer}.") and not key.endswith("_bias")
+        if is_sibling and tensor.shape == ours.shape and tensor is not ours:
+            weights: dict[str, Any] = {field: tensor}
+            pair = " and ".join(sorted(it.name.rpartition(".")[2] for it in (ours, tensor)))
+            yield f"The weights of {pair} are mixed up.", replace(right, **weights)
+
+
+@mistake("nibble_order", Linear, Embedding)
+def _(right: Linear | Embedding, place: Place) -> Versions:
+    packed = (right.matrix if isinstance(right, Linear) else right.table).packed
+    said = "Byte j of a Q4_0 block is read as weights 2j and 2j + 1. It holds j and j + 16."
+    if packed and packed.type == "Q4_0":
+        if isinstance(right, Linear):
+            yield said, lambda x: right(to_halves(x, 32))
+        else:
+            yield said, lambda tokens: to_pairs(right(tokens), 32)
+
+
 @mistake("tied_classifier", Linear)
 def _(right: Linear, place: Place) -> Versions:
     if place.step.name == "logits" and not place.checkpoint.config.tied:
@@ -289,7 +392,20 @@ def _times(x: Array, matrix: Array) -> Array:
 
 @mistake("embedding_scale", Embedding)
 def _(right: Embedding, place: Place) -> Versions:
-    yield f"The embedding is not multiplied by {right.scale:.4g}.", replace(right, scale=1)
+    if right.scale != 1:
+        yield f"The embedding is not multiplied by {right.scale:.4g}.", replace(right, scale=1)
+    else:
+        wrong = replace(right, scale=math.sqrt(place.step.width))
+        yield "The embedding is multiplied by sqrt(dim), and should not be scaled.", wrong
+
+
+@mistake("token_offset", Embedding)
+def _(right: Embedding, place: Place) -> Versions:
+    def shifted(offset: int, tokens: Array) -> Array:
+        return right((tokens + offset) % right.table.shape[0])
+
+    yield "Token t reads row t - 1 of the embedding.", partial(shifted, -1)
+    yield "Token t reads row t + 1 of the embedding.", partial(shifted, 1)
 
 
 @mistake("logit_scale", Linear)
@@ -304,9 +420,19 @@ def _(right: Linear, place: Place) -> Versions:
 def _(right: Residual, place: Place) -> Versions:
     if right.scale != 1:
         yield f"The block's output is not multiplied by {right.scale:.4g}.", Residual(1)
+        yield (
+            f"The sum of the residual stream and the block's output is multiplied by "
+            f"{right.scale:.4g}. Only the block's output should be.",
+            lambda stream, block: (stream + block) * np.float32(right.scale),
+        )
 
 
 @mistake("missing_residual", Residual)
 def _(right: Residual, place: Place) -> Versions:
     said = "The block's output replaces the residual stream, and should be added to it."
     yield said, lambda stream, block: right(stream * 0, block)
+    if (layer := place.step.layer) is not None:
+        name = "ffn_norm" if place.step.kind == "out" else "attention_norm"
+        norm = Norm(place.checkpoint.layer(layer, name), place.checkpoint.config.norm_eps)
+        said = "The block's output is added to its normed input, as when the norm works in place."
+        yield said, lambda stream, block: right(norm(stream), block)

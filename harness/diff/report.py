@@ -10,15 +10,16 @@ from typing import Any
 
 from harness.diff.compare import Measured, Verdict
 from harness.diff.dump import describe
-from harness.numpy_pass import Linear
+from harness.diff.rounding import MANY_POSITIONS
+from harness.numpy_pass import Linear, Step
 
 FORMAT_VERSION = 1
 MAX_RANGES = 8  # in a sentence
-FEW_POSITIONS = 8
 
 
 def as_json(verdict: Verdict) -> dict[str, Any]:
-    wrong, cause = verdict.first_wrong, verdict.cause
+    wrong, cause, following = verdict.first_wrong, verdict.cause, _next_step(verdict)
+    doubtful = _doubtful(verdict)
     return {
         "version": FORMAT_VERSION,
         "first_wrong": wrong and wrong.step.name,
@@ -29,7 +30,9 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "heads": _wrong_heads(verdict),
         "columns": verdict.wrong_columns,
         "precision": verdict.precision,
+        "doubtful": doubtful and doubtful.step.name,
         "add": _tensors_to_add(verdict),
+        "next_step": following and following.name,
         "steps": [
             {
                 "name": it.step.name,
@@ -50,13 +53,22 @@ def summary(verdict: Verdict) -> Iterator[str]:
         yield from _where(verdict, wrong)
         if cause:
             steps = _names(list(cause.operations)) if len(wrong.segment) > 1 else "this step"
-            yield f"Cause: {cause.description} With that mistake in {steps}, we get your numbers."
+            yield f"Cause: {cause.description}"
+            yield f"With that mistake in {steps}, the reference gives your numbers."
         elif not wrong.is_finite:
             yield "Cause: unknown. It holds NaN or infinity, though its inputs do not."
         else:
             yield "Cause: unknown. None of the usual mistakes gives your numbers."
             if wrong.tolerance.allows(wrong.error, "int8"):
                 yield "The error is small. If this step rounds on purpose, give --precision."
+    elif doubtful := _doubtful(verdict):
+        yield (
+            f"Undecided: {doubtful.step.name} adds a relative error of {doubtful.added:.2g}. "
+            f"That is more than {doubtful.allowed} usually gives, but too little to prove a fault."
+        )
+    elif following := _next_step(verdict):
+        yield f"No fault found up to {measured[-1].step.name}, where the dump ends."
+        yield f"If the port crashed, look at the next step: {describe(following, verdict.steps)}."
     elif _tensors_to_add(verdict):
         yield "No fault found, but rounding could hide a small one in so partial a dump."
     else:
@@ -67,16 +79,17 @@ def summary(verdict: Verdict) -> Iterator[str]:
     )
     if not wrong or verdict.precision != "int8" or any(_is_rounded_matmul(it) for it in measured):
         yield f"The dump's rounding looks like {verdict.precision}."
-    if any(it.in_halves for it in measured):
+    if any(it.layout.in_halves for it in measured):
         yield "Queries and keys are in Hugging Face's order."
+    if any(it.layout.scale != 1 for it in measured):
+        yield "Queries are already multiplied by attention's scale."
     if to_add := _tensors_to_add(verdict):
-        reason = "narrow it down" if wrong else "rule that out"
+        reason = "narrow it down" if wrong else "rule out a fault as small as rounding"
         yield f"To {reason}, add {_names(to_add)}."
-    if not wrong and (last := verdict.steps.index(measured[-1].step)) + 1 < len(verdict.steps):
-        following = describe(verdict.steps[last + 1], verdict.steps)
-        yield f"The dump ends with {measured[-1].step.name}. The next step is {following}."
-    if not wrong and verdict.positions < FEW_POSITIONS:
-        yield f"Faults in RoPE and attention may need {FEW_POSITIONS} positions or more to show."
+        if not wrong:
+            yield f"If the port is more precise than {verdict.precision}, say so with --precision."
+    if not wrong and verdict.positions < MANY_POSITIONS:
+        yield f"Faults in RoPE and attention may need {MANY_POSITIONS} positions or more to show."
 
 
 def by_kind(verdict: Verdict) -> Iterator[tuple[str, str, str, str]]:
@@ -127,6 +140,18 @@ def _where(verdict: Verdict, wrong: Measured) -> Iterator[str]:
         yield f"It adds a relative error of {wrong.added:.2g}."
 
 
+def _doubtful(verdict: Verdict) -> Measured | None:
+    """In a dump with no fault, the first tensor whose error is unusually large."""
+    doubtful = (it for it in verdict.measured if it.tolerance.is_doubtful(it.error, it.allowed))
+    return None if verdict.first_wrong else next(doubtful, None)
+
+
+def _next_step(verdict: Verdict) -> Step | None:
+    """The step after the last that the dump holds."""
+    following = [step.name for step in verdict.steps].index(verdict.measured[-1].step.name) + 1
+    return verdict.steps[following] if following < len(verdict.steps) else None
+
+
 def _wrong_heads(verdict: Verdict) -> list[int]:
     head_dim = verdict.first_wrong and verdict.first_wrong.step.head_dim
     return sorted({column // head_dim for column in verdict.wrong_columns}) if head_dim else []
@@ -140,7 +165,8 @@ def _tensors_to_add(verdict: Verdict) -> list[str]:
     """Those that would split the segment which is in doubt: its layers' outputs, or its steps."""
     if verdict.cause or (not verdict.first_wrong and verdict.precision == "float32"):
         return []
-    doubted = verdict.first_wrong or max(verdict.measured, key=lambda it: len(it.segment))
+    longest = max(verdict.measured, key=lambda it: len(it.segment))
+    doubted = verdict.first_wrong or _doubtful(verdict) or longest
     inner = doubted.segment[:-1]
     if not verdict.first_wrong and len(inner) < 4:
         return []
@@ -164,6 +190,8 @@ def _names(names: Sequence[str]) -> str:
 
 def _largest(errors: Iterable[float], digits: int = 1) -> str:
     errors = list(errors)
+    if not any(errors):
+        return "0"
     return f"{max(errors):.{digits}e}" if all(map(math.isfinite, errors)) else "NaN"
 
 

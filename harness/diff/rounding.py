@@ -27,6 +27,9 @@ INT8_ERRORS: dict[type, float] = {Linear: 0.012, Embedding: 0.008, Attention: 0.
 ROW_MARGIN, COLUMN_MARGIN = 5, 10
 # A few large scores can decide attention's error, so it varies more from one run to another.
 ATTENTION_MARGIN = 2.5
+# The median over this many positions varies little, so across a whole block it has its own margin.
+MANY_POSITIONS, MEDIAN_MARGIN = 8, 3
+DOUBTFUL_MEDIAN = 1.5  # Right ports stay below this, but large outliers might take one past it.
 
 # The last four sequences of a batch are noisy: two as bf16, and two as int8 on top of that.
 NOISY, BF16_SEQUENCES, INT8_SEQUENCES = slice(-4, None), slice(-4, -2), slice(-2, None)
@@ -81,6 +84,8 @@ class Tolerance:
         self._int8 = _smoothed(Profile.of(*(batch[INT8_SEQUENCES] - expected)), size)
         has_attention = any(isinstance(step.operation, Attention) for step in segment)
         self._row_margin = ROW_MARGIN * (ATTENTION_MARGIN if has_attention else 1)
+        has_matmul = any(isinstance(step.operation, Linear) for step in segment)
+        self._limits_median = has_attention and has_matmul and len(expected) >= MANY_POSITIONS
         has_rope = any(isinstance(step.operation, Rope) for step in segment)
         self._float32_error = FLOAT32_ERROR + (ANGLE_ERROR * len(expected) if has_rope else 0)
 
@@ -93,8 +98,16 @@ class Tolerance:
     def typical_ratio(self, error: Profile, precision: Precision) -> float:
         return float(np.median(np.nan_to_num(error.rows / self.noise(precision).rows, nan=np.inf)))
 
+    def is_doubtful(self, error: Profile, precision: Precision) -> bool:
+        return self._limits_median and self.typical_ratio(error, precision) > DOUBTFUL_MEDIAN
+
+    def row_limits(self, precision: Precision) -> Array:
+        return self._row_margin * self.noise(precision).rows
+
     def wrong_rows(self, error: Profile, precision: Precision) -> Array:
-        return ~(error.rows <= self._row_margin * self.noise(precision).rows)
+        if self._limits_median and self.typical_ratio(error, precision) > MEDIAN_MARGIN:
+            return ~(error.rows <= MEDIAN_MARGIN * self.noise(precision).rows)
+        return ~(error.rows <= self.row_limits(precision))
 
     def wrong_columns(self, error: Profile, precision: Precision) -> Array:
         return ~(error.columns <= COLUMN_MARGIN * self.noise(precision).columns)

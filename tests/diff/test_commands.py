@@ -79,7 +79,11 @@ def test_a_port_that_crashed_is_told_where(llama, tmp_path):
     written = dict(list(tensors.items())[:7])
     said = "layers.0.attention, where 6 query heads share 2 KV heads"
     assert said in harness("diff", llama, write_dump(tmp_path, TOKENS, written), status=2).stderr
-    assert said in harness("diff", llama, write_dump(tmp_path, TOKENS[:1], written)).stdout
+    text = harness("diff", llama, write_dump(tmp_path, TOKENS[:1], written)).stdout
+    assert text.startswith("No fault found up to layers.0.k_rope, where the dump ends.")
+    assert said in text
+    report = json.loads(harness("diff", llama, tmp_path, "--json").stdout)
+    assert report["next_step"] == "layers.0.attention"
 
 
 @pytest.mark.parametrize(
@@ -88,6 +92,7 @@ def test_a_port_that_crashed_is_told_where(llama, tmp_path):
         ("layers.1.k.f32", lambda data: data[:-6], "12 positions of 32 float32 values take 1,536"),
         ("layers.1.k.f32", lambda data: b"", "has 0 bytes"),
         ("layers.1.k.f32", lambda data: data * 2, "appends"),
+        ("logits.f32", lambda data: data[-800:], "not only the last"),
         ("layers.1.kk.f32", lambda data: b"", "Is it layers.1.k?"),
         ("layers.3.out.f32", lambda data: b"", "has 3 layers"),
         ("tokens.i32", None, "is missing"),

@@ -1,8 +1,11 @@
 """Planted faults are located and named, and right ports pass."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from harness.checkpoint import Packed
 from harness.diff.compare import diff
 from harness.diff.report import as_json
 from harness.sources.model_files import ModelFiles
@@ -24,6 +27,24 @@ FAULTS = [
     ("llama", "down tail", "layers.0.ffn_out", "dropped_tail"),
     ("llama", "no residual", "layers.0.attention_residual", "missing_residual"),
     ("llama", "tied", "logits", "tied_classifier"),
+    ("llama", "exponent over dim", "layers.0.q_rope", "rope_base"),
+    ("llama", "integer exponent", "layers.0.q_rope", "rope_base"),
+    ("llama", "rotated in place", "layers.0.q_rope", "rope_rotation"),
+    ("llama", "one head rotated", "layers.0.q_rope", "rope_rotation"),
+    ("llama", "t < pos", "layers.0.attention", "attention_span"),
+    ("llama", "no cache", "layers.0.attention", "attention_span"),
+    ("llama", "scale twice", "layers.0.attention", "attention_scale"),
+    ("llama", "heads first", "layers.0.attention", "transposed_heads"),
+    ("llama", "layer norm", "layers.0.attention_norm", "norm_formula"),
+    ("llama", "sum of squares", "layers.0.attention_norm", "norm_formula"),
+    ("llama", "one norm", "layers.0.ffn_norm", "wrong_tensor"),
+    ("llama", "wk and wv", "layers.0.k", "wrong_tensor"),
+    ("llama", "activated product", "layers.0.ffn_hidden", "activation"),
+    ("llama", "norm in place", "layers.0.attention_residual", "missing_residual"),
+    ("llama", "ids from 1", "embedding", "token_offset"),
+    ("llama", "scaled embedding", "embedding", "embedding_scale"),
+    ("qwen3", "norm across heads", "layers.0.q_norm", "norm_formula"),
+    ("granite", "scaled sum", "layers.0.attention_residual", "residual_scale"),
     ("qwen2", "no wk bias", "layers.0.k", "missing_bias"),
     ("qwen3", "no k_norm", "layers.0.k_norm", "missing_norm"),
     ("qwen3", "pairing", "layers.0.q_rope", "rope_pairing"),
@@ -94,7 +115,7 @@ def test_a_right_port_passes(tmp_path, family, precision, seed):
     assert (found["first_wrong"], found["precision"]) == (None, precision)
     for name, kinds in ("layers", {"out"}), ("logits", {"logits"}):
         found = judged(tmp_path / name, checkpoint, kinds, tokens, precision=precision)
-        assert found["first_wrong"] is None
+        assert found["first_wrong"] is None and found["doubtful"] is None
         assert bool(found["add"]) == (precision != "float32")
 
 
@@ -113,6 +134,54 @@ def test_an_unusual_fault_is_located_and_gets_no_cause(tmp_path, precision):
     found = judged(tmp_path, model_of("llama"), fault="up last rows", precision=precision)
     assert (found["first_wrong"], found["cause"]) == ("layers.0.up", None)
     assert found["columns"] == [147, 148, 149]
+
+
+@pytest.mark.parametrize("fault", ["base 25000", "slow angles", "sharper"])
+@pytest.mark.parametrize("kinds", [{"out"}, {"logits"}], ids=["layers", "logits"])
+def test_a_mild_unusual_fault_is_not_taken_for_int8(tmp_path, fault, kinds):
+    found = judged(tmp_path, model_of("llama", 1), kinds, fault=fault, precision="int8")
+    first = "logits" if "logits" in kinds else "layers.0.out"
+    assert (found["doubtful"], found["cause"]) == (first, None) and found["add"]
+
+
+def test_a_fault_in_most_positions_needs_less_error(tmp_path):
+    found = judged(tmp_path, model_of("llama", 1), {"logits"}, fault="late head 4")
+    assert (found["first_wrong"], found["positions"][0]) == ("logits", 5)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_a_port_may_scale_its_queries_and_not_its_scores(tmp_path, precision):
+    checkpoint = model_of("granite")
+    tensors = run_port(checkpoint, TOKENS, precision=precision, halves=True)
+    for name in (name for name in tensors if name.endswith("q_rope")):
+        tensors[name] = tensors[name] * checkpoint.config.score_scale
+    assert diff(checkpoint, write_dump(tmp_path, TOKENS, tensors)).first_wrong is None
+    tensors["layers.1.k_rope"] *= checkpoint.config.score_scale
+    found = as_json(diff(checkpoint, write_dump(tmp_path, TOKENS, tensors)))
+    assert found["first_wrong"] == "layers.1.k_rope"
+
+
+def test_a_tensor_dumped_with_its_heads_first_is_named(tmp_path):
+    tensors = run_port(model_of("llama"), TOKENS, halves=True)
+    tensors["layers.0.q_rope"] = tensors["layers.0.q_rope"].reshape(16, 6, 16).swapaxes(0, 1)
+    found = as_json(diff(model_of("llama"), write_dump(tmp_path, TOKENS, tensors)))
+    assert (found["first_wrong"], found["cause"]) == ("layers.0.q_rope", "transposed_heads")
+
+
+def test_the_order_of_nibbles_is_suspected_only_in_q4_0(tmp_path):
+    checkpoint = model_of("llama")
+    assert judged(tmp_path, checkpoint, fault="wo nibbles")["cause"] is None
+    wo = replace(checkpoint.layer(0, "wo"), packed=Packed("Q4_0", None))
+    checkpoint = replace(checkpoint, tensors={**checkpoint.tensors, "layers.0.wo": wo})
+    assert judged(tmp_path, checkpoint, fault="wo nibbles")["cause"] == "nibble_order"
+
+
+def test_a_fault_that_starts_late_is_named_from_the_logits(tmp_path):
+    gemma = model_of("gemma3")
+    pattern = (gemma.config.layer_pattern[0]._replace(window=12), gemma.config.layer_pattern[1])
+    checkpoint = replace(gemma, config=replace(gemma.config, layer_pattern=pattern))
+    found = judged(tmp_path, checkpoint, {"logits"}, TOKENS * 2, fault="no window")
+    assert (found["cause"], found["positions"][0]) == ("sliding_window", 12)
 
 
 def test_a_partial_dump_says_what_to_add(tmp_path):
