@@ -14,7 +14,7 @@ from harness.diff.rounding import FLOAT32_ERROR, Profile, rms
 from harness.numpy_pass import Array, Linear, Operation, Step, Values
 
 MAX_BATCH_VALUES = 1 << 25  # in any one step's output
-SCREENED_POSITIONS = 6  # from the first wrong one; enough to tell RoPE's mistakes apart
+SCREENED_POSITIONS = 1, 7  # Position 0 rules out most causes, and a few more tell RoPE's apart.
 # After each screening, a cause stays if its error is at most this many times the least.
 MAX_SCORE_RATIO = 3
 FINALISTS = 4  # The causes that run on every position.
@@ -24,7 +24,7 @@ class Cause(NamedTuple):
     name: str
     description: str
     operations: Mapping[str, Operation]  # the wrong ones, by the name of their step
-    is_causal: bool
+    shows_early: bool
 
 
 def best_cause(
@@ -33,13 +33,11 @@ def best_cause(
     inputs: Mapping[str, Array],
     actual: Array,
     limits: Array,
-    first_position: int,
 ) -> tuple[Cause, Profile] | None:
     """The mistake that comes closest to ``actual``, the segment's output, and the error it leaves.
 
-    ``limits`` has the most error that a cause may leave at each position, and ``first_position`` is
-    the first at which ``actual`` is wrong. Many steps are slow to run, so causes are screened on
-    ever longer prefixes of the tokens. Position 0 alone rules out most of them.
+    ``limits`` has the most error that a cause may leave at each position. Many steps are slow to
+    run, so causes are first screened on the earliest positions.
     """
     n_matmuls = sum(isinstance(step.operation, Linear) for step in segment)
     causes = list(_candidates(checkpoint, segment, is_thorough=n_matmuls <= 1))
@@ -57,13 +55,11 @@ def best_cause(
         return [it[1:] for it in scored if it[0] <= MAX_SCORE_RATIO * scored[0][0] + FLOAT32_ERROR]
 
     if n_matmuls > 1:
-        unscreened = [cause for cause in causes if not cause.is_causal]
-        causes = [cause for cause in causes if cause.is_causal]
-        early = [1, SCREENED_POSITIONS + min(first_position, 1)]
-        late = [first_position + SCREENED_POSITIONS] if first_position > 1 else []
-        for positions in (it for it in early + late if it < len(actual)):
+        unscreened = [cause for cause in causes if not cause.shows_early]
+        causes = [cause for cause in causes if cause.shows_early]
+        for positions in (it for it in SCREENED_POSITIONS if it < len(actual)):
             causes = [cause for cause, _ in closest(causes, positions)]
-        if len(actual) > (early + late)[-1]:
+        if len(actual) > SCREENED_POSITIONS[-1]:
             causes = causes[:FINALISTS]
         causes += unscreened
     return next(iter(closest(causes, len(actual))), None)
@@ -73,7 +69,7 @@ def _candidates(
     checkpoint: Checkpoint, segment: Sequence[Step], is_thorough: bool
 ) -> Iterator[Cause]:
     """Each mistake wherever it can be made, and then in each kind of step alone."""
-    for name, operations, versions, is_causal in MISTAKES:
+    for name, operations, versions, shows_early in MISTAKES:
         everywhere: defaultdict[str, dict[str, Operation]] = defaultdict(dict)
         by_kind: defaultdict[tuple[str, str], dict[str, Operation]] = defaultdict(dict)
         for step in segment:
@@ -81,10 +77,10 @@ def _candidates(
                 place = Place(checkpoint, step, is_thorough, is_last=step is segment[-1])
                 for said, wrong in versions(step.operation, place):
                     everywhere[said][step.name] = by_kind[said, step.kind][step.name] = wrong
-        yield from (Cause(name, said, every, is_causal) for said, every in everywhere.items())
+        yield from (Cause(name, said, every, shows_early) for said, every in everywhere.items())
         for (said, _), some in by_kind.items():
             if len(some) < len(everywhere[said]):
-                yield Cause(name, said, some, is_causal)
+                yield Cause(name, said, some, shows_early)
 
 
 def _outputs(

@@ -219,12 +219,10 @@ def _explain(
     actual = inputs.pop(suspect.step.name)
     if TOKENS in names:
         inputs[TOKENS] = dump.tokens
-    level = suspect.allowed if suspect.is_wrong else "float32"
-    first_position = int(suspect.tolerance.wrong_rows(suspect.error, level).argmax())
     # A fault may make values far larger, and their rounding errors with them.
     growth = max(1, float(np.max(rms(actual, 1) / suspect.tolerance.size.rows)))
     limits = growth * suspect.tolerance.row_limits(suspect.allowed)
-    found = best_cause(checkpoint, suspect.segment, inputs, actual, limits, first_position)
+    found = best_cause(checkpoint, suspect.segment, inputs, actual, limits)
     if not found:
         return None
     noise = suspect.tolerance.noise(suspect.allowed).rows

@@ -48,16 +48,16 @@ class Mistake(NamedTuple):
     cause: str  # as ``diff --json`` gives it
     operations: tuple[type, ...]
     versions: Callable[[Any, Place], Versions]
-    is_causal: bool  # No position's output depends on a later position.
+    shows_early: bool  # It can be seen in the first few positions, when they are run alone.
 
 
 MISTAKES: list[Mistake] = []
 
 
 def mistake(
-    cause: str, *operations: type, is_causal: bool = True
+    cause: str, *operations: type, shows_early: bool = True
 ) -> Callable[[Callable[[Any, Place], Versions]], None]:
-    return lambda versions: MISTAKES.append(Mistake(cause, operations, versions, is_causal))
+    return lambda versions: MISTAKES.append(Mistake(cause, operations, versions, shows_early))
 
 
 def to_halves(x: Array, head_dim: int) -> Array:
@@ -183,7 +183,7 @@ def _(right: Attention, place: Place) -> Versions:
     yield said, replace(right, window=1)
 
 
-@mistake("transposed_heads", Attention, Linear, Norm, Rope, is_causal=False)
+@mistake("transposed_heads", Attention, Linear, Norm, Rope, shows_early=False)
 def _(right: Operation, place: Place) -> Versions:
     def heads_first(size: int, *inputs: Array) -> Array:
         y = right(*inputs)
@@ -197,7 +197,7 @@ def _(right: Operation, place: Place) -> Versions:
         )
 
 
-@mistake("causal_mask", Attention, is_causal=False)
+@mistake("causal_mask", Attention, shows_early=False)
 def _(right: Attention, place: Place) -> Versions:
     everything = -place.checkpoint.config.seq_len
     yield (
@@ -207,7 +207,7 @@ def _(right: Attention, place: Place) -> Versions:
     yield "The causal mask lets each token see the next one.", replace(right, min_distance=-1)
 
 
-@mistake("sliding_window", Attention)
+@mistake("sliding_window", Attention, shows_early=False)
 def _(right: Attention, place: Place) -> Versions:
     windows = {layer.window for layer in place.checkpoint.config.layer_pattern} - {None}
     if right.window:
