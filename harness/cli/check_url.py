@@ -15,7 +15,7 @@ from harness.endpoint.replies import Server
 from harness.sources.model_files import ModelFiles
 from harness.system.terminal import for_terminal
 
-DEFAULT_TIMEOUT = 120.0  # seconds for each request, which may wait behind nine others
+DEFAULT_TIMEOUT = 300.0  # seconds for each request, which may wait behind nine others
 
 
 def check_url(

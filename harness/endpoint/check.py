@@ -229,9 +229,8 @@ def _check_stops(comparison: Comparison) -> Verdict:
             verdict.add(name, f"the reply has {count} tokens, though max_tokens is {limit}")
         elif ends:
             problem = f"finish_reason is {reply.finish_reason!r:.20} after a stop token"
-            verdict.add(
-                name, problem if reply.finish_reason == "length" and count < limit else None
-            )
+            is_wrong = reply.finish_reason == "length" and count < limit
+            verdict.add(name, problem if is_wrong else None)
         elif count >= limit:
             mislabelled |= reply.finish_reason == "stop" and it.stop_gap > comparison.token_limit
         elif (
@@ -242,12 +241,10 @@ def _check_stops(comparison: Comparison) -> Verdict:
         ):
             best = comparison.named(it.best[-1])
             problem = f"the reply ends after {count} tokens, where the model goes on with {best}"
-            is_trimmed = (
-                reply.is_retokenized and comparison.tokenizer.token_bytes(it.best[-1]).isspace()
-            )
-            verdict.add(
-                name, problem if it.stop_gap > comparison.token_limit and not is_trimmed else None
-            )
+            # A server may trim the spaces that end a text.
+            is_space = comparison.tokenizer.token_bytes(it.best[-1]).isspace()
+            may_end = it.stop_gap <= comparison.token_limit or (reply.is_retokenized and is_space)
+            verdict.add(name, None if may_end else problem)
     if not (verdict.passed or verdict.failures):
         verdict.notes.append("No reply that could be judged reached a stop token.")
     if mislabelled:
@@ -274,6 +271,6 @@ def _check_concurrency(verdict: Verdict, alone: Comparison, together: Comparison
         note += "" if verdict.failures else ", within rounding"
     else:
         verdict.passed = []
-        note += ". That is not judged, as they are wrong alone too"
+        note += ". That is not judged, as they are over the limits alone too"
     verdict.notes.append(f"{note}.")
     return verdict

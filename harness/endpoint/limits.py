@@ -18,16 +18,12 @@ Precision = Literal["16-bit", "8-bit", "4-bit"]
 MEAN_ERROR = 2.0  # of the log-probabilities of all replies
 REPLY_ERROR = 4.0  # the median in one reply, since rounding can upset a single position
 TOKEN_GAP = 20.0  # by which a token trails the model's best
-MEAN_GAP = (
-    1.5  # times the unit's square, as a larger error flips more tokens and costs more in each
-)
+MEAN_GAP = 1.5  # times the unit's square: a larger error flips more tokens, each by more
 # These multiply the limits, whose unit is the error of int8, or for 4 bits that of Q4_0.
 SLACK: dict[Precision, float] = {"16-bit": 0.25, "8-bit": 1.0, "4-bit": 0.7}
 APPEARANCES = {0.003: "float32", 0.5: "16-bit floats", math.inf: "8-bit integers"}  # by mean error
 
-SHIFT_SHARE = (
-    0.5  # Rounding alone shifts the likeliest tokens by less than this share of its error.
-)
+SHIFT_SHARE = 0.5  # Rounding shifts the likeliest tokens by less than this share of its error.
 MIN_SHIFT = 0.01  # nats; a float32 sum over a large vocabulary is biased by less
 MIN_UNIT = 1e-3  # nats; servers may round the values that they print
 
@@ -64,9 +60,8 @@ class Comparison:
         shifts = np.concatenate([it.shifts for it in self.measured])
         if not len(shifts):
             return None
-        limit = (
-            MIN_SHIFT + (self.error or 0) * SHIFT_SHARE + 4 * shifts.std() / math.sqrt(len(shifts))
-        )
+        chance = 4 * shifts.std() / math.sqrt(len(shifts))
+        limit = MIN_SHIFT + SHIFT_SHARE * (self.error or 0) + chance
         return float(shifts.mean()) if abs(shifts.mean()) > limit else None
 
     def logprob_faults(self) -> dict[str, str]:
@@ -89,7 +84,7 @@ class Comparison:
                 f"over the limit of {limit:.2g}"
             )
         for it in self.measured:
-            if (at := self._first_wrong(it)) < self.judged_tokens(it):
+            for at in np.flatnonzero(it.gaps[: self.judged_tokens(it)] > self.token_limit)[:1]:
                 faults[it.reply.probe.name] = (
                     f"token {at} is {self.named(it.reply.tokens[at])}, which trails "
                     f"{self.named(it.best[at])} by {it.gaps[at]:.2g}, "
@@ -112,10 +107,5 @@ class Comparison:
         return len(tokens)
 
     def named(self, token: int) -> str:
-        return repr(
-            self.tokenizer.token_bytes(token).decode(errors="replace")
-            or self.tokenizer.piece(token)
-        )
-
-    def _first_wrong(self, it: Measured) -> int:
-        return int(np.append(it.gaps > self.token_limit, True).argmax())
+        text = self.tokenizer.token_bytes(token).decode(errors="replace")
+        return repr(text or self.tokenizer.piece(token))
