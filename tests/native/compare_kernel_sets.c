@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../../backends/native/attention.h"
 #include "../../backends/native/linear.h"
 
 /* A remainder in every tile, and two spans of attention. */
@@ -36,7 +37,7 @@ static const Format formats[] = {
     {.name = "int8", .weights = W_INT8_OWN, .cache = FLOAT32, .tolerance = 2e-2},
 };
 
-static char arena[8 << 20] __attribute__((aligned(64)));
+static char arena[16 << 20] __attribute__((aligned(64)));
 static size_t used;
 
 static void *zeros(size_t bytes) {
@@ -128,6 +129,39 @@ static void run_model(int set, Format format, int threads, int chunk, float *log
     for (int i = 0; i < TOKENS; i += chunk)
         if (!forward(runtime, &model, rows + i, min_int(chunk, TOKENS - i), logits + i * VOCAB))
             abort();
+    runtime_destroy(runtime);
+}
+
+/* Few heads, wide ones and three spans, so that many threads share spans and slices of them. */
+enum { WIDE_HEADS = 8, WIDE_HEAD_DIM = 40, POSITIONS = 270, MANY_THREADS = 24 };
+enum { N_ATTENDED = POSITIONS * WIDE_HEADS * WIDE_HEAD_DIM };
+
+/* One layer's attention, in calls of 1 to `most_rows` rows in turn. */
+static void run_attention(int set, NumberType cache_type, int window, int threads, int most_rows,
+                          float *out) {
+    start_again();
+    Runtime *runtime = runtime_create(set, threads);
+    Layer layer = {.window = window};
+    layer.q_norm = layer.k_norm = random_floats(WIDE_HEAD_DIM, 1, 0.5f);
+    Model model = {.shape = shape_with(cache_type), .layers = &layer};
+    Shape *shape = &model.shape;
+    shape->n_layers = 1, shape->n_heads = WIDE_HEADS, shape->head_dim = WIDE_HEAD_DIM;
+    if (!thread_scratch_reserve(runtime, attention_thread_bytes(shape))) abort();
+    char *cache = zeros(cache_bytes(shape, POSITIONS));
+    float *qkv = random_floats(POSITIONS * qkv_width(shape), 0, 1);
+    float *partials = zeros(attention_partial_bytes(runtime, shape, POSITIONS - 1));
+    Row rows[POSITIONS];
+    Tile tiles[POSITIONS];
+    for (int i = 0; i < POSITIONS; i++) rows[i] = (Row){.cache = cache, .position = i};
+    for (int i = 0, n = 1; i < POSITIONS; i += n, n = n % most_rows + 1)
+        attend(&(Attention){.runtime = runtime,
+                            .model = &model,
+                            .rows = rows + i,
+                            .n_rows = min_int(n, POSITIONS - i),
+                            .qkv = qkv + i * qkv_width(shape),
+                            .out = out + i * q_width(shape),
+                            .tiles = tiles,
+                            .partials = partials});
     runtime_destroy(runtime);
 }
 
@@ -316,6 +350,15 @@ static bool check_blocks(int set, BlockType type, bool extreme) {
     return report(set, what, expected, actual, again, N, 1e-5);
 }
 
+static bool check_attention(int set, int portable, NumberType cache, int window) {
+    static float expected[N_ATTENDED], actual[N_ATTENDED], again[N_ATTENDED];
+    run_attention(portable, cache, window, 1, POSITIONS, expected);
+    run_attention(set, cache, window, 1, POSITIONS, actual);
+    run_attention(set, cache, window, MANY_THREADS, 8, again);
+    const char *what = cache == FLOAT16 ? "attention, float16 cache" : "attention";
+    return report(set, what, expected, actual, again, N_ATTENDED, cache == FLOAT16 ? 1e-3 : 1e-5);
+}
+
 int main(void) {
     static float expected[2 * N_TRAINED], actual[2 * N_TRAINED], again[2 * N_TRAINED];
     int portable = 0, failures = 0;
@@ -325,6 +368,8 @@ int main(void) {
         for (size_t i = 0; i < sizeof block_types / sizeof *block_types; i++)
             for (int extreme = 0; extreme <= 1; extreme++)
                 failures += !check_blocks(set, block_types[i], extreme);
+        failures += !check_attention(set, portable, FLOAT32, POSITIONS);
+        failures += !check_attention(set, portable, FLOAT16, POSITIONS / 2);
         if (set == portable) break;
         for (const Format *f = formats; f < formats + sizeof formats / sizeof *f; f++) {
             run_model(portable, *f, 1, TOKENS, expected);
