@@ -9,18 +9,30 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
-CHILD = "import pickle, sys; function, given = pickle.load(sys.stdin.buffer); function(*given)"
+# With this path in PYTHONPATH, the child would run any sitecustomize.py in the script's folder.
+CHILD = """import pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+function, given = pickle.load(sys.stdin.buffer)
+function(*given)"""
+
+
+def can_start_python() -> bool:
+    """False in a frozen or embedding application, where ``sys.executable`` may be its own."""
+    is_python = Path(sys.executable or "").name.lower().startswith(("python", "pypy"))
+    return is_python and not getattr(sys, "frozen", False)
 
 
 def start_when_idle(function: Callable[..., object], *arguments: object) -> None:
     """Start a picklable call at the lowest priority. Its result, output and errors are lost."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     if sys.platform == "win32":
         flags, group = subprocess.IDLE_PRIORITY_CLASS | subprocess.CREATE_NO_WINDOW, None
     else:  # A group escapes Ctrl-C. In a session of its own, Linux would ignore its priority.
         flags, group = 0, 0
     with tempfile.TemporaryFile() as file:  # Writing to a pipe would wait for the child.
+        # Imports skip entries that are not text. The empty one follows the working folder.
+        pickle.dump([entry for entry in sys.path if entry and isinstance(entry, str)], file)
         pickle.dump((function, arguments), file)
         file.seek(0)
         child = subprocess.Popen(
@@ -28,7 +40,6 @@ def start_when_idle(function: Callable[..., object], *arguments: object) -> None
             stdin=file,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env=environment,
             creationflags=flags,
             process_group=group,
         )

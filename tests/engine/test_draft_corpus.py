@@ -130,6 +130,18 @@ def test_nothing_is_built_if_it_cannot_be_cached(demo, story_corpus, builds):
     assert not builds
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("frozen", True), ("executable", "/usr/bin/uwsgi"), ("executable", None)]
+)
+def test_an_application_that_embeds_python_is_not_started_again(
+    story_corpus, builds, monkeypatch, name, value
+):
+    monkeypatch.setattr(sys, name, value, raising=False)
+    CorpusTable().start_build_if_missing(LETTERS)
+    assert not builds
+    assert not story_corpus.exists()
+
+
 def test_a_build_that_died_is_started_again_after_a_while(story_corpus, builds):
     table = CorpusTable()
     for _ in range(2):

@@ -71,15 +71,17 @@ def table_path(tokenizer: Tokenizer) -> Path:
 
 def _start_build(tokenizer: Tokenizer, path: Path) -> None:
     """Raises FileExistsError if a marker file shows that some process has lately started one."""
-    from harness.system.background import start_when_idle  # Few runs need it.
+    from harness.system import background  # Few runs need it.
 
+    if not background.can_start_python():
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     marker = _marker(path)
     with suppress(FileNotFoundError):
         if abs(time.time() - marker.stat().st_mtime) > BUILD_SECONDS:
             marker.unlink()
     marker.touch(exist_ok=False)
-    start_when_idle(_build, CORPUS, tokenizer, path)
+    background.start_when_idle(_build, CORPUS, tokenizer, path)
 
 
 def _build(corpus: Path, tokenizer: Tokenizer, path: Path) -> None:
