@@ -134,7 +134,9 @@ class Model(Closable):
         is_large = self.config.n_parameters >= MIN_SPECULATION_PARAMETERS
         if backend.chunk_invariant and (draft or is_large):
             drafts = [_load_draft(draft, self.config, self.threads)] if draft else []
-            self_draft = SelfDraft(partial(plugins.installed().draft_of, self._engine), backend.precision)
+            self_draft = SelfDraft(
+                partial(plugins.installed().draft_of, self._engine), backend.precision
+            )
             self._speculator = Speculator([*drafts, self_draft])
         self._runner = Runner(Scheduler(self._engine, self._speculator))
 

@@ -40,6 +40,7 @@ class NativeEngine(Engine):
     def fix_settings(self, trace: Pointer = ffi.NULL, **tuning: int) -> None:
         """Stop tuning, and run every pass with these fields of a Tuning."""
         fixed = self.tuners[0].best._replace(**tuning)
+        assert 1 <= fixed.threads <= self._runtimes.threads and 1 <= fixed.streams <= max(STREAMS)
         self.tuners = [Tuner(fixed, [fixed.threads], tunes_streams=False)] * len(self.tuners)
         self._settings.trace = trace
 

@@ -34,8 +34,7 @@ from harness.chat.parser import ReplySpec
 from harness.chat.tool_calls import Json
 from harness.errors import UsageError
 from harness.system.limited import LimitedFunction, OverLimit
-from harness.tokenizer.base import Tokenizer, any_of, split_at
-from harness.tokenizer.base import is_chat_model as is_chat_model
+from harness.tokenizer.base import Tokenizer, any_of, is_chat_model, split_at
 from harness.tokenizer.config import TOOL_TEMPLATE, Spacing
 from harness.tokenizer.long_texts import reject_huge_prompt
 

@@ -42,7 +42,10 @@ class Commands(click.Group):
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         """Run as the process's own program, which may change settings of the whole process."""
-        _import_shared_modules()
+        try:
+            _import_shared_modules()
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
         return self.main(*arguments, **options)
 
     def main(self, *arguments: Any, **options: Any) -> Any:

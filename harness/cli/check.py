@@ -1,4 +1,4 @@
-"""``harness check``: runs the checks on backends or ports, and prints their reports."""
+"""``harness check``: runs the checks on backends, ports or servers, and prints their reports."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import click
 
 from harness import plugins
+from harness.cli import options
 from harness.cli.options import Command, heading
 from harness.cli.output import progress_bar, remark
 from harness.conformance.suite import Report, cases_for, isolated_outcomes, resolve
@@ -23,6 +25,7 @@ from harness.system.terminal import for_terminal
 
 
 @click.command("check", cls=Command)
+@click.argument("model", required=False)
 @heading("Backends")
 @click.option(
     "--backend",
@@ -54,7 +57,7 @@ from harness.system.terminal import for_terminal
     "--timeout",
     type=click.FloatRange(min=0, min_open=True),
     metavar="SECONDS",
-    help="For ports: how long one run of the program may take.",
+    help="How long one run of a port, or one request to a server, may take.",
 )
 @click.option(
     "--keep",
@@ -62,15 +65,29 @@ from harness.system.terminal import for_terminal
     metavar="DIR",
     help="For ports: where to keep the files of failing cases.",
 )
+@heading("Servers")
+@click.option("--url", metavar="URL", help="Check that this OpenAI-compatible server runs MODEL.")
+@click.option("--served-model", metavar="NAME", help="Which of the server's models to ask.")
+@click.option("--api-key", metavar="KEY", help="The server's key. HARNESS_API_KEY sets it too.")
+@click.option(
+    "--precision",
+    type=click.Choice(["16-bit", "8-bit", "4-bit"]),
+    help="The least that the server may have. [default: 8-bit, or llama-quantize's Q4_0]",
+)
+@options.tokenizer
+@options.template
 def command(
+    model: str | None,
+    url: str | None,
     names: tuple[str, ...],
     program: str | None,
     ports: Path | None,
     only: tuple[str, ...],
     timeout: float | None,
     keep: Path | None,
+    **for_server: Any,
 ) -> None:
-    """Check that backends, or llama2.c ports, compute a Llama rightly.
+    """Check that backends, llama2.c ports or servers compute a model rightly.
 
     \b
     Examples:
@@ -79,14 +96,25 @@ def command(
       harness check --command ./run
       harness check --command 'python3 llama2.py {model} {temperature} {steps} {prompt}'
       harness check --ports ports.toml --only maths
+      harness check --url http://localhost:8080 smollm2-135m
 
     The exit status is 1 if any case fails.
     """
-    modes = {"--backend": names or None, "--command": program, "--ports": ports}
+    modes = {"--backend": names or None, "--command": program, "--ports": ports, "--url": url}
     given = [flag for flag, value in modes.items() if value is not None]
     if len(given) > 1:
         raise click.UsageError(f"Give {given[0]} or {given[1]}, not both.")
-    if program is not None:
+    if url is not None:
+        from harness.cli.check_url import check_url
+
+        if model is None:
+            raise click.UsageError("--url needs the MODEL that the server should be running.")
+        if keep is not None or only:
+            raise click.UsageError("--only and --keep need --command or --ports.")
+        passed = check_url(url, model, timeout=timeout, **for_server)
+    elif model is not None or any(value is not None for value in for_server.values()):
+        raise click.UsageError("MODEL and the options for servers need --url.")
+    elif program is not None:
         passed = check_command(program, timeout, keep, only)
     elif ports is not None:
         passed = check_ports(ports, timeout, keep, only)

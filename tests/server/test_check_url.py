@@ -318,3 +318,14 @@ def test_a_bad_url_or_key_is_refused_and_not_shown(server, check, form, key):
     with pytest.raises(UsageError, match=r"The URL must|The API key is") as raised:
         check(form.format(f"127.0.0.1:{server.port}"), api_key=key)
     assert KEY not in str(raised.value)
+
+
+@pytest.mark.lengthy
+def test_the_command_checks_a_server_and_refuses_stray_options():
+    from support.commands import harness as command
+    from support.servers import serving
+
+    assert "needs the MODEL" in command("check", "--url", "http://127.0.0.1:1", status=2).stderr
+    assert "need --url" in command("check", "demo", status=2).stderr
+    with serving("demo") as server:
+        assert "greedy: passed" in command("check", "--url", server.url, "demo").stdout

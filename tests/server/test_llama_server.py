@@ -5,11 +5,7 @@
 
 import json
 import shutil
-import socket
-import subprocess
 import sys
-import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import gguf
@@ -18,8 +14,8 @@ import pytest
 
 from support.call_templates import CALLS, FORMATS, TOOLS
 from support.chats import chat
+from support.llama_server import llama_server
 from support.replies import calls_of, load_chat_model, say, tags_in
-from support.servers import Server
 
 pytestmark = pytest.mark.lengthy
 
@@ -93,25 +89,6 @@ def write_parrot(path, replies):
     writer.write_tensors_to_file()
     writer.close()
     return first
-
-
-@contextmanager
-def llama_server(model, template):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = ["llama-server", "-m", model, "--jinja", "--chat-template-file", template, "-t", "1"]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--offline"]
-    with subprocess.Popen(command) as process:
-        try:
-            server = Server(process, f"http://127.0.0.1:{port}")
-            while process.poll() is None:  # the test's timeout bounds this
-                with suppress(OSError):
-                    if server.ask("/health").status == 200:
-                        break
-                time.sleep(0.02)
-            yield server
-        finally:
-            process.kill()
 
 
 def template_path(name):

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.chat.template import ChatTemplate, chat_ids, is_chat_model
+from harness.chat.template import ChatTemplate, chat_ids
 from harness.data.documents import N_CODE_POINTS, START, code_points
 from harness.errors import TokenizerError, UsageError
 from harness.files.atomic import partial_path
 from harness.files.paths import expand_user
 from harness.sources import runs
-from harness.tokenizer.base import BYTE_PIECES, SPACE_MARK, Tokenizer, Vocabulary
+from harness.tokenizer.base import BYTE_PIECES, SPACE_MARK, Tokenizer, Vocabulary, is_chat_model
 from harness.tokenizer.bpe import BPETokenizer
 from harness.tokenizer.config import CONFIG
 from harness.tokenizer.llama2c import FIXED_KINDS, kind_of
