@@ -100,6 +100,7 @@ sys.argv[1:] = "-z", "copy.bin", "-n", sys.argv[3] if sys.argv[3:] else "250"
 
 
 @pytest.mark.parametrize("steps", ["{steps} {prompt}", ""])
+@pytest.mark.lengthy
 def test_a_complete_template_runs_as_it_stands_in_a_scratch_folder(subject, monkeypatch, steps):
     body = POSITIONAL + PORT + "generate()"
     monkeypatch.chdir(subject.scratch)

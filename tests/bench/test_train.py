@@ -57,6 +57,7 @@ def test_bf16_is_timed_where_it_is_offered_and_labelled():
 
 
 @pytest.mark.needs_c
+@pytest.mark.lengthy
 def test_a_wrong_trainer_gets_no_speed_but_still_decodes():
     peers = [
         BackendPeer(Misreporting("always", 0)),

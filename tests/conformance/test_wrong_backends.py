@@ -143,6 +143,7 @@ def test_the_same_backend_without_a_fault_passes(precision):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.lengthy
 def test_a_wrong_backend_fails_with_the_right_cause(fault, precision):
     for quick in (False, True):
         report = check_backend(Faulty(precision, fault), quick=quick)

@@ -60,6 +60,7 @@ def test_harness_run_passes_as_a_port(monkeypatch, tmp_path, capsys):
         (check_sampler, "no_seed", "other_seed", "ignores the seed"),
     ],
 )
+@pytest.mark.lengthy
 def test_a_fault_fails_its_own_cases_and_is_named(port, tmp_path, check, quirk, cases, cause):
     verdict = check(candidate(port(quirk), tmp_path))
     assert [failure.case for failure in verdict.failures] == cases.split()

@@ -152,7 +152,7 @@ def test_the_next_run_clears_what_sigkill_left_while_tokenising():
     ("owner", "moment"),
     [
         (model_files, "read_checkpoint"),
-        (model_files, "load_tokenizer"),
+        (model_files, "read_tokenizer"),
         (model_files.ModelFiles, "__init__"),
     ],
     ids=["weights", "tokenizer", "opened"],
