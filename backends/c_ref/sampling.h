@@ -14,6 +14,7 @@ enum { BUCKETS = 248, LIGHT_BUCKETS = 8 };
 static const uint8_t all_light[LIGHT_BUCKETS] = {248, 249, 250, 251, 252, 253, 254, 255};
 
 typedef uint8_t bytevec __attribute__((vector_size(LANES)));
+typedef double doublevec __attribute__((vector_size(8 * LANES)));
 
 typedef struct {
     const float *logits;
@@ -48,13 +49,15 @@ static float max_logit(const float *logits, int n) {
 static double weigh(Distribution d) {
     double total = 0;
     for (int block = 0; block * SAMPLING_BLOCK < d.n; block++) {
-        vec sum = {0};
+        doublevec sums = {0}; /* float32 would lose the lightest tokens beside the heaviest. */
         for (int i = block * SAMPLING_BLOCK; i < (block + 1) * SAMPLING_BLOCK; i += LANES) {
             vec weights = vec_exp((load_logits(d.logits, i, d.n) - d.max) * d.inverse_temperature);
             vec_store(d.weights + i, weights);
-            sum += weights;
+            sums += __builtin_convertvector(weights, doublevec);
         }
-        total += d.block_sums[block] = vec_sum(sum);
+        double sum = 0;
+        UNROLLED (lane, LANES) sum += sums[lane];
+        total += d.block_sums[block] = sum;
     }
     return total;
 }

@@ -79,3 +79,11 @@ def test_the_ends_of_the_range_draw_no_banned_token(sample, top_p, uniform):
     logits = np.full(1000, -np.inf, np.float32)
     logits[[300, 700]] = 0
     assert sample(logits, 1e30, top_p, Fixed(uniform)) == (700 if uniform else 300)
+
+
+def test_light_tokens_beside_a_heavy_one_keep_their_weight(sample):
+    logits = np.full(256, np.log(4e-8), np.float32)  # Added to 1 in float32, each would vanish.
+    logits[0] = 0
+    for token in 1, 100, 255:
+        uniform = (1 + (token - 0.5) * 4e-8) / (1 + 255 * 4e-8)
+        assert sample(logits, 1, 1, Fixed(uniform)) == token
