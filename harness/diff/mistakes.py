@@ -13,6 +13,7 @@ import numpy as np
 from harness import rope
 from harness.checkpoint import Checkpoint, Tensor
 from harness.diff.rounding import rms
+from harness.formats.transforms import with_split_pairs
 from harness.numpy_pass import (
     Array,
     Attention,
@@ -315,7 +316,7 @@ def _(right: Linear, place: Place) -> Versions:
     if place.step.is_paired and (size := place.step.head_dim):
 
         def in_halves(x: Array) -> Array:
-            stored = to_halves(right.matrix.float32().T, size).T
+            stored = with_split_pairs(right.matrix, size).float32()
             return right.finish(to_pairs(_times(x, stored.reshape(columns, rows)), size))
 
         yield f"{said} Its rows are in Hugging Face's order.", in_halves

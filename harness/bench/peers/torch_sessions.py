@@ -18,6 +18,7 @@ from harness.bench.contracts import Session, Workload, prompt_tokens
 from harness.bench.workloads import CLIP, RATE, WEIGHT_DECAY, TrainingSession
 from harness.checkpoint import Checkpoint, Config
 from harness.formats.huggingface import stored_name
+from harness.formats.transforms import with_split_pairs
 from harness.trainer import Tokens
 from harness.training.optimizers import BETA1, EPSILON, AdamW
 
@@ -133,8 +134,10 @@ class _Llama:
         specs = config.tensor_specs()
 
         def rows(name: str) -> Any:
-            values = checkpoint.tensors[name].float32()
-            return _split_pairs(values, config) if split_pairs and specs[name].rotated else values
+            tensor = checkpoint.tensors[name]
+            if split_pairs and specs[name].rotated:
+                tensor = with_split_pairs(tensor, config.head_dim)
+            return tensor.float32()
 
         def weight(*names: str) -> Any:
             self.weights.append(torch.tensor(np.concatenate([*map(rows, names)])).requires_grad_())
@@ -188,10 +191,10 @@ def load_llama(checkpoint: Checkpoint, attention: str) -> Any:
     config = checkpoint.config
     weights = {}
     for name, spec in config.tensor_specs().items():
-        values = checkpoint.tensors[name].float32()
+        tensor = checkpoint.tensors[name]
         if spec.rotated:
-            values = _split_pairs(values, config)
-        weights[stored_name(name, config)] = torch.tensor(values)
+            tensor = with_split_pairs(tensor, config.head_dim)
+        weights[stored_name(name, config)] = torch.tensor(tensor.float32())
     settings = transformers.LlamaConfig(
         hidden_size=config.dim,
         intermediate_size=config.hidden_dim,
@@ -213,9 +216,3 @@ def load_llama(checkpoint: Checkpoint, attention: str) -> Any:
     )
     model.model.rotary_emb.inv_freq = torch.from_numpy(config.rope_frequencies())
     return model
-
-
-def _split_pairs(matrix: NDArray[np.float32], config: Config) -> NDArray[np.float32]:
-    """Reorder each head's rows from adjacent RoPE pairs to two halves, as transformers has them."""
-    pairs = matrix.reshape(-1, config.head_dim // 2, 2, config.dim)
-    return pairs.swapaxes(1, 2).reshape(matrix.shape)
