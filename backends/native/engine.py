@@ -31,7 +31,7 @@ class NativeEngine(Engine):
         self._runtimes, self._weights = runtimes, weights
         self._sampling_runtimes = shared_runtimes(runtimes.kernels, 1)
         self._shape = ffi.new("Shape *", weights.model.shape)  # a copy, which outlives the weights
-        self._settings, self._tuning = ffi.new("Settings *"), Tuning(0, 0, 0)
+        self._settings = ffi.new("Settings *")
         start = Tuning(min(runtimes.threads, performance_cores()), STREAMS[1], PREFETCH_BYTES[1])
         counts = thread_counts(start.threads, runtimes.threads)
         # For passes of one row, of a few, and of many. Only the first two read weights as streams.
@@ -110,10 +110,7 @@ class NativeEngine(Engine):
     def _run_tuned(self, n_rows: int, size: object, function: Pointer, *arguments: Any) -> None:
         """Call a function of engine_api.h with the tuner's settings, and tell it the time taken."""
         tuner, settings = self.tuners[(n_rows > 1) + (n_rows > lib.FEW_TOKENS)], self._settings
-        tuning = tuner.choose(size)
-        if tuning is not self._tuning:
-            settings.threads, settings.streams, settings.prefetch_bytes = tuning
-            self._tuning = tuning
+        settings.threads, settings.streams, settings.prefetch_bytes = tuner.choose(size)
         seconds = self._runtimes.call(function, settings, self._weights.model, *arguments)
         if seconds < 0:
             raise BackendError(
