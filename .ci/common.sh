@@ -9,7 +9,11 @@ trap 'rm -rf "$work"' EXIT
 fail() { echo "$0: $*" >&2 && exit 1; }
 
 # need PATH PACKAGE...: install the Debian packages unless the path is there
-need() { [[ -e $1 ]] || { apt-get update -qq && apt-get install -qq -y "${@:2}" >/dev/null; }; }
+# Jobs may run side by side, and apt cannot, so they take turns.
+need() {
+    [[ -e $1 ]] || flock --close "${TMPDIR:-/tmp}/harness-ci-apt.lock" \
+        sh -c 'apt-get update -qq && apt-get install -qq -y "$@" >/dev/null' sh "${@:2}"
+}
 
 # enter PYTHON: make a fresh environment in $work, and activate it
 enter() {

@@ -13,16 +13,25 @@ FEATURES = frozenset(
     }
 )
 TRAINING_FEATURES = FEATURES | {"lora"}
+# Those that only pure_python and the C backends have, and only for inference.
+ALL_FEATURES = FEATURES | {
+    *("conv", "delta", "experts", "sizes_by_layer", "shared_kv", "v_norm", "attention_gate"),
+    *("per_layer_embeddings", "layer_scale", "logit_softcap", "encoder"),
+}
 
 
 ROPE_BLOCK = 512  # positions computed at a time
 
 
 class RopeTables:
-    """RoPE's cosines and sines, computed only as far as the longest sequence so far."""
+    """RoPE's cosines and sines, computed only as far as the longest sequence so far.
+
+    Each is (tables, positions, pairs). A table for smaller heads fills only the start of each row.
+    """
 
     def __init__(self, config: Config) -> None:
-        shape = 2, len(config.rope_bases), config.seq_len, config.head_dim // 2
+        sizes = [*map(config.rope_head_dim, range(len(config.rope_bases)))]
+        shape = 2, len(sizes), config.seq_len, max(sizes) // 2
         pages = zeroed_pages(4 * int(np.prod(shape)), "RoPE tables")
         self.cos, self.sin = np.frombuffer(pages, np.float32).reshape(shape)
         self._config, self._filled = config, 0
@@ -32,6 +41,7 @@ class RopeTables:
         while (start := self._filled) < length:
             stop = min(start + ROPE_BLOCK, self._config.seq_len)
             for which in range(len(self.cos)):
-                tables = rope.tables(self._config.rope_frequencies(which), start, stop)
-                self.cos[which, start:stop], self.sin[which, start:stop] = tables
+                cos, sin = rope.tables(self._config.rope_frequencies(which), start, stop)
+                part = which, slice(start, stop), slice(cos.shape[1])
+                self.cos[part], self.sin[part] = cos, sin
             self._filled = stop

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,9 +37,13 @@ class Adapters:
 
 
 class LowRank(NamedTuple):
-    a: NDArray[np.float32]  # (rank, inputs)
-    b: NDArray[np.float32]  # (outputs, rank)
+    a: Tensor  # (rank, inputs)
+    b: Tensor  # (outputs, rank)
     scale: float
+
+    @property
+    def n_values(self) -> int:
+        return math.prod(self.a.shape) + math.prod(self.b.shape)
 
 
 def merged(base: Checkpoint, updates: Mapping[str, LowRank]) -> Checkpoint:
@@ -46,7 +51,7 @@ def merged(base: Checkpoint, updates: Mapping[str, LowRank]) -> Checkpoint:
 
     def updated(tensor: Tensor, update: LowRank) -> Tensor:
         def read_rows(start: int, stop: int) -> NDArray[np.float32]:
-            change = (update.b[start:stop] * np.float32(update.scale)) @ update.a
+            change = (update.b.float32(start, stop) * np.float32(update.scale)) @ update.a.float32()
             return np.asarray(tensor.float32(start, stop) + change)
 
         return Tensor(tensor.name, tensor.shape, "float32", read_rows)

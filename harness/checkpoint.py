@@ -15,14 +15,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness import rope
-from harness.config import LIMITS, Config, LayerSpec, Role, TensorSpec
+from harness.config import (
+    LIMITS,
+    Config,
+    DeltaSpec,
+    EncoderSpec,
+    ExpertSpec,
+    LayerKind,
+    LayerSpec,
+)
 from harness.errors import CheckpointError
+from harness.tensor_specs import Role, TensorSpec
 
 __all__ = [
     "LIMITS",
     "Checkpoint",
     "Config",
     "DType",
+    "DeltaSpec",
+    "EncoderSpec",
+    "ExpertSpec",
+    "LayerKind",
     "LayerSpec",
     "Packed",
     "Role",

@@ -11,7 +11,7 @@ __all__ = [
 
 
 class HarnessError(Exception):
-    """Base of every error that llama-harness raises on purpose."""
+    """The base class of every error that llama-harness raises on purpose."""
 
 
 class CheckpointError(HarnessError):
@@ -31,8 +31,23 @@ class BackendError(HarnessError):
 
 
 class UsageError(HarnessError, ValueError):
-    """An argument is out of range, or an object was used after it was closed."""
+    """An argument or an input is not valid, or an object was used after it was closed."""
 
 
 class PromptTooLong(UsageError):
     """The prompt does not fit the model's context."""
+
+
+class TextTooLong(PromptTooLong):
+    """A text to embed or rerank is past the model's limit. ``index`` counts texts from 0."""
+
+    def __init__(self, index: int, limit: int, with_query: bool = False) -> None:
+        super().__init__(index, limit, with_query)
+        self.index, self.limit, self._with_query = index, limit, with_query
+
+    def __str__(self) -> str:
+        return (
+            f"The text at index {self.index}{', with the query,' if self._with_query else ''} is "
+            f"longer than this model's limit of {self.limit:,} tokens. Split it, or set truncate "
+            "to true to use only its start."
+        )

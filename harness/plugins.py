@@ -20,12 +20,14 @@ import pluggy
 
 from harness.adapters import Adapters
 from harness.checkpoint import Checkpoint, Config
-from harness.contracts import Backend, CacheType, Engine, Options
-from harness.errors import BackendError
+from harness.contracts import WEIGHT_BYTES, Backend, CacheType, Engine, Options
+from harness.encoder import Encoder
+from harness.errors import BackendError, UsageError
 from harness.files.paths import expand_user
 from harness.formats.seeded import seeded_checkpoint
 from harness.hookspecs import load_plugin
-from harness.system.machine import thread_count
+from harness.system.machine import available_bytes, thread_count
+from harness.tasks import wrong_task
 from harness.trainer import Trainer
 
 # An installed backend's name, the path of a Python file that defines one, or an instance.
@@ -254,12 +256,39 @@ def argument_for(backend: Backend) -> str:
 
 def open_engine(backend: Backend, checkpoint: Checkpoint, options: Options) -> Engine:
     """Load a model, unless the backend lacks a feature and would compute it as a plain Llama."""
+    require_decoder(checkpoint.config)
     _require(backend, "run", checkpoint.config.features, "features")
     return backend.load(checkpoint, options)
 
 
+def open_draft(draft: Checkpoint, threads: int) -> tuple[Engine, float]:
+    """Load a draft model, and return it with the size of its weights in bytes.
+
+    It runs on an int8 backend if there is one, since its errors cannot reach the text.
+    """
+    backend = installed().quickest_backend(draft.config.features)
+    size, free = draft.config.n_parameters * WEIGHT_BYTES[backend.precision], available_bytes()
+    if size > free:
+        raise UsageError(
+            f"The draft needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB is free. "
+            "Leave it out, or free some memory."
+        )
+    return open_engine(backend, draft, Options(threads=threads)), size
+
+
+def open_encoder(backend: Backend, checkpoint: Checkpoint, options: Options) -> Encoder:
+    _require(backend, "run", checkpoint.config.features, "features")
+    return backend.encoder(checkpoint, options)
+
+
+def require_decoder(config: Config) -> None:
+    if config.encoder:
+        raise wrong_task(config.task, "generate")
+
+
 def open_trainer(backend: Backend, checkpoint: Checkpoint, options: Options) -> Trainer:
     """Start a trainer, unless the backend lacks a training feature that the model needs."""
+    require_decoder(checkpoint.config)
     needs = training_needs(checkpoint.config.features, options.adapters)
     _require(backend, "train", needs, "training_features")
     return backend.trainer(checkpoint, options)

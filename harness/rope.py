@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["LinearScaling", "ListedScaling", "Llama3Scaling", "RopeScaling"]
+__all__ = ["LinearScaling", "ListedScaling", "Llama3Scaling", "ProportionalScaling", "RopeScaling"]
 
 
 def tables(
@@ -58,6 +58,17 @@ class Llama3Scaling:
         turns = self.original_context * frequencies.astype(np.float64) / (2 * np.pi)
         smooth = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0.0, 1.0])
         return np.asarray(1 / (smooth + (1 - smooth) / self.factor), np.float32)
+
+
+@dataclass(frozen=True)
+class ProportionalScaling:
+    """Only this share of the pairs rotates: those of the highest frequencies."""
+
+    fraction: float
+
+    def divisors(self, frequencies: NDArray[np.float32]) -> NDArray[np.float32]:
+        rotates = np.arange(len(frequencies)) < int(self.fraction * len(frequencies))
+        return np.where(rotates, np.float32(1), np.float32(np.inf))
 
 
 @dataclass(frozen=True)

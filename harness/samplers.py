@@ -1,7 +1,8 @@
-"""Steps that reshape the logits before a token is drawn: ``generate(samplers=[...])``.
+"""Samplers change the logits before a token is drawn: ``generate(samplers=[...])``.
 
-A step is any function of the logits and the tokens so far, prompt included, that returns logits.
-Minus infinity rules a token out. A step that remembers anything is a ``Sampler``.
+A sampler is any function that takes the logits and the tokens so far, including the prompt, and
+returns logits. A logit of minus infinity rules its token out. A sampler that keeps state is a
+subclass of ``Sampler``.
 """
 
 from __future__ import annotations
@@ -35,20 +36,23 @@ __all__ = [
 
 
 class Sampler(ABC):
-    """Each generated text works with its own deep copy, which is reset first."""
+    """The base class of samplers that keep state. A subclass defines ``__call__(logits, tokens)``.
+
+    Each generated text gets its own deep copy, on which ``reset`` is called first.
+    """
 
     @abstractmethod
     def __call__(self, logits: Logits, tokens: Sequence[int]) -> Logits: ...
 
     def accept(self, token: int) -> None:  # noqa: B027 - optional
-        """Learn which token was drawn."""
+        """Update the state with the token that was drawn. It is called after each draw."""
 
     def reset(self) -> None:  # noqa: B027 - optional
-        """Forget what was learnt."""
+        """Clear the state, before a new text."""
 
 
 class Chain(Sampler):
-    """Several steps, in order."""
+    """Applies several samplers in order."""
 
     def __init__(self, *steps: Transform) -> None:
         self._steps = steps
@@ -90,7 +94,7 @@ def is_built_in(step: Transform) -> bool:
 
 @dataclass
 class Temperature(Sampler):
-    """Below 1 favours the likely tokens, above 1 evens them out, and 0 is greedy."""
+    """Divides the logits by ``temperature``. Below 1 favours likely tokens, and 0 is greedy."""
 
     temperature: float
 
@@ -105,7 +109,7 @@ class Temperature(Sampler):
 
 @dataclass
 class TopK(Sampler):
-    """Keeps the ``k`` likeliest tokens, and any that tie with the last. 0 is off."""
+    """Keeps the ``k`` likeliest tokens, and any that tie with the last. 0 keeps all."""
 
     k: int
 
@@ -120,7 +124,10 @@ class TopK(Sampler):
 
 @dataclass
 class TopP(Sampler):
-    """Keeps the likeliest tokens that together hold more than ``p``. 0 and 1 are off."""
+    """Nucleus sampling: keeps the likeliest tokens until their probabilities sum to over ``p``.
+
+    A ``p`` of 0 or 1 keeps all tokens.
+    """
 
     p: float
 
@@ -139,7 +146,7 @@ class TopP(Sampler):
 
 @dataclass
 class MinP(Sampler):
-    """Keeps the tokens that are at least ``p`` times as likely as the likeliest. 0 is off."""
+    """Keeps the tokens that are at least ``p`` times as likely as the likeliest. 0 keeps all."""
 
     p: float
 
@@ -152,7 +159,10 @@ class MinP(Sampler):
 
 @dataclass
 class RepetitionPenalty(Sampler):
-    """Above 1, makes tokens that have occurred less likely: in the latest ``window``, or in all."""
+    """With a ``penalty`` above 1, makes tokens that have already occurred less likely.
+
+    It looks at the latest ``window`` tokens, or by default at all, including the prompt.
+    """
 
     penalty: float
     window: int | None = None
@@ -172,7 +182,7 @@ class RepetitionPenalty(Sampler):
 
 
 class LogitBias(Sampler):
-    """Adds a number to the logits of some tokens. Minus infinity bans one."""
+    """Adds ``bias[token]`` to the logit of each token id in ``bias``. Minus infinity bans one."""
 
     def __init__(self, bias: Mapping[int, float]) -> None:
         for token, value in bias.items():
@@ -192,7 +202,10 @@ class LogitBias(Sampler):
 
 @dataclass
 class Mirostat(Sampler):
-    """Mirostat v2: moves a cut-off so that the mean surprise is ``target`` bits. Put it last."""
+    """Mirostat v2, which adjusts a cut-off so that the mean surprise is ``target`` bits.
+
+    ``rate`` is its learning rate. Put it last in the list of samplers.
+    """
 
     target: float = 5.0
     rate: float = 0.1
@@ -242,7 +255,7 @@ class FrequencyPenalty(Sampler):
 
 
 class PresencePenalty(FrequencyPenalty):
-    """The same, but only once however often it has been generated."""
+    """Lowers a token's logit by ``penalty`` if it has been generated, however many times."""
 
     def accept(self, token: int) -> None:
         self._counts[token] = 1

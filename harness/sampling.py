@@ -41,8 +41,8 @@ def nucleus(
     first; then the running sums of those.
     """
     needed = top_p * total
-    # Everything lighter than the last floor weighs less than total - needed in all. Most
-    # distributions get by with a far higher one, which leaves few tokens to sort.
+    # The weights below the last floor sum to less than total - needed. For most
+    # distributions a far higher floor is enough, which leaves few tokens to sort.
     for floor in (2e-3, 1e-4, min(1, (total - needed) / len(weights))):
         candidates = (weights >= floor).nonzero()[0]
         rising = weights[candidates]

@@ -117,9 +117,9 @@ class Trainer(SharedResource):
 
     def checkpoint(self) -> Checkpoint:
         """Return the weights as a model. It is a view, which changes as training goes on."""
-        views = self.named(self.parameters)
+        views = {n: Tensor.from_array(n, it) for n, it in self.named(self.parameters).items()}
         if self.adapters is None:
-            return Checkpoint(self.config, {n: Tensor.from_array(n, v) for n, v in views.items()})
+            return Checkpoint(self.config, views)
         updates = {
             name: LowRank(views[f"{name}.lora_a"], views[f"{name}.lora_b"], self.adapters.scale)
             for name in self.frozen

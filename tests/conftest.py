@@ -15,6 +15,7 @@ from harness.system.machine import usable_cores
 from support.backends import BACKENDS, KERNELS, select_backend
 from support.checkpoints import write_llama2c
 from support.scripted import CHATML, TINY
+from support.skips import summarise_skips
 from support.vocabularies import write_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -47,6 +48,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker("lengthy")
         if item.get_closest_marker("needs_c") and not KERNELS:
             item.add_marker(pytest.mark.skip(reason="the C backends are not built"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped")
+    if skipped and not terminalreporter.hasopt("s"):
+        terminalreporter.section("skipped tests, by reason (-rs lists them all)")
+        for line in summarise_skips(it.longrepr[2].removeprefix("Skipped: ") for it in skipped):
+            terminalreporter.line(line)
 
 
 @pytest.fixture(scope="session")

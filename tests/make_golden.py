@@ -8,9 +8,21 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness.conformance.ablations import ABLATED_MODELS
-from harness.conformance.golden_models import GOLDEN_MODELS, HIDDEN_STATES_MODEL, LOGITS_FILE
+from harness.conformance.golden_models import (
+    GOLDEN_ENCODERS,
+    GOLDEN_MODELS,
+    HIDDEN_STATES_MODEL,
+    LAYER_MODELS,
+    LOGITS_FILE,
+)
 from harness.conformance.golden_training import GOLDEN_TRAININGS, TRAINING_FILE
-from support.oracle import pytorch_training, transformers_hidden_states, transformers_logits
+from support.grafts import grafted_logits
+from support.oracle import (
+    pytorch_training,
+    transformers_encoding,
+    transformers_hidden_states,
+    transformers_logits,
+)
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
@@ -23,10 +35,12 @@ PROMPTS = [
 
 
 def record_models():
-    logits = {
-        name: transformers_logits(golden.checkpoint(), golden.tokens())
-        for name, golden in (GOLDEN_MODELS | ABLATED_MODELS).items()
-    }
+    logits = {}
+    for name, golden in (GOLDEN_MODELS | ABLATED_MODELS).items():
+        oracle = grafted_logits if name in LAYER_MODELS else transformers_logits
+        logits[name] = oracle(golden.checkpoint(), golden.tokens())
+    for name, golden in GOLDEN_ENCODERS.items():
+        logits[name] = transformers_encoding(golden.checkpoint(), golden.texts())
     model = HIDDEN_STATES_MODEL
     states = transformers_hidden_states(model.checkpoint(), model.tokens()).swapaxes(0, 1)
     np.savez(LOGITS_FILE, **logits, **{f"{model.name}.hidden_states": states.copy()})

@@ -16,7 +16,7 @@ from harness_backends.native.weights import (
     MATRICES,
     PackingPlan,
     pack,
-    padded_vector,
+    padded_rows,
     panels_for,
     shape_of,
 )
@@ -76,7 +76,7 @@ class NativeTrainer(Trainer):
             model, start = self._model, self.spans[name].start
             return {"values": model.parameters + start, "gradient": model.gradients + start}
         if name in self.frozen:
-            self._memory.append(padded_vector(self.frozen[name].float32()))
+            self._memory.append(padded_rows(self.frozen[name].float32()))
             return {"values": self._memory[-1]}
         return {}
 

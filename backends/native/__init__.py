@@ -6,7 +6,8 @@ import os
 
 from harness.checkpoint import Checkpoint
 from harness.contracts import Backend, Engine, Options
-from harness_backends import FEATURES, RopeTables
+from harness.encoder import Encoder
+from harness_backends import ALL_FEATURES, RopeTables
 from harness_backends.native.formats import Formats
 
 KERNELS_VARIABLE = "HARNESS_KERNELS"
@@ -19,8 +20,8 @@ HOW_TO_BUILD = (
 
 class NativeBackend(Backend):
     cache_types = ("float32", "float16")
-    chunk_invariant = True
-    features = FEATURES
+    chunk_invariant = batches_adapters = True
+    features = ALL_FEATURES
     formats: Formats
 
     def load(self, checkpoint: Checkpoint, options: Options) -> Engine:
@@ -32,6 +33,18 @@ class NativeBackend(Backend):
         weights = Weights(RopeTables(checkpoint.config))
         weights.read(checkpoint, runtimes, self.formats, options.cache)
         return NativeEngine(checkpoint.config, runtimes, weights)
+
+    def weight_bytes(self, checkpoint: Checkpoint) -> int:
+        from harness_backends.native.weights import weight_bytes
+
+        return weight_bytes(checkpoint, self.formats)
+
+    def encoder(self, checkpoint: Checkpoint, options: Options) -> Encoder:
+        from harness_backends.native.encoder import NativeEncoder
+        from harness_backends.native.runtimes import shared_runtimes
+
+        runtimes = shared_runtimes(self.kernel_set, options.threads)
+        return NativeEncoder(checkpoint, runtimes, self.formats)
 
     def unavailable(self) -> str | None:
         try:

@@ -41,22 +41,20 @@ typedef struct Matrix {
     int group;   /* the columns that share a header: 1 for floats, and else a multiple of 4 */
     bool paired; /* each two panels give one of output, as in gate_up */
     const struct Matrix *next; /* in the order of use, for prefetching; may be NULL */
+    int index;                 /* among the model's matrices */
 } Matrix;
 
-/* Vectors are padded to whole panels. Those that a model lacks are NULL. */
+/* LoRA on one matrix, whose output gains B A x. Both are in a float format. */
 typedef struct {
-    const float *attention_norm, *ffn_norm, *attention_post_norm, *ffn_post_norm; /* (dim) */
-    const float *wq_bias, *wk_bias, *wv_bias;
-    const float *q_norm, *k_norm;     /* (head_dim) */
-    const float *rope_cos, *rope_sin; /* (positions, head_dim / 2) */
-    int window;                       /* the sliding window, in positions */
-    /* wq, wk and wv, each starting a new panel. Neighbours of one format are one matrix. */
-    Matrix qkv[3];
-    int n_qkv;
-    Matrix wo;
-    Matrix gate_up; /* a panel of gate, a panel of up, and so on */
-    Matrix down;
-} Layer;
+    Matrix a; /* the A of each tensor in the matrix, stacked. With no panels, there is no update. */
+    Matrix b; /* times the scale, with the matrix's order of panels and `rank` columns */
+    const int *offsets; /* for each panel of b, where its inputs start in A x */
+} LowRankUpdate;
+
+typedef struct {
+    const LowRankUpdate *updates; /* by Matrix.index */
+    int width;                    /* of the widest A x, padded */
+} Adapter;
 
 typedef struct {
     int dim, hidden_dim, n_layers, n_heads, n_kv_heads, head_dim, vocab_size;
@@ -65,20 +63,113 @@ typedef struct {
     NumberType cache_type; /* FLOAT32 or FLOAT16 */
 } Shape;
 
+typedef enum { ATTENTION_MIXER, CONV_MIXER, DELTA_MIXER } Mixer;
+
+typedef struct {
+    Matrix gate_up; /* a panel of gate, a panel of up, and so on */
+    Matrix down;
+} FeedForward;
+
+/* Vectors are padded to whole panels. What a layer lacks is NULL or 0. */
+typedef struct {
+    Shape shape; /* the model's, with this layer's head size */
+    Mixer mixer;
+    const float *attention_norm, *ffn_norm, *attention_post_norm, *ffn_post_norm; /* (dim) */
+    /* The mixer's input projections, such as wq, wk and wv, each starting a new panel. Neighbours
+     * of one format are one matrix. */
+    Matrix qkv[4];
+    int n_qkv;
+    Matrix wo;
+
+    const float *wq_bias, *wk_bias, *wv_bias;
+    const float *q_norm, *k_norm, *v_norm; /* (head_dim) */
+    const float *rope_cos, *rope_sin;      /* (positions, rope_stride) */
+    int rope_stride;
+    int window;         /* the sliding window, in positions */
+    int n_gates;        /* on attention's output: one for each head, or for each element */
+    int kv_layers_back; /* It reads the keys and values of the layer this many before it. */
+
+    /* (taps, dim), or for the delta rule (key heads, taps, the channels of a record in delta.c) */
+    const float *conv;
+    const float *delta_alpha_bias, *delta_rate, *delta_norm;
+
+    FeedForward ffn;
+    const FeedForward *experts; /* in place of ffn */
+    Matrix router;
+    const float *expert_bias;
+
+    Matrix ple_gate, ple_down;
+    const float *ple_post_norm, *layer_scale;
+
+    /* lay_out sets these. */
+    size_t qkv_width, cache_offset, span_bytes;
+    int delta_index; /* among the layers that have a recurrent state */
+} Layer;
+
+#define MAX_CONV_TAPS 16
+
+/* As harness.config.DeltaSpec. */
+typedef struct {
+    int n_key_heads, n_value_heads, key_dim, value_dim;
+    const float *qk_gains; /* (2, key_dim): with these, an RMSNorm gives q and k their lengths */
+} DeltaShape;
+
+/* As harness.config.ExpertSpec. */
+typedef struct {
+    int count, used;
+    bool sigmoid, normalised;
+    float scale;
+} Routing;
+
 typedef struct {
     Shape shape;
     Matrix embedding, classifier;
-    const Layer *layers;
+    Layer *layers;
     const float *final_norm; /* divided by logit_divisor */
+    float logit_softcap;
+    int conv_taps;
+    DeltaShape delta;
+    Routing routing;
+    int ple_dim;
+    Matrix ple_projection;
+    const float *ple_norm;
+
+    /* lay_out sets these, and makes shape.head_dim the largest. */
+    int qkv_width, mixed_width, hidden_width; /* of the widest layer */
+    int last_cached_layer, n_delta_layers;
 } Model;
 
-/* One token of a forward pass. Those of a sequence are adjacent and in order. */
+/* Call this once, when the matrices have their sizes. */
+void lay_out(Model *model);
+
+/* The bytes of KV cache for that many positions. They are a prefix of any larger cache. */
+size_t cache_bytes(size_t span_bytes, int positions);
+
+/* A sequence's recurrent state, and where it starts from in one pass. delta.c has the layout. */
+#define DELTA_HISTORY 32
 typedef struct {
-    char *cache; /* its sequence's KV cache */
+    float *state;
+    const float *source; /* the state itself, or a snapshot to restore */
+    int source_length;   /* The tokens from there to the first row's are replayed. */
+    float *history;      /* the inputs of the latest DELTA_HISTORY positions */
+} Recurrence;
+
+size_t delta_state_bytes(const Model *model);
+size_t delta_history_bytes(const Model *model);
+
+/* One token of a forward pass. Those of a sequence are adjacent and in order. A row whose position
+ * goes back starts another branch of a tree, and overwrites the cache from there on. A model with
+ * recurrent state or shared KV caches takes no trees. */
+typedef struct {
+    char *cache;            /* its sequence's KV cache */
+    const Adapter *adapter; /* its sequence's, or NULL */
     int token, position;
     bool wants_logits;
     /* NULL, or out, (n_layers + 1, dim): each layer's input, then the final norm's output. */
     float *hidden_states;
+    const float *ple;             /* (n_layers, ple_dim): the token's per-layer embeddings */
+    const Recurrence *recurrence; /* set in the first row of each sequence */
+    float *snapshot;              /* NULL, or out: the recurrent state after this token */
 } Row;
 
 /* Kernel sets are numbered from the most preferred. The name is NULL past the last. */
@@ -131,13 +222,6 @@ bool pack_from_files(Runtime *runtime, FileLoad *load);
 bool quantize_matrix(Runtime *runtime, const Matrix *matrix, const Matrix *source);
 
 size_t matrix_bytes(const Matrix *matrix);
-
-/* The bytes of KV cache for that many positions. They are a prefix of any larger cache. */
-size_t cache_bytes(const Shape *shape, int positions);
-
-/* Write the rows' keys and values to their KV caches, any hidden states, and the wanted logits,
- * (wanted, vocab_size). False if memory or threads ran out. */
-bool forward(Runtime *runtime, const Model *model, const Row *rows, int n_rows, float *logits);
 
 /* On every thread: read its own `each` floats (a multiple of 64), or do `each` multiply-adds. */
 void probe_reads(const Runtime *runtime, const float *floats, size_t each, int repeats, int ahead);

@@ -77,8 +77,7 @@ size_t attention_partial_bytes(const Runtime *runtime, const Shape *shape, int l
 }
 
 static int first_visible(const Job *job, const Row *row) {
-    return max_int(0,
-                   row->position + 1 - job->attention->model->layers[job->attention->layer].window);
+    return max_int(0, row->position + 1 - job->attention->layer->window);
 }
 
 static Queries queries_of(const Job *job, int pair) {
@@ -116,8 +115,7 @@ static Span span_of(const Job *job, const Queries *queries, int index) {
     return (Span){
         .index = index,
         .positions = visible_in_span(&queries->rows[queries->tile.n_rows - 1], index),
-        .keys = cache_block(shape, queries->rows->cache, index, job->attention->layer,
-                            queries->kv_head),
+        .keys = cache_block(job->attention->layer, queries->rows->cache, index, queries->kv_head),
         .kernels = &job->runtime->floats->formats[shape->cache_type == FLOAT16 ? W_F16 : W_F32],
     };
 }
@@ -188,7 +186,7 @@ static void weigh_values(const Job *job, const Queries *queries, Span span, int 
         .panel_bytes = PANEL * size,
         .column_bytes = padded(shape->head_dim) * size,
         .prefetch_bytes =
-            (is_last ? block_bytes(shape) : cache_bytes(shape, SPAN)) - keys_bytes(shape),
+            (is_last ? block_bytes(shape) : job->attention->layer->span_bytes) - keys_bytes(shape),
     });
 }
 
@@ -291,7 +289,7 @@ static void attend_slice(const void *argument, int item, int thread) {
 
 void attend(Attention *attention) {
     const Runtime *runtime = attention->runtime;
-    const Shape *shape = &attention->model->shape;
+    const Shape *shape = &attention->layer->shape;
     const Row *rows = attention->rows;
     Job job = {.runtime = runtime, .attention = attention, .shape = shape, .n_slices = 1};
     double positions = 0, positions_read = 0;

@@ -9,8 +9,7 @@ typedef struct {
 
 typedef struct {
     const Runtime *runtime;
-    const Model *model;
-    int layer;
+    const Layer *layer;
     const Row *rows;
     int n_rows;
     float *qkv;      /* (n_rows, qkv_width) */
@@ -22,7 +21,6 @@ typedef struct {
 
 static inline size_t q_width(const Shape *s) { return padded(query_features(s)); }
 static inline size_t kv_width(const Shape *s) { return padded(key_features(s)); }
-static inline size_t qkv_width(const Shape *s) { return q_width(s) + 2 * kv_width(s); }
 
 size_t attention_thread_bytes(const Shape *shape);
 size_t attention_partial_bytes(const Runtime *runtime, const Shape *shape, int last_position);

@@ -1,5 +1,5 @@
 /* The calls that Python makes for each token: a pass, a draw, or several of both in turn. */
-#include "runtime.h"
+#include "forward.h"
 
 double run_pass(Runtime *runtime, const Settings *settings, const Model *model, const Row *rows,
                 int n_rows, float *logits) {

@@ -1,6 +1,8 @@
 /* The arithmetic that is compiled once for each instruction set. Kernels allocate nothing, and
  * a result never depends on what else is computed in the same call. */
 #pragma once
+#include <math.h>
+
 #include "engine_api.h"
 #include "formats.h"
 #include "training.h"
@@ -44,6 +46,17 @@ typedef struct {
     float max, sum;
 } Softmax;
 
+typedef enum { SIGMOID, SILU, GELU_TANH } Activation;
+
+static inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+/* One token's inputs to one value head of the gated delta rule. */
+typedef struct {
+    const float *q, *k, *v;
+    int key_dim, value_dim; /* The second is padded. */
+    float decay, beta;
+} DeltaStep;
+
 /* The scratch for sampling from n logits: a sum for each block, and 9 bytes for each token. */
 enum { SAMPLING_BLOCK = 256 };
 static inline size_t sampling_bytes(int n) {
@@ -54,6 +67,8 @@ static inline size_t sampling_bytes(int n) {
 typedef struct {
     FormatKernels formats[N_WEIGHT_FORMATS]; /* the float ones */
     void (*rmsnorm)(float *out, const float *x, const float *gains, int n, float epsilon);
+    /* In place. The padding of x, gains and bias is zero. */
+    void (*layernorm)(float *x, const float *gains, const float *bias, int n, float epsilon);
     /* Rotate the adjacent pairs of one head, and scale them. Needs no padding. */
     void (*rope)(float *head, const float *cos, const float *sin, int head_dim, float scale);
     /* Turn the first `visible` scores into weights, and the rest of the n into zeros. */
@@ -63,6 +78,18 @@ typedef struct {
     /* out (n) = silu(gate) up or gelu_tanh(gate) up, from alternating panels of gate and up (2 n).
      */
     void (*gate)(float *out, const float *gate_up, int n, bool gelu);
+    void (*gelu_erf)(float *out, const float *x, int n);
+    /* out = x activation(gate) */
+    void (*gated)(float *out, const float *x, const float *gate, int n, Activation activation);
+    /* x = cap tanh(x / cap) */
+    void (*softcap)(float *x, int n, float cap);
+    /* out = the sum over the taps of inputs[tap] weights[tap], whose rows are `stride` apart. An
+     * input that is NULL counts as zeros. */
+    void (*convolve)(float *out, const float *const *inputs, const float *weights, size_t stride,
+                     int taps, int n);
+    /* S = decay S; S += beta k (v - S^T k)^T; out = S^T q. S has key_dim * value_dim floats, in an
+     * order that only this kernel knows. */
+    void (*delta_step)(float *out, float *state, const DeltaStep *step);
     /* Round to float16, `stride` apart, clamping to its range. Needs no padding. */
     void (*to_f16)(uint16_t *out, int stride, const float *x, int n);
     /* As sample_token in engine_api.h. Needs no padding. */

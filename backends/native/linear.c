@@ -24,6 +24,9 @@ typedef struct {
 /* How much of the next matrix a thread fetches while it waits for the others. */
 enum { IDLE_PREFETCH_BYTES = 96 * 1024 };
 
+enum { LOW_RANK_TOKENS = 6 }; /* the most tokens of one product with an adapter's A */
+enum { LOW_RANK_PREFETCH_BYTES = 2048 };
+
 /* How a matrix is divided. Each stream is cut into `parts`, and the tokens into `token_blocks`. */
 typedef struct {
     int threads, streams, length; /* the panels in a stream */
@@ -58,7 +61,7 @@ size_t linear_input_bytes(const Runtime *runtime, const Matrix *matrix) {
 }
 
 size_t linear_thread_bytes(const Shape *shape) {
-    int floats = max_int(MAX_BLOCK_TOKENS * ITEM_WIDTH, padded(shape->dim));
+    int floats = max_int(MAX_BLOCK_TOKENS * ITEM_WIDTH, LOW_RANK_TOKENS * padded(shape->dim));
     return max_int(floats * sizeof(float), sizeof(StreamSums));
 }
 
@@ -113,13 +116,96 @@ static void prefetch_next_matrix(const Job *job, int thread) {
                                  .bytes = IDLE_PREFETCH_BYTES / split.streams});
 }
 
+/* Some panels of an adapter's matrix. The caller says where the inputs and outputs are. */
+static Matmul float_matmul(const Matrix *matrix, int panel, int panels, int tokens) {
+    size_t column_bytes = group_bytes(matrix), bytes = matrix->columns * column_bytes;
+    return (Matmul){
+        .panels = matrix->panels + panel * bytes,
+        .group = 1,
+        .tokens = tokens,
+        .n_panels = panels,
+        .depth = matrix->columns,
+        .panel_bytes = bytes,
+        .column_bytes = column_bytes,
+        .prefetch_bytes = LOW_RANK_PREFETCH_BYTES,
+    };
+}
+
+/* The token's update of this matrix, or NULL. */
+static const LowRankUpdate *update_of(const Linear *linear, int token) {
+    const Adapter *adapter = linear->adapters.rows[token].adapter;
+    const LowRankUpdate *update = adapter ? &adapter->updates[linear->matrix->index] : NULL;
+    return update && update->a.n_panels ? update : NULL;
+}
+
+/* The first token after `token` that has another adapter, or `end`. */
+static int end_of_run(const Linear *linear, int token, int end) {
+    const Row *rows = linear->adapters.rows;
+    for (int i = token + 1; i < end; i++)
+        if (rows[i].adapter != rows[token].adapter) return i;
+    return end;
+}
+
+/* low_rank = A norm(x). The first token of each few with one adapter computes them all. */
+static void project_to_low_rank(const Job *job, int token, int thread) {
+    const Linear *linear = &job->linear;
+    const LowRankUpdate *update = update_of(linear, token);
+    int into_block = token % LOW_RANK_TOKENS, columns = linear->matrix->columns;
+    if (!update || (into_block && update == update_of(linear, token - 1))) return;
+    int block_end = min_int(linear->tokens, token - into_block + LOW_RANK_TOKENS);
+    int tokens = end_of_run(linear, token, block_end) - token;
+    size_t stride = padded(columns);
+    const float *x = linear->x + token * stride;
+    float *normed = thread_scratch(job->runtime, thread);
+    for (int t = 0; linear->norm && t < tokens; t++)
+        job->runtime->floats->rmsnorm(normed + t * stride, x + t * stride, linear->norm, columns,
+                                      linear->norm_eps);
+    Matmul product = float_matmul(&update->a, 0, update->a.n_panels, tokens);
+    product.x = linear->norm ? normed : x, product.x_stride = stride;
+    product.out_stride = linear->adapters.width;
+    product.out = linear->adapters.low_rank + token * product.out_stride;
+    job->runtime->formats[update->a.format].matmul(&product);
+}
+
+/* sums (tokens, stride) += B low_rank, for the given panels. Each sum's chain simply goes on. */
+static void add_low_rank(const Job *job, float *sums, size_t stride, int first, int tokens,
+                         int panel, int panels) {
+    const Linear *linear = &job->linear;
+    for (int token = first, end; linear->adapters.rows && token < first + tokens; token = end) {
+        end = end_of_run(linear, token, first + tokens);
+        const LowRankUpdate *update = update_of(linear, token);
+        for (int i = 0, n; update && i < panels; i += n) {
+            const int *offsets = update->offsets + panel + i;
+            for (n = 1; i + n < panels && offsets[n] == offsets[0];) n++;
+            Matmul product = float_matmul(&update->b, panel + i, n, end - token);
+            product.x_stride = linear->adapters.width;
+            product.x = linear->adapters.low_rank + token * product.x_stride + offsets[0];
+            product.out = sums + (token - first) * stride + i * PANEL, product.out_stride = stride;
+            product.accumulate = true;
+            job->runtime->formats[update->b.format].matmul(&product);
+        }
+    }
+}
+
+/* An item reads only a few panels of each adapter, so they are fetched while it does the rest. */
+static void prefetch_low_rank(const Linear *linear, int first, int tokens, int panel, int panels) {
+    for (int token = first; linear->adapters.rows && token < first + tokens;) {
+        const LowRankUpdate *update = update_of(linear, token);
+        size_t bytes = update ? update->b.columns * group_bytes(&update->b) : 0;
+        for (size_t at = panel * bytes; at < (panel + panels) * bytes; at += 64)
+            __builtin_prefetch(update->b.panels + at, 0, 2);
+        token = end_of_run(linear, token, first + tokens);
+    }
+}
+
 static void prepare_token(const void *argument, int token, int thread) {
     const Job *job = argument;
     const Runtime *runtime = job->runtime;
     const Linear *linear = &job->linear;
     const Matrix *matrix = linear->matrix;
     const InputKernels *input = input_kernels(runtime, matrix);
-    const float *x = linear->x + token * padded(matrix->columns);
+    int row = linear->x_rows ? linear->x_rows[token] : token;
+    const float *x = linear->x + row * padded(matrix->columns);
     void *prepared = (uint32_t *)linear->prepared + token * job->whole.x_stride;
     if (linear->norm) {
         float *normed = input ? thread_scratch(runtime, thread) : prepared;
@@ -127,6 +213,7 @@ static void prepare_token(const void *argument, int token, int thread) {
         x = normed;
     }
     if (input) input->quantize(prepared, matrix, x);
+    if (linear->adapters.rows) project_to_low_rank(job, token, thread);
 }
 
 /* sums (tokens, ITEM_WIDTH) = the given tokens times the given panels */
@@ -148,16 +235,21 @@ static void matmul_block(const Job *job, float *sums, int token, int tokens, int
     }
 }
 
-static void apply_epilogue(const Job *job, const float *sums, int token, int panel, int panels) {
+static void apply_epilogue(const Job *job, float *sums, int token, int panel, int panels) {
     const Linear *linear = &job->linear;
     int unit = panels_per_output(linear->matrix), first = panel / unit * PANEL;
     int n = min_int(panels / unit * PANEL, (int)linear->out_width - first);
     float *out = linear->out + token * linear->out_width + first;
+    if (linear->bias) job->runtime->floats->axpby(sums, 1, linear->bias + first, 1, n);
     switch (linear->epilogue) {
+    case SOFTCAP:
+        job->runtime->floats->softcap(sums, n, linear->scale);
+        __attribute__((fallthrough));
     case STORE: memcpy(out, sums, n * sizeof(float)); break;
     case ADD: job->runtime->floats->axpby(out, 1, sums, linear->scale, n); break;
     case SWIGLU:
     case GEGLU: job->runtime->floats->gate(out, sums, n, linear->epilogue == GEGLU); break;
+    case GELU: job->runtime->floats->gelu_erf(out, sums, n); break;
     }
 }
 
@@ -170,7 +262,9 @@ static void run_many_tokens(const void *argument, int item, int thread) {
     int token = (int64_t)linear->tokens * block / blocks;
     int tokens = (int64_t)linear->tokens * (block + 1) / blocks - token;
     float *sums = thread_scratch(job->runtime, thread);
+    prefetch_low_rank(linear, token, tokens, panel, panels);
     matmul_block(job, sums, token, tokens, panel, panels);
+    add_low_rank(job, sums, ITEM_WIDTH, token, tokens, panel, panels);
     for (int t = 0; t < tokens; t++)
         apply_epilogue(job, sums + t * ITEM_WIDTH, token + t, panel, panels);
     prefetch_next_matrix(job, thread);
@@ -196,10 +290,13 @@ static void run_few_tokens(const void *argument, int item, int thread) {
             for (int stream = 0; stream < step.n_panels; stream++)
                 memcpy(sums->all[t][stream][i], sums->latest[t][stream], PANEL * sizeof(float));
     }
-    for (int stream = 0; panel < matrix->n_panels; stream++, panel += job->split.length)
+    for (int stream = 0; panel < matrix->n_panels; stream++, panel += job->split.length) {
+        int n = min_int(panels, matrix->n_panels - panel);
+        size_t stride = sizeof sums->all[0] / sizeof(float);
+        add_low_rank(job, (float *)sums->all[0][stream], stride, 0, tokens, panel, n);
         for (int t = 0; t < tokens; t++)
-            apply_epilogue(job, (float *)sums->all[t][stream], t, panel,
-                           min_int(panels, matrix->n_panels - panel));
+            apply_epilogue(job, (float *)sums->all[t][stream], t, panel, n);
+    }
     prefetch_next_matrix(job, thread);
 }
 
@@ -229,7 +326,8 @@ void linear(const Runtime *runtime, Linear linear) {
     job.block = ceil_div(job.whole.depth, ceil_div(job.whole.panel_bytes, BLOCK_BYTES));
     job.column_words = group_words(runtime, matrix);
 
-    if (prepares) parallel(runtime, prepare_token, &job, linear.tokens, 8 * inputs);
+    if (prepares || linear.adapters.rows)
+        parallel(runtime, prepare_token, &job, linear.tokens, (8 + linear.adapters.width) * inputs);
     parallel(runtime, linear.tokens <= FEW_TOKENS ? run_few_tokens : run_many_tokens, &job,
              job.split.parts * job.split.token_blocks, work);
 }

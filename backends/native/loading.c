@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-#include "platform_files.h"
+#include "platform.h"
 
 enum { Q8_0_GROUP = 32, Q8_0_BYTES = 2 + Q8_0_GROUP };
 

@@ -1,4 +1,8 @@
-/* All that differs between operating systems: threads, aligned memory and asking about the CPU. */
+/* All that differs between operating systems: threads, aligned memory, files, the clock and asking
+ * about the CPU.
+ *
+ * file_read fills the whole buffer from `offset`, or returns false. It leaves the descriptor's own
+ * position alone, and any number of threads may call it at once. */
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>
@@ -19,6 +23,7 @@ static inline bool cpuid_7_1_has(int eax_bit) {
 #if defined(_WIN32)
 #define WIN32_LEAN_AND_MEAN
 #define NOGDI
+#include <io.h>
 #include <malloc.h>
 #include <windows.h>
 
@@ -55,6 +60,25 @@ static inline void *allocate_aligned(size_t alignment, size_t size) {
 }
 static inline void free_aligned(void *memory) { _aligned_free(memory); }
 
+static inline bool file_read(int file, char *buffer, size_t size, int64_t offset) {
+    /* A read moves its handle's position, and waits for other reads, so each has its own handle. */
+    HANDLE own = ReOpenFile((HANDLE)_get_osfhandle(file), GENERIC_READ,
+                            FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, 0);
+    if (own == INVALID_HANDLE_VALUE) return false;
+    OVERLAPPED at = {.Offset = (DWORD)offset, .OffsetHigh = (DWORD)(offset >> 32)};
+    DWORD count;
+    bool whole = ReadFile(own, buffer, (DWORD)size, &count, &at) && count == size;
+    CloseHandle(own);
+    return whole;
+}
+
+static inline double clock_seconds(void) {
+    LARGE_INTEGER count, frequency;
+    QueryPerformanceCounter(&count);
+    QueryPerformanceFrequency(&frequency);
+    return (double)count.QuadPart / frequency.QuadPart;
+}
+
 #if defined(__x86_64__)
 /* __builtin_cpu_supports needs a library that clang may not find here. A feature is a bit of
  * cpuid's answer, and counts only if Windows saves its registers. */
@@ -81,6 +105,7 @@ static inline bool cpuid_has(int leaf, int subleaf, int word, unsigned bit, unsi
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 typedef pthread_t Thread;
@@ -119,6 +144,16 @@ static inline void *allocate_aligned(size_t alignment, size_t size) {
     return aligned_alloc(alignment, size);
 }
 static inline void free_aligned(void *memory) { free(memory); }
+
+static inline bool file_read(int file, char *buffer, size_t size, int64_t offset) {
+    return pread(file, buffer, size, offset) == (ssize_t)size;
+}
+
+static inline double clock_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_RAW, &now);
+    return now.tv_sec + 1e-9 * now.tv_nsec;
+}
 
 #if defined(__x86_64__)
 #define CPU_HAS(feature) __builtin_cpu_supports(#feature)

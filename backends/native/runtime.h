@@ -35,6 +35,14 @@ static inline void *thread_scratch(const Runtime *runtime, int thread) {
     return runtime->per_thread.bytes + runtime->per_thread.size / runtime->threads * thread;
 }
 
+/* A runtime for a task, whose loops all stay on the task's own thread. */
+static inline Runtime runtime_of_thread(const Runtime *runtime, int thread) {
+    Runtime alone = *runtime;
+    alone.threads = alone.settings.threads = 1;
+    alone.per_thread.bytes = thread_scratch(runtime, thread);
+    return alone;
+}
+
 /* The threads worth using on `work` multiply-adds: waking the others takes time. */
 int threads_for(const Runtime *runtime, double work);
 

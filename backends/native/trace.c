@@ -2,22 +2,10 @@
 
 #include <stdalign.h>
 #include <string.h>
-#include <time.h>
 
 #include "platform.h"
 
-double monotonic_seconds(void) {
-#if defined(_WIN32)
-    LARGE_INTEGER count, frequency;
-    QueryPerformanceCounter(&count);
-    QueryPerformanceFrequency(&frequency);
-    return (double)count.QuadPart / frequency.QuadPart;
-#else
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC_RAW, &now);
-    return now.tv_sec + 1e-9 * now.tv_nsec;
-#endif
-}
+double monotonic_seconds(void) { return clock_seconds(); }
 
 typedef struct {
     alignas(64) double seconds; /* Each thread's total has a cache line of its own. */

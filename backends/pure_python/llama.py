@@ -1,20 +1,24 @@
-"""A Llama's forward pass, one token at a time, in the standard library alone.
+"""A decoder's forward pass, one token at a time, in the standard library alone.
 
-It defines the maths that every other backend must match. Names follow llama2.c's run.c.
+It defines the maths that every other backend must match. Names follow llama2.c's run.c. To read a
+plain Llama, follow ``hidden_states``, ``attention`` and ``feed_forward``, and skip each feature.
 """
 
 import math
 from array import array
 from collections.abc import Iterator, Sequence
 from operator import mul
+from typing import Any
 
 from harness import rope
-from harness.checkpoint import Checkpoint, Config
+from harness.checkpoint import Checkpoint, Config, DeltaSpec, ExpertSpec
 from harness.contracts import Floats, TokenEngine
 
 Vector = Sequence[float]
 Matrix = Sequence[Vector]  # (outputs, inputs)
-KVCache = tuple[list[Vector], list[Vector]]  # one layer's keys and values, each (positions, kv_dim)
+# What one layer keeps, in two lists by position: attention's keys and values, or else the inputs of
+# a convolution and any delta rule's states.
+LayerCache = tuple[list[Vector], list[Any]]
 
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
@@ -32,58 +36,142 @@ class Llama(TokenEngine):
         }
         self.weights.setdefault("classifier", self.weights["embedding"])
 
-    def allocate(self, capacity: int) -> list[KVCache]:
+    def allocate(self, capacity: int) -> list[LayerCache]:
         return [([], []) for _ in range(self.config.n_layers)]
 
     def release(self) -> None:
         self.weights.clear()
 
-    def step(self, state: list[KVCache], token: int, position: int) -> Floats:
+    def step(self, state: list[LayerCache], token: int, position: int) -> Floats:
         """Store the token's keys and values, and return its logits."""
         x = self.hidden_states(state, token, position)[-1]  # (dim,)
-        logits = self.linear("classifier", x)  # (vocab_size,)
-        return array("f", multiply(logits, 1 / self.config.logit_divisor))
+        logits = multiply(self.linear("classifier", x), 1 / self.config.logit_divisor)
+        if cap := self.config.logit_softcap:
+            logits = [cap * math.tanh(logit / cap) for logit in logits]
+        return array("f", logits)  # (vocab_size,)
 
-    def hidden_states(self, state: list[KVCache], token: int, position: int) -> Matrix:
+    def hidden_states(self, state: list[LayerCache], token: int, position: int) -> Matrix:
         """Run the layers. Return the input of each, and then the final norm's output."""
         config, inputs = self.config, []
         x = multiply(self.weights["embedding"][token], config.embedding_scale)  # (dim,)
+        layer_embeddings = self.per_layer_embeddings(token, x) if config.ple_dim else None
 
-        for index, (key_cache, value_cache) in enumerate(state):
-            layer, spec = f"layers.{index}.", config.layer_spec(index)
+        for index, cache in enumerate(state):
+            layer, kind = f"layers.{index}.", config.layer_kind(index)
             inputs.append(x)
+            for by_position in cache:
+                del by_position[position:]  # what a truncated sequence left
 
-            # Project the residual stream to this token's queries, keys and values.
+            # The first half of a layer mixes this token with earlier ones.
             xb = self.norm(layer + "attention_norm", x)  # (dim,)
-            q = self.norm(layer + "q_norm", self.linear(layer + "wq", xb))  # (q_dim,)
-            k = self.norm(layer + "k_norm", self.linear(layer + "wk", xb))  # (kv_dim,)
-            v = self.linear(layer + "wv", xb)  # (kv_dim,)
-            if spec.rope is not None:
-                cos, sin = rope_angles(config, spec.rope, position)  # (head_dim / 2,) each
-                q, k = apply_rope(q, cos, sin), apply_rope(k, cos, sin)
-
-            # Store them in the KV cache, in place of anything left by a truncated sequence.
-            key_cache[position:], value_cache[position:] = [k], [v]
-
-            # Each head attends to the positions in the sliding window, this one included.
-            first = max(0, position + 1 - config.window(index))
-            attn_out = []  # (q_dim,)
-            for q_head, kv_head in head_slices(config):
-                keys = [key[kv_head] for key in key_cache[first:]]  # (positions, head_dim)
-                values = [value[kv_head] for value in value_cache[first:]]
-                attn_out += attend(q[q_head], keys, values, config.score_scale)
-            xb = self.norm(layer + "attention_post_norm", self.linear(layer + "wo", attn_out))
+            if kind.mixer == "attention":
+                mixed = self.attention(index, xb, state, position)
+            elif kind.mixer == "delta" and config.delta:
+                mixed = self.gated_delta_rule(layer, xb, cache, config.delta)
+            else:
+                mixed = self.short_convolution(layer, xb, cache)
+            xb = self.norm(layer + "attention_post_norm", self.linear(layer + "wo", mixed))
             x = add(x, multiply(xb, config.residual_scale))
 
-            # The feed-forward network is down(activation(gate(x)) * up(x)).
+            # The second half works on this token alone.
             xb = self.norm(layer + "ffn_norm", x)  # (dim,)
-            gate = self.linear(layer + "gate", xb)  # (hidden_dim,)
-            up = self.linear(layer + "up", xb)  # (hidden_dim,)
-            hidden = glu(gate, up, config.gelu)  # (hidden_dim,)
-            xb = self.norm(layer + "ffn_post_norm", self.linear(layer + "down", hidden))
-            x = add(x, multiply(xb, config.residual_scale))
+            if kind.routed and config.experts:
+                xb = self.mixture_of_experts(layer, xb, config.experts)
+            else:
+                xb = self.feed_forward(layer, xb)
+            x = add(x, multiply(self.norm(layer + "ffn_post_norm", xb), config.residual_scale))
+
+            if layer_embeddings:
+                xb = glu(self.linear(layer + "ple_gate", x), layer_embeddings[index], config.gelu)
+                xb = self.norm(layer + "ple_post_norm", self.linear(layer + "ple_down", xb))
+                x = add(x, multiply(xb, config.residual_scale))
+            if config.layer_scale:
+                x = multiply(x, self.weights[layer + "layer_scale"][0][0])
 
         return [*inputs, self.norm("final_norm", x)]
+
+    def attention(self, index: int, x: Vector, state: list[LayerCache], position: int) -> Vector:
+        """Return the heads' outputs side by side: (q_dim,)."""
+        config, layer, kind = self.config, f"layers.{index}.", self.config.layer_kind(index)
+        key_cache, value_cache = state[index if kind.kv_from is None else kind.kv_from]
+
+        # Project to this token's queries, and add its keys and values to the KV cache.
+        q = self.norm(layer + "q_norm", self.linear(layer + "wq", x))  # (q_dim,)
+        q = self.rotate(index, q, position)
+        if kind.kv_from is None:
+            k = self.norm(layer + "k_norm", self.linear(layer + "wk", x))  # (kv_dim,)
+            v = self.linear(layer + "wv", x)  # (kv_dim,)
+            if config.v_norm:
+                v = rmsnorm_parts(v, [1] * kind.head_dim, config.norm_eps)
+            key_cache.append(self.rotate(index, k, position))
+            value_cache.append(v)
+
+        # Each head attends to the positions in the sliding window, this one included.
+        first, out = max(0, position + 1 - config.window(index)), []
+        for q_head, kv_head in head_slices(config, index):
+            keys = [key[kv_head] for key in key_cache[first:]]  # (positions, head_dim)
+            values = [value[kv_head] for value in value_cache[first:]]
+            out += attend(q[q_head], keys, values, config.score_scale)
+
+        if config.attention_gate:
+            gates = self.linear(layer + "wg", x)  # one for each element, or for each head
+            parts = zip(split(out, len(out) // len(gates)), gates, strict=True)
+            out = [value * sigmoid(gate) for part, gate in parts for value in part]
+        return out
+
+    def rotate(self, index: int, heads: Vector, position: int) -> Vector:
+        """Apply RoPE, if this layer has it."""
+        table = self.config.layer_spec(index).rope
+        if table is None:
+            return heads
+        return apply_rope(heads, *rope_angles(self.config, table, position))
+
+    def short_convolution(self, layer: str, x: Vector, cache: LayerCache) -> Vector:
+        """Return C * conv(B * x): a convolution between two gates, with no activation."""
+        b, c, x = split(self.linear(layer + "conv_in", x), self.config.dim)
+        inputs, _ = cache
+        inputs.append([*map(mul, b, x)])
+        return [*map(mul, c, causal_convolution(self.weights[layer + "conv"], inputs))]
+
+    def gated_delta_rule(self, layer: str, x: Vector, cache: LayerCache, spec: DeltaSpec) -> Vector:
+        """Linear attention, in which each value head has a matrix that maps keys to values."""
+        inputs, states = cache
+        inputs.append(self.linear(layer + "delta_qkv", x))
+        qkv = [*map(silu, causal_convolution(self.weights[layer + "conv"], inputs))]
+        n_heads, qk_width = spec.n_key_heads, 2 * spec.n_key_heads * spec.key_dim
+        qk = [unit_length(head) for head in split(qkv[:qk_width], spec.key_dim)]
+        alphas, betas = self.linear(layer + "delta_alpha", x), self.linear(layer + "delta_beta", x)
+
+        zeros = [[0.0] * spec.key_dim] * spec.value_dim
+        states.append([*states[-1]] if states else [zeros] * spec.n_value_heads)
+        out = []
+        for head, v in enumerate(split(qkv[qk_width:], spec.value_dim)):
+            q, k = qk[head % n_heads], qk[n_heads + head % n_heads]
+            decay = math.exp(self.weights[layer + "delta_rate"][0][head] * softplus(alphas[head]))
+            states[-1][head] = delta_update(states[-1][head], k, v, decay, sigmoid(betas[head]))
+            out += multiply(matmul(states[-1][head], q), spec.key_dim**-0.5)
+        z = self.linear(layer + "delta_z", x)
+        return glu(z, self.norm(layer + "delta_norm", out), gelu=False)
+
+    def feed_forward(self, prefix: str, x: Vector) -> Vector:
+        """Return down(activation(gate(x)) * up(x))."""
+        gate, up = self.linear(prefix + "gate", x), self.linear(prefix + "up", x)  # (hidden_dim,)
+        return self.linear(prefix + "down", glu(gate, up, self.config.gelu))
+
+    def mixture_of_experts(self, layer: str, x: Vector, spec: ExpertSpec) -> Vector:
+        """Return the weighted sum of the feed-forward networks that the router chooses."""
+        [bias] = self.weights.get(layer + "expert_bias", [[0.0] * spec.n_experts])
+        out = [0.0] * len(x)
+        for expert, weight in route(self.linear(layer + "router", x), bias, spec):
+            out = add(out, multiply(self.feed_forward(f"{layer}experts.{expert}.", x), weight))
+        return out
+
+    def per_layer_embeddings(self, token: int, x: Vector) -> Matrix:
+        """Return an input for each layer, from the token and its embedding: (n_layers, ple_dim)."""
+        size = self.config.ple_dim
+        looked_up = multiply(self.weights["ple_embedding"][token], size**0.5)
+        projected = multiply(self.linear("ple_projection", x), self.config.dim**-0.5)
+        return split(multiply(add(self.norm("ple_norm", projected), looked_up), 2**-0.5), size)
 
     def linear(self, name: str, x: Vector) -> Vector:
         """Multiply x by the named matrix, and add its bias if it has one."""
@@ -91,11 +179,10 @@ class Llama(TokenEngine):
         return add(out, bias[0]) if bias else out
 
     def norm(self, name: str, x: Vector) -> Vector:
-        """Apply the named RMSNorm, if the model has it. q_norm and k_norm take a head at a time."""
+        """Apply the named RMSNorm, if the model has it."""
         if name not in self.weights:
             return x
-        gains, epsilon = self.weights[name][0], self.config.norm_eps
-        return [value for part in split(x, len(gains)) for value in rmsnorm(part, gains, epsilon)]
+        return rmsnorm_parts(x, self.weights[name][0], self.config.norm_eps)
 
 
 def matmul(matrix: Matrix, x: Vector) -> list[float]:
@@ -107,6 +194,11 @@ def rmsnorm(x: Vector, gains: Vector, epsilon: float) -> list[float]:
     """Scale x to a root mean square of 1, and then each element by its learnt gain."""
     scale = inverse_rms(x, epsilon)
     return [gain * scale * value for gain, value in zip(gains, x, strict=True)]
+
+
+def rmsnorm_parts(x: Vector, gains: Vector, epsilon: float) -> list[float]:
+    """Normalise each part that is as long as the gains, such as each head."""
+    return [value for part in split(x, len(gains)) for value in rmsnorm(part, gains, epsilon)]
 
 
 def inverse_rms(x: Vector, epsilon: float) -> float:
@@ -129,9 +221,9 @@ def apply_rope(x: Vector, cos: Vector, sin: Vector) -> list[float]:
     return rotated
 
 
-def head_slices(config: Config) -> Iterator[tuple[slice, slice]]:
+def head_slices(config: Config, layer: int = 0) -> Iterator[tuple[slice, slice]]:
     """Yield each query head's slice of q, and its slice of k and v (grouped-query attention)."""
-    size, group = config.head_dim, config.n_heads // config.n_kv_heads
+    size, group = config.layer_kind(layer).head_dim, config.n_heads // config.n_kv_heads
     for head in range(config.n_heads):
         q_start, kv_start = head * size, head // group * size
         yield slice(q_start, q_start + size), slice(kv_start, kv_start + size)
@@ -154,6 +246,38 @@ def softmax(scores: Vector) -> list[float]:
     return [weight / total for weight in weights]
 
 
+def causal_convolution(taps: Matrix, inputs: Matrix) -> list[float]:
+    """Filter each channel: (channels, taps). The last tap meets the latest input."""
+    recent = inputs[-len(taps[0]) :]  # Positions before the start count as zero.
+    channels = zip(taps, zip(*recent, strict=True), strict=True)
+    return [dot(weights[-len(recent) :], values) for weights, values in channels]
+
+
+def delta_update(state: Matrix, k: Vector, v: Vector, decay: float, beta: float) -> Matrix:
+    """Decay the state, (value_dim, key_dim), then move what it recalls for k towards v by beta."""
+    state = [multiply(row, decay) for row in state]
+    corrections = [beta * (wanted - dot(row, k)) for row, wanted in zip(state, v, strict=True)]
+    return [add(row, multiply(k, u)) for row, u in zip(state, corrections, strict=True)]
+
+
+def unit_length(x: Vector) -> list[float]:
+    return multiply(x, 1 / math.sqrt(dot(x, x) + 1e-6))
+
+
+def route(logits: Vector, bias: Vector, spec: ExpertSpec) -> list[tuple[int, float]]:
+    """Return the chosen experts in index order, with their weights. A tie goes to the first."""
+    scores = logits if spec.scoring == "softmax" else [*map(sigmoid, logits)]
+    chosen = sorted(
+        sorted(range(spec.n_experts), key=lambda it: -scores[it] - bias[it])[: spec.n_used]
+    )
+    weights = [scores[expert] for expert in chosen]
+    if spec.scoring == "softmax":
+        weights = softmax(weights)
+    elif spec.normalised:
+        weights = multiply(weights, 1 / (sum(weights) + 1e-6))
+    return [*zip(chosen, multiply(weights, spec.scale), strict=True)]
+
+
 def glu(gate: Vector, up: Vector, gelu: bool) -> list[float]:
     """The gated linear unit: SwiGLU, or GeGLU if ``gelu`` is set."""
     activation = gelu_tanh if gelu else silu
@@ -171,6 +295,10 @@ def gelu_tanh(x: float) -> float:
 
 def sigmoid(x: float) -> float:
     return 0.5 + 0.5 * math.tanh(x / 2)  # 1 / (1 + exp(-x)), without overflow
+
+
+def softplus(x: float) -> float:
+    return max(x, 0) + math.log1p(math.exp(-abs(x)))  # log(1 + exp(x)), without overflow
 
 
 def dot(a: Vector, b: Vector) -> float:

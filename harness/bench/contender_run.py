@@ -91,13 +91,13 @@ class ContenderRun:
         """Estimate the bytes that the contender's process will take."""
         config = self._model.config
         workloads = [self.workloads[kind] for kind in self.running]
-        positions = max(each.batch * (each.depth + each.length) for each in workloads)
         if "train" in self.running:
+            positions = max(each.batch * (each.depth + each.length) for each in workloads)
             layers = config.n_layers * (10 * config.dim + 4 * config.hidden_dim)
             activations = positions * (layers + 3 * config.vocab_size) * 4
             copies = 1 if self._plan.rank else TRAINING_COPIES
             return copies * self.peer.memory(config) + activations + PROCESS_BYTES
-        caches = positions * config.n_layers * config.kv_dim * 2 * 4
+        caches = max(it.batch * config.cache_bytes(it.depth + it.length) for it in workloads)
         draft = 1.2 * config.n_parameters if "generate" in self.running else 0
         return self.peer.memory(config) + int(draft) + caches + PROCESS_BYTES
 
@@ -115,7 +115,7 @@ class ContenderRun:
         with self._guard(*self.running):
             worker, began = self._started(), time.perf_counter()
             if self._cost and self._cost.prefill:  # check about one second's worth of tokens
-                seconds = self._cost.prefill * self._model.config.n_parameters
+                seconds = self._cost.prefill * self._model.config.active_parameters
                 tokens = tokens[: max(2, int(1 / seconds))]
             output = worker.call(self._load_timeout, tasks.output, tokens)
             self._launch = worker.call(self._load_timeout, tasks.launch)
@@ -142,7 +142,9 @@ class ContenderRun:
             workload, cell, began = self.workloads[kind], self.cells[kind], time.perf_counter()
             if kind in TEXT_KINDS:  # it is never shortened, since a shorter reply is other work
                 self._sample(replace(workload, length=min(workload.length, WARM_UP_TOKENS)))
-                if workload.task:  # one reply to each prompt, however long it takes
+                if (
+                    kind == "generate" and workload.task
+                ):  # one reply to each prompt, however long it takes
                     self.repeats[kind] = prompt_count(workload.task)
             else:
                 self._fit_to_budget(kind)
@@ -153,7 +155,7 @@ class ContenderRun:
             seconds = min(SHORTEST_SAMPLE, self._plan.budget / self._plan.repeats)
             cell, taken = self.cells[kind], self._taken[kind]
             workload = self.workloads[kind]
-            if workload.task:  # a second reply would gain from the first's acceptance rates
+            if kind == "generate":  # a second reply would gain from the first's acceptance rates
                 workload, seconds = replace(workload, prompt=turn), 0
             sample = self._sample(workload, seconds)
             if sample is None:
@@ -173,12 +175,18 @@ class ContenderRun:
 
     def set_ceilings(self, limit: MeasuredLimit) -> None:
         for kind, cell in self.cells.items():
-            # Prefill and training are compute-bound, and only float32's peak is measured.
-            if cell.samples and (cell.precision == "float32" or kind not in ("prefill", "train")):
+            # Several tokens at once are compute-bound, and only float32's peak is measured. The
+            # roofline leaves attention out, so it does not describe a long context.
+            applies = (cell.precision == "float32" or kind == "decode") and not cell.depth
+            if cell.samples and applies:
                 cell.ceiling_tokens_per_s = ceiling(limit, self._model.config, self.workloads[kind])
 
     def _require_supported(self, workload: Workload) -> None:
         config, peer, kind = self._model.config, self.peer, workload.kind
+        if config.encoder and kind != "embed":
+            raise Unsupported("an encoder has only --workload embed")
+        if kind == "embed" and not (config.encoder and not config.encoder.n_scores):
+            raise Unsupported("the embed workload needs a BERT embedder, such as all-minilm-l6-v2")
         if kind not in peer.kinds:
             raise Unsupported(f"it cannot {kind}, only {', '.join(peer.kinds)}")
         if workload.training_precision not in peer.training_precisions():
@@ -186,7 +194,7 @@ class ContenderRun:
         offered = peer.training_features if kind == "train" else peer.features
         if missing := training_needs(config.features, workload.adapters).difference(offered):
             raise Unsupported(f"it lacks {' and '.join(sorted(missing))}")
-        if kind == "start" and not self._model.path:
+        if kind in ("start", "embed", "choose") and not self._model.path:
             raise Unsupported("random weights have no file to start from; add --download")
         if kind in TEXT_KINDS and not self._model.path:
             raise Unsupported("random weights loop, which inflates speculation; add --download")

@@ -7,12 +7,14 @@ killed at the end together with every program that it started. An exception fail
 
 from __future__ import annotations
 
+import tomllib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib import resources
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,15 +26,18 @@ from harness.errors import HarnessError
 from harness.tokenizer.base import Tokenizer
 from harness.tokenizer.loading import load_tokenizer
 
-Kind = Literal["decode", "prefill", "batch", "train", "generate", "serve", "start"]
-Task = Literal["questions", "copying"]  # a set of prompts to generate from
+Kind = Literal[
+    "decode", "prefill", "batch", "train", "generate", "serve", "start", "embed", "choose"
+]
+Task = Literal["questions", "copying", "sentences", "paragraphs"]  # a set of prompts or texts
+TASKS: dict[Kind, tuple[Task, ...]] = {
+    "generate": ("questions", "copying"),
+    "embed": ("sentences", "paragraphs"),
+}
 Arithmetic = Literal["float32", "bf16", "int8"]  # the type of a matmul's inputs
 INFERENCE: tuple[Kind, ...] = ("decode", "prefill", "batch")
-TEXT_KINDS: tuple[Kind, ...] = (
-    "generate",
-    "serve",
-    "start",
-)  # they need real files and a tokenizer
+# These need real files and a tokenizer.
+TEXT_KINDS: tuple[Kind, ...] = ("generate", "serve", "start", "embed", "choose")
 
 _tokenizer = lru_cache(maxsize=1)(load_tokenizer)
 
@@ -55,7 +60,7 @@ class Peer(ABC):
 
     def arithmetic(self, checkpoint: Checkpoint) -> Arithmetic:
         """Return how it computes this model, which decides the tolerance of its output."""
-        rounds = self.rounds_inputs and checkpoint.layer(0, "up").dtype == "bfloat16"
+        rounds = self.rounds_inputs and checkpoint.layer(0, "wo").dtype == "bfloat16"
         return "bf16" if rounds and self.precision == "float32" else self.precision
 
     def version(self) -> str | None:
@@ -80,7 +85,7 @@ class Peer(ABC):
 
     def memory(self, config: Config) -> int:
         """Return roughly the bytes that its weights take once loaded."""
-        return int(config.n_parameters * WEIGHT_BYTES[self.precision])
+        return int(config.loaded_parameters * WEIGHT_BYTES[self.precision])
 
     def prepare(self, subject: Subject) -> None:  # noqa: B027 - optional
         """Write the files that ``start`` needs, so that this does not count as load time."""
@@ -114,7 +119,10 @@ class Session(ABC):
         return []
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32] | None:
-        """Return these tokens' logits from an empty context, (len(tokens), vocab), for checking."""
+        """Return these tokens' logits from an empty context, (len(tokens), vocab), for checking.
+
+        An encoder gives its last layer's output instead, (len(tokens), dim).
+        """
         return None
 
     def greedy(self, count: int) -> list[int] | None:
@@ -145,6 +153,8 @@ class Workload:
     generate  a reply of up to ``length`` tokens, after its first
     serve     ``batch`` clients get ``length`` tokens
     start     a new process, from its launch until it prints its first token
+    embed     vectors for about ``length`` tokens of short texts, tokenising included
+    choose    a probability for each of 77 labels, for ``length`` queries in turn
     """
 
     kind: Kind
@@ -199,6 +209,12 @@ class Subject:
 
 class Unsupported(HarnessError):
     """Raised by a peer that cannot do a model or a workload. The cell is skipped, with the text."""
+
+
+@lru_cache
+def prompts() -> dict[str, Any]:
+    """Return the texts in prompts.toml."""
+    return tomllib.loads(resources.files(__package__).joinpath("prompts.toml").read_text("utf-8"))
 
 
 def prompt_tokens(config: Config, count: int, sequence: int = 0) -> list[int]:

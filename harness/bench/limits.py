@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
 
 from harness.bench.contracts import Probe, Workload
 from harness.bench.plan import BenchModel
 from harness.bench.results import MeasuredLimit
-from harness.checkpoint import Checkpoint, Config
+from harness.checkpoint import Checkpoint, Config, TensorSpec
 from harness.contracts import Precision
 from harness.errors import HarnessError
 from harness.system.machine import available_bytes
@@ -29,7 +32,7 @@ class Limits:
     ) -> MeasuredLimit | None:
         checkpoint = model.open()
         # The fewest bytes that a contender could keep, so that the limit is a true ceiling.
-        halved = checkpoint.layer(0, "up").dtype in ("float16", "bfloat16")
+        halved = checkpoint.layer(0, "wo").dtype in ("float16", "bfloat16")
         size = _weights_read(checkpoint.config) * (1 if precision == "int8" else 2 if halved else 4)
         if precision == "int8" and any(tensor.packed for tensor in checkpoint.tensors.values()):
             size = _stored_bytes(checkpoint)
@@ -66,12 +69,14 @@ def ceiling(limit: MeasuredLimit, config: Config, workload: Workload) -> float:
     if workload.kind == "train" and flops:
         share = 2 / 3 if workload.rank else 1  # frozen weights need no gradient
         return flops / (share * training_operations(config, workload.length))
-    by_memory = limit["bytes_per_s"] / limit["weight_bytes"]
+    weights = _weights_read(config)
+    states = workload.batch * config.state_bytes  # Every pass reads any recurrent states too.
+    by_memory = limit["bytes_per_s"] / (limit["weight_bytes"] + states)
     by_memory *= workload.length if prefill else workload.batch
     if flops is None:
         return by_memory
-    classifier = config.vocab_size * config.dim  # a prompt needs it for the last token only
-    weights = _weights_read(config) - (classifier * (1 - 1 / workload.length) if prefill else 0)
+    if prefill:
+        weights -= round(_last_token_weights(config) * (1 - 1 / workload.length))
     return min(by_memory, flops / (2 * weights))
 
 
@@ -83,12 +88,30 @@ def training_operations(config: Config, length: int) -> int:
 
 
 def _weights_read(config: Config) -> int:
-    return config.n_parameters - (0 if config.tied else config.vocab_size * config.dim)
+    """Return the weights that one token reads. A batch may read more experts, but never fewer."""
+    return config.active_parameters - (0 if config.tied else config.vocab_size * config.dim)
+
+
+def _last_token_weights(config: Config) -> int:
+    """Return the weights that a prompt needs only for its last token.
+
+    They are the classifier's, and those of any final layers that add nothing to the KV cache.
+    """
+    layers = reversed(range(config.n_layers))
+    skipped = set(takewhile(lambda at: config.layer_kind(at).kv_from is not None, layers))
+    specs = (spec for spec in _specs_read(config).values() if spec.layer in skipped)
+    return config.vocab_size * config.dim + sum(math.prod(spec.shape) for spec in specs)
+
+
+def _specs_read(config: Config) -> dict[str, TensorSpec]:
+    """Return the tensors of the model, with only as many experts as a token uses."""
+    experts = config.experts and config.experts._replace(n_experts=config.experts.n_used)
+    return replace(config, experts=experts).tensor_specs()
 
 
 def _stored_bytes(checkpoint: Checkpoint) -> int:
     """Return the bytes of the matrices that a token reads. An unpacked weight counts as one."""
-    specs = checkpoint.config.tensor_specs()
+    specs = _specs_read(checkpoint.config)
     matrices = [checkpoint.tensors[name] for name in specs if specs[name].role == "matrix"]
     return sum(
         it.shape[0] * (it.packed.read_rows(0, 1).size if it.packed else it.shape[1])

@@ -13,9 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.bench.contracts import Arithmetic, Workload, prompt_tokens
+from harness.bench.embedding import reference_encoding
 from harness.bench.workloads import training_batch
 from harness.checkpoint import Checkpoint
-from harness.numpy_pass import Array, reference_logits, reference_loss
+from harness.numpy_pass import reference_logits, reference_loss
+from harness.numpy_pass.operations import Array
 
 Output = NDArray[np.float32] | list[int]  # logits for the checked tokens, or greedy tokens
 
@@ -47,7 +49,11 @@ class OutputCheck:
     def precompute(self, output: Iterable[Output]) -> None:
         """Run the reference pass for all of these outputs, in one pass over the weights."""
         if new := list({self._input(each) for each in output} - self._known.keys()):
-            self._known.update(zip(new, reference_logits(self._checkpoint, new), strict=True))
+            if self._checkpoint.config.encoder:
+                expected = [reference_encoding(self._checkpoint, tokens) for tokens in new]
+            else:
+                expected = list(reference_logits(self._checkpoint, new))
+            self._known.update(zip(new, expected, strict=True))
 
     def error(self, output: Output, arithmetic: Arithmetic) -> str | None:
         """Return what is wrong with a contender's logits or greedy tokens, or None."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import get_args
 
-from harness.bench.contracts import INFERENCE, Kind, Task, Workload
+from harness.bench.contracts import INFERENCE, TASKS, Kind, Task, Workload
 from harness.checkpoint import Checkpoint, Config
 from harness.contracts import TrainingPrecision
 from harness.errors import UsageError
@@ -31,6 +31,8 @@ FEWEST_REPEATS = 3  # what a slow cell is cut down to, before its length is
 DEFAULT_LENGTHS = {"decode": (8, 128, 1e10), "prefill": (32, 256, 8e10), "batch": (4, 32, 2.5e9)}
 TRAINING_LENGTH = REPLY_LENGTH = 256
 SERVED_LENGTH = 128
+EMBEDDED_LENGTH = 16384  # So many texts leave a peer little padding, once it has sorted them.
+CHOSEN_QUERIES = 4
 DEFAULT_BATCHES = {"batch": 8, "train": 1, "serve": 8}
 
 
@@ -61,17 +63,26 @@ class Plan:
         """Split the plan into parts that each need processes of their own."""
         inference = tuple(kind for kind in self.kinds if kind in INFERENCE)
         parts = [replace(self, kinds=inference)] if inference else []
-        if "generate" in self.kinds:
-            for task, temperature in itertools.product(self.tasks, self.temperatures):
-                one = replace(self, tasks=(task,), temperatures=(temperature,))
-                parts.append(replace(one, kinds=("generate",)))
-        others = (kind for kind in self.kinds if kind not in (*INFERENCE, "generate"))
-        return parts + [replace(self, kinds=(kind,)) for kind in others]
+        for kind in (kind for kind in self.kinds if kind not in INFERENCE):
+            if kind not in TASKS:
+                parts.append(replace(self, kinds=(kind,)))
+                continue
+            tasks = [task for task in self.tasks if task in TASKS[kind]] or TASKS[kind]
+            temperatures = self.temperatures if kind == "generate" else (0.0,)
+            for task, temperature in itertools.product(tasks, temperatures):
+                parts.append(
+                    replace(self, kinds=(kind,), tasks=(task,), temperatures=(temperature,))
+                )
+        return parts
 
     def workload(self, kind: Kind, config: Config) -> Workload:
         """Return a workload cut to the model's context. Its length is 0 if there is no room."""
         if kind == "start":
             return Workload(kind, 1)
+        if kind == "embed":
+            return Workload(kind, self.length or EMBEDDED_LENGTH, task=self.tasks[0])
+        if kind == "choose":
+            return Workload(kind, self.length or CHOSEN_QUERIES)
         depth = self.depth if kind in INFERENCE else 0
         room = max(0, config.seq_len - depth)
         length = min(self.length or default_length(kind, config), room)
@@ -91,7 +102,7 @@ def default_length(kind: Kind, config: Config) -> int:
     if kind == "serve":
         return SERVED_LENGTH
     fewest, length, work = DEFAULT_LENGTHS[kind]
-    while length > fewest and length * config.n_parameters > work:
+    while length > fewest and length * config.active_parameters > work:
         length //= 2
     return length
 

@@ -149,6 +149,8 @@ class Cell:
     def description(self) -> str:
         if not self.task:
             return self.workload
+        if self.workload == "embed":
+            return f"embed ({self.task})"
         sampling = f"temperature {self.temperature:g}" if self.temperature else "greedy"
         return f"{self.workload} ({self.task}, {sampling})"
 
@@ -167,7 +169,7 @@ class Cell:
     @property
     def noisy(self) -> bool:
         """True if the samples vary too much. Replies to different prompts are meant to vary."""
-        return (self.spread or 0) > NOISY_SPREAD and not self.task
+        return (self.spread or 0) > NOISY_SPREAD and self.workload != "generate"
 
     @property
     def contended(self) -> bool:
@@ -175,9 +177,9 @@ class Cell:
 
     @property
     def share(self) -> float | None:
-        """The speed as a fraction of the machine's limit."""
+        """The speed as a fraction of the machine's limit, unless it shows that reading too low."""
         speed, ceiling = self.tokens_per_s, self.ceiling_tokens_per_s
-        return speed / ceiling if speed and ceiling else None
+        return speed / ceiling if speed and ceiling and speed <= ceiling else None
 
     @property
     def first_token_s(self) -> float | None:

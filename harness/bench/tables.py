@@ -85,7 +85,7 @@ class _Report:
             length = max(cell.length for cell in row.values())
             texts = [self._speed(row[name]) if name in row else "" for name in names]
             rows.append([model_label(next(iter(row.values()))), str(length), *texts])
-        return rows, ["model", "tokens", *names]
+        return rows, ["model", counted(cells[0]), *names]
 
     def _ranking(self, ranking: Ranking) -> tuple[list[list[str]], list[str]]:
         results, rows = self._results, []
@@ -294,7 +294,12 @@ def figure(value: float) -> str:
 
 
 def unit(cell: Cell) -> str:
-    return "time to the first token" if cell.workload == "start" else "tokens a second"
+    return "time to the first token" if cell.workload == "start" else f"{counted(cell)} a second"
+
+
+def counted(cell: Cell) -> str:
+    """Return what a cell's length and speed count."""
+    return "queries" if cell.workload == "choose" else "tokens"
 
 
 def headline(cell: Cell) -> str:
@@ -352,7 +357,7 @@ def mark_meanings(results: Results) -> list[str]:
 
 def ranking_title(ranking: Ranking) -> str:
     cell = max(ranking.cells, key=lambda cell: cell.length)
-    length = "" if cell.workload == "start" else f", {cell.length:,} tokens"
+    length = "" if cell.workload == "start" else f", {cell.length:,} {counted(cell)}"
     return f"{model_label(cell)}: {workload_label(cell).lower()}{length}"
 
 

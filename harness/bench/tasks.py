@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.bench.choosing import TOKENS_PER_QUERY
 from harness.bench.contracts import (
     TEXT_KINDS,
     Guesses,
@@ -42,10 +43,12 @@ class TokenCost(NamedTuple):
 
     def seconds(self, config: Config, workload: Workload) -> float:
         together = workload.tokens * self.prefill
+        if workload.kind == "choose":
+            together *= TOKENS_PER_QUERY
         if workload.kind == "train":  # the backward pass has two matmuls for each forward one
             return 3 * together * config.n_parameters
-        passes = 1 if workload.kind == "prefill" else workload.length
-        return max(together, passes * self.decode) * config.n_parameters
+        passes = 1 if workload.kind in ("prefill", "embed") else workload.length
+        return max(together, passes * self.decode) * config.active_parameters
 
 
 class Sample(NamedTuple):

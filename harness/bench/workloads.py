@@ -11,20 +11,19 @@ import os
 import subprocess
 import sys
 import time
-import tomllib
 import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
-from importlib import resources
 from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.bench.choosing import ChoiceSession
 from harness.bench.contracts import (
     TEXT_KINDS,
     Guesses,
@@ -35,7 +34,9 @@ from harness.bench.contracts import (
     Timing,
     Unsupported,
     Workload,
+    prompts,
 )
+from harness.bench.embedding import ModelEmbeddingSession
 from harness.bench.model_session import ModelSession, engine_logits
 from harness.bench.programs import START_PROMPT, START_TOKENS, time_start
 from harness.chat.template import chat_ids
@@ -54,24 +55,19 @@ from harness.training.optimizers import AdamW
 TOP_P = 0.9
 
 
-@functools.cache
-def _prompts() -> dict[str, Any]:
-    return tomllib.loads(resources.files(__package__).joinpath("prompts.toml").read_text("utf-8"))
-
-
 def questions() -> list[str]:
-    return list(_prompts()["questions"])
+    return list(prompts()["questions"])
 
 
 def prompt_count(task: Task) -> int:
-    return len(_prompts()[task])
+    return len(prompts()[task])
 
 
 def prompt_for(workload: Workload, tokenizer: Tokenizer, config: Config) -> list[int]:
     """In the model's chat template, if it is a chat model."""
     assert workload.task
     index = workload.prompt
-    text = _prompts()["warm_up"] if index is None else _prompts()[workload.task][index]
+    text = prompts()["warm_up"] if index is None else prompts()[workload.task][index]
     if is_chat_model(tokenizer):
         ids = chat_ids(tokenizer, [{"role": "user", "content": text}])
     else:
@@ -282,8 +278,9 @@ class BackendPeer(Peer):
 
     def prepare(self, subject: Subject) -> None:
         """Build the n-gram table, as a user's first run does, so that no sample overlaps that."""
-        is_large = subject.checkpoint.config.n_parameters >= MIN_SPECULATION_PARAMETERS
-        if subject.tokenizer_path and self.backend.chunk_invariant and is_large:
+        config = subject.checkpoint.config
+        speculates = config.n_parameters >= MIN_SPECULATION_PARAMETERS and not config.encoder
+        if subject.tokenizer_path and self.backend.chunk_invariant and speculates:
             ensure_table(subject.tokenizer())
 
     def start(
@@ -299,9 +296,13 @@ class BackendPeer(Peer):
             return ServerSession(self.backend, subject, options, workloads[0].batch)
         if workloads[0].kind == "start":
             return StartSession(self.backend, subject, options)
+        if workloads[0].kind == "embed":
+            return ModelEmbeddingSession(self.backend, subject, options, workloads[0])
         if workloads[0].kind == "train":
             return TrainerSession(open_trainer(self.backend, subject.checkpoint, options))
-        if workloads[0].kind != "generate":
+        if workloads[0].kind not in ("generate", "choose"):
             return ModelSession(self.backend, subject.checkpoint, options)
         model = Model(self.backend, subject.checkpoint, options, functools.cache(subject.tokenizer))
+        if workloads[0].kind == "choose":
+            return ChoiceSession(model)
         return ReplySession(model, self._speculates)

@@ -24,7 +24,11 @@ _USER_TURN = {"role": "user", "content": _QUESTION}
 _ANY_TAG = f"(?:{CONTROL_TOKEN}|{TAG})"
 
 # These are for templates that describe a format to the model and never write it themselves.
-_KNOWN_REASONING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_KNOWN_REASONING = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>thought", "<channel|>"),
+)
 _KNOWN_WRAPPER = ("<response>", "</response>")  # Granite 3's, around an answer after reasoning
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
 
@@ -108,6 +112,13 @@ class TemplateAnalysis:
         """Granite 3 reasons only if its system prompt asks, which then names the wrapper."""
         return not self.wrapper or self.wrapper[0] in (self._try_render([_USER_TURN], True) or "")
 
+    @cached_property
+    def after_answer(self) -> str:
+        """The text that the template writes after a final answer. Its tokens are not marked."""
+        messages = [_USER_TURN, {"role": "assistant", "content": _ANSWER}]
+        text = self.render({"messages": messages, "add_generation_prompt": False})
+        return text.partition(_ANSWER)[2]
+
     def with_reasoning_in_place(self, message: Json) -> Json:
         """Copy a message's ``reasoning_content`` to the field that this template reads."""
         thought = message.get("reasoning_content")
@@ -137,8 +148,23 @@ class TemplateAnalysis:
         for haystack in (self.source, self.control_tokens):
             for tag, write in _KNOWN_CALLS.items():
                 if tag in haystack:
-                    return ToolUse(variable, self._format_of(write), write)
+                    calls = self._format_of(write)
+                    calls = calls and replace(calls, trigger_alias=_TRIGGER_ALIASES.get(tag))
+                    return ToolUse(variable, calls, write)
         return ToolUse(variable, None, None)
+
+    @cached_property
+    def text_beside_calls_ends_turn(self) -> bool:
+        """Gemma 4 writes such text after the results, and then opens no turn for the next reply."""
+        call = sample_call({})
+        result = {"role": "tool", "tool_call_id": call["id"], "name": SAMPLE_NAME, "content": "0"}
+        turns: list[Json] = [
+            _USER_TURN,
+            {"role": "assistant", "content": _ANSWER, "tool_calls": [call]},
+            result,
+        ]
+        prompt = self._try_render(turns, True, tools=[SAMPLE_TOOL]) or ""
+        return prompt.rstrip().endswith(tuple(_ANSWER + self.mark(it) for it in self.stop_tokens))
 
     def mark(self, text: str) -> str:
         return mark_tokens(text, self.control_tokens)
@@ -198,9 +224,10 @@ def derive_format(write: Writer) -> CallFormat | None:
     rest = write([sample_call(each, index) for index, each in enumerate(expected)]) or ""
     found: list[Call] = []
     for _ in expected:
-        calls, rest = form.parse(rest, {SAMPLE_NAME: SAMPLE_TOOL["function"]["parameters"]})
+        calls, rest, _ = form.parse(rest, {SAMPLE_NAME: SAMPLE_TOOL["function"]["parameters"]})
         found += calls
-    is_whole = [call.arguments for call in found] == expected and rest.strip() == form.stop
+    is_whole = [json.loads(call.arguments) for call in found] == expected
+    is_whole = is_whole and rest.strip() == form.stop
     # Calls that start with plain words belong to a multi-channel format, which is not supported.
     return form if is_whole and (form.trigger or form.head.startswith(("{", "["))) else None
 
@@ -265,6 +292,8 @@ def _argument_format(written: Callable[..., str]) -> tuple[str, ArgumentFormat, 
     )
     if form.after_string in ("'", '"'):  # Python's keyword arguments, whose strings have escapes
         form = replace(form, before_string=before_other, after_string="", notation="python")
+        quotes = 'it\'s a "word" or two'
+        form = replace(form, has_bare_quotes=quotes in written({"key_a": quotes}))
     elif not form.after_string.strip():
         raise ValueError("nothing ends a string")
     return middle, form, tail
@@ -305,6 +334,8 @@ _KNOWN_CALLS = {  # by the token or tag whose presence shows that a model uses t
     "<|tool_call|>": _granite_calls,
     "<|tool_call_start|>": _lfm_calls,
 }
+# Granite 3.1 is asked for the control token, but writes this text.
+_TRIGGER_ALIASES = {"<|tool_call|>": "<tool_call>"}
 
 
 def _as_json(value: object) -> str:

@@ -179,6 +179,28 @@ def pad_empty_replies(messages: Sequence[Message]) -> list[Message]:
     return [{**it, "content": " "} if is_empty(it) else it for it in messages]
 
 
+def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """Join the system messages that start a chat, and make later ones the user's.
+
+    Qwen3.5's template refuses any but the first. Moving them there would defeat prefix caching.
+    """
+    turns: list[Message] = []
+    for message in messages:
+        if message["role"] != "system" or not turns:
+            turns.append(message)
+        elif turns[-1]["role"] == "system":
+            turns[-1] = {**message, "content": f"{turns[-1]['content']}\n\n{message['content']}"}
+        else:
+            turns.append({**message, "role": "user"})
+    return turns
+
+
+def open_call_turn(messages: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Return the message with tool calls whose results end the chat, if there is one."""
+    last = next((it for it in reversed(messages) if it["role"] != "tool"), None)
+    return last if last and "tool_calls" in last and last is not messages[-1] else None
+
+
 def short_id(*parts: object) -> str:
     """Hash ``parts`` to nine letters and digits, the only call ids that Mistral accepts."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:9]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict
 
@@ -14,6 +13,8 @@ from harness.chat.tool_calls import Call, CallFormat, Json, literal_pattern
 from harness.tokenizer.control_tokens import unmark, without_control_tokens
 
 MAX_GAP = 2  # Up to this many newlines between reasoning and a constrained answer are dropped.
+# Calls are parsed afresh whenever their text has grown by this factor, so the total work is linear.
+REPARSE_GROWTH = 1.02
 
 
 class Function(TypedDict):
@@ -22,7 +23,13 @@ class Function(TypedDict):
 
 
 class ToolCall(TypedDict):
-    """A tool call in the form of OpenAI's API, so that it can go back into a message."""
+    """A tool call, as a dict in the form of OpenAI's API, so that it can go back into a message.
+
+    Attributes:
+        id: The id that the tool's result must give as its ``tool_call_id``.
+        type: Always "function".
+        function: A dict of the function's ``name``, and its ``arguments`` as JSON text.
+    """
 
     id: str
     type: str
@@ -80,6 +87,9 @@ class ReplyParser:
         self._has_reasoned = self._is_wrapped = False
         self._new_reasoning = self._new_answer = ""
         self.tool_calls: list[ToolCall] = []
+        # Those, and any call that has begun. Each one's arguments only ever grow at their end.
+        self.streamed_calls: tuple[ToolCall, ...] = ()
+        self._parsed_length = 0
         if spec.prefill:  # It sets the state, but is not part of the output.
             self.push(spec.prefill, last=False)
             if self._state != self._calls:
@@ -145,11 +155,9 @@ class ReplyParser:
 
     def _answer(self, last: bool) -> bool:
         spec, buffer = self._spec, self._buffer
-        trigger = None
-        if spec.calls and not self._constrained:
-            trigger = spec.calls.trigger or spec.calls.optional_trigger
+        triggers = spec.calls.triggers if spec.calls and not self._constrained else []
         closing = spec.wrapper[1] if spec.wrapper and self._is_wrapped else None
-        text, tag = self._take_until([it for it in (trigger, closing) if it], last)
+        text, tag = self._take_until([it for it in (*triggers, closing) if it], last)
         self._new_answer += text
         if tag is None:
             return False
@@ -161,33 +169,39 @@ class ReplyParser:
             self._buffer = self._buffer.removeprefix(tag)
             return True
         self._buffer = space + self._buffer  # The space is kept in case the tag proves to be text.
-        if tag != trigger:
+        if tag not in triggers:
             return False
         self._state = self._calls
         return True
 
     def _calls(self, last: bool) -> bool:
-        """Parse the calls once the reply has ended. What is not a whole call is answer text."""
-        if not last:
+        """The calls count once the reply has ended. What is not a whole call is answer text."""
+        if not last and len(self._buffer) < self._parsed_length * REPARSE_GROWTH:
             return False
         assert self._spec.calls
         schemas = {name: tool.get("parameters") or {} for name, tool in self._spec.tools.items()}
-        calls, rest = self._spec.calls.parse(self._buffer, schemas)
+        calls, rest, unfinished = self._spec.calls.parse(self._buffer, schemas)
+        begun = list(self.tool_calls)
+        for call in filter(None, [*calls, unfinished]):
+            begun.append(self._tool_call(call, begun))
+        if _extends(begun, self.streamed_calls):
+            self.streamed_calls = tuple(begun)
+        self._parsed_length = len(self._buffer)
+        if not last:
+            return False
         if not calls:
             self._new_answer += unmark(self._buffer)
             return False
-        for call in calls:
-            self._add_call(call)
+        self.tool_calls = begun[: len(self.tool_calls) + len(calls)]
         self._buffer, self._state, self._strips_space = rest.rstrip(), self._answer, False
         return True
 
-    def _add_call(self, call: Call) -> None:
+    def _tool_call(self, call: Call, earlier: list[ToolCall]) -> ToolCall:
         call_id = call.id
-        if not call_id or any(call_id == other["id"] for other in self.tool_calls):
-            call_id = short_id(self._seed, len(self.tool_calls), call)
-        arguments = without_control_tokens(json.dumps(call.arguments, ensure_ascii=False))
-        function = Function(name=call.name, arguments=arguments)
-        self.tool_calls.append(ToolCall(id=call_id, type="function", function=function))
+        if not call_id or any(call_id == other["id"] for other in earlier):
+            call_id = short_id(self._seed, len(earlier), call.name)
+        function = Function(name=call.name, arguments=without_control_tokens(call.arguments))
+        return ToolCall(id=call_id, type="function", function=function)
 
     def _starts_call(self, calls: CallFormat) -> bool | None:
         """True if the buffer starts with a tool call, or None if it is too early to tell."""
@@ -197,7 +211,7 @@ class ReplyParser:
             if has_trigger is not False:
                 return has_trigger
         if calls.trigger:
-            return _starts_with(text, calls.trigger)
+            return _starts_with(text, *calls.triggers)
         # Without a trigger, a call is known by its head and the whole name of a tool.
         if head := literal_pattern(calls.head).match(text):
             names = [name + calls.middle[:1] for name in self._spec.tools]
@@ -231,6 +245,15 @@ class ReplyParser:
         if safe:
             self._strips_space = False
         return safe, None
+
+
+def _extends(calls: Sequence[ToolCall], earlier: Sequence[ToolCall]) -> bool:
+    """True if ``calls`` take back nothing of ``earlier``."""
+    return len(calls) >= len(earlier) and all(
+        new["id"] == old["id"]
+        and new["function"]["arguments"].startswith(old["function"]["arguments"])
+        for new, old in zip(calls, earlier, strict=False)
+    )
 
 
 def _starts_with(text: str, *prefixes: str) -> bool | None:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,10 +23,12 @@ from harness.chat.messages import (
     checked_messages,
     checked_tools,
     json_copy,
+    open_call_turn,
     pad_empty_replies,
     shorten_ids,
     with_calls_in_content,
     with_default_fields,
+    with_one_system_message,
     with_single_calls,
     with_tool_prompt,
 )
@@ -36,6 +38,7 @@ from harness.errors import UsageError
 from harness.system.limited import LimitedFunction, OverLimit
 from harness.tokenizer.base import Tokenizer, any_of, is_chat_model, split_at
 from harness.tokenizer.config import TOOL_TEMPLATE, Spacing
+from harness.tokenizer.control_tokens import unmark
 from harness.tokenizer.long_texts import reject_huge_prompt
 
 CPU_SECONDS = 2.0  # for one rendering; published templates take milliseconds
@@ -74,6 +77,7 @@ BUILT_IN = {"chatml": CHATML, "llama2": LLAMA2}
 _PRIVATE_USE = range(0xF0000, 0x110000)  # Unicode's private-use planes
 # This is put after a prefill, so that the template cannot trim the prefill's trailing spaces.
 _PREFILL_END = "\x00prefill ends\x00"
+_SAMPLE_ANSWER = "Sample answer"  # It is rendered to see what the template writes around an answer.
 
 
 class ChatPrompt(NamedTuple):
@@ -138,7 +142,7 @@ class ChatTemplate:
         tools: Sequence[Tool] | None = None,
     ) -> list[int]:
         """Encode these messages, followed by the generation prompt for a new reply."""
-        return self._encode(checked_messages(messages), checked_tools(tools), context)[0]
+        return self._encode(checked_messages(messages), checked_tools(tools), context, _render)[0]
 
     def prompt(
         self,
@@ -163,7 +167,8 @@ class ChatTemplate:
                 "tools, or choose another template with --template."
             )
         prefill = self._take_prefill(turns, analysis)
-        ids, text = self._encode(turns, functions, context, is_prefilled=prefill is not None)
+        render_chat = _render if prefill is None else _render_prefilled
+        ids, text = self._encode(turns, functions, context, render_chat)
         in_reasoning, after_reasoning = prefill == "", False
         if prefill is None and analysis.reasoning:
             ending = analysis.mark(text[-MAX_SPECIAL_LENGTH:]).rstrip()
@@ -181,6 +186,29 @@ class ChatTemplate:
             parallel=not must_call if parallel_tool_calls is None else parallel_tool_calls,
         )
         return ChatPrompt(ids, spec)
+
+    def ids_before_answer(
+        self, messages: Sequence[Message], context: int, tools: Sequence[Tool] | None = None
+    ) -> list[int]:
+        """Encode all that comes before an answer given at once, such as empty reasoning tags.
+
+        If the last message is the assistant's, the answer continues it.
+        """
+        turns = checked_messages(messages)
+        if turns[-1]["role"] != "assistant" or "tool_calls" in turns[-1]:
+            turns.append({"role": "assistant", "content": ""})
+        turns[-1]["content"] += _SAMPLE_ANSWER + _PREFILL_END
+        return self._encode(turns, checked_tools(tools), context, _render_before_answer)[0]
+
+    @cached_property
+    def end_of_turn(self) -> tuple[str | int, ...]:
+        """The text and special tokens after an answer, through the stop token. Empty if none."""
+        parts = self._split(self._analysis(has_tools=False).after_answer)
+        stops = (at for at, part in enumerate(parts) if part in self.tokenizer.stop_ids)
+        return tuple(parts[: next(stops, -1) + 1])
+
+    def _split(self, text: str) -> list[str | int]:
+        return split_at(text, re.compile(f"({any_of(self._specials)})"), self._specials)
 
     def _take_prefill(self, turns: list[dict[str, Any]], analysis: TemplateAnalysis) -> str | None:
         """If the last turn is a prefill, mark its end in place and return its answer so far.
@@ -208,7 +236,7 @@ class ChatTemplate:
         turns: list[dict[str, Any]],
         tools: list[dict[str, Any]],
         context: int | None,
-        is_prefilled: bool = False,
+        render_chat: Callable[[TemplateAnalysis, list[Json], list[Tool], Json], str],
     ) -> tuple[list[int], str]:
         """Return the ids and the text. Only the template can write special tokens, not a message.
 
@@ -222,15 +250,13 @@ class ChatTemplate:
         try:
             all_text = analysis.source + json.dumps(given, ensure_ascii=False)
             escaper = _SpecialTokenEscaper(list(self._specials), all_text)
-            render_chat = _render_prefilled if is_prefilled else _render
             text = render_chat(analysis, *escaper.escape_special_tokens(given))
         except RecursionError:
             raise UsageError("The tools or their calls nest too deeply. Flatten them.") from None
         if context:
             reject_huge_prompt(tokenizer, text, context)
-        parts = split_at(text, re.compile(f"({any_of(self._specials)})"), self._specials)
         ids = tokenizer.encode_parts(
-            it if isinstance(it, int) else escaper.unescape(it) for it in parts
+            it if isinstance(it, int) else escaper.unescape(it) for it in self._split(text)
         )
         if not ids:
             raise UsageError(f"{self._name} gave no text for these messages. Choose another.")
@@ -320,6 +346,9 @@ def _render(
             shorten_ids(turns)
         if use.one_call_per_turn:
             turns = with_single_calls(turns)
+        calling = open_call_turn(turns)
+        if calling and calling["content"] and analysis.text_beside_calls_ends_turn:
+            turns = [it | {"content": ""} if it is calling else it for it in turns]
     try:
         if use is None:
             return attempt(turns, {})
@@ -329,11 +358,12 @@ def _render(
     except UsageError as error:
         if isinstance(error.__cause__, OverLimit):
             raise
+    cautious = with_one_system_message(turns)
     if use is None:
-        return attempt(pad_empty_replies(turns), {})
+        return attempt(pad_empty_replies(cautious), {})
     if use.variable:
-        return attempt(pad_empty_replies(turns), {use.variable: with_default_fields(tools)})
-    return attempt(with_tool_prompt(turns, tools, system_role=False), {})
+        return attempt(pad_empty_replies(cautious), {use.variable: with_default_fields(tools)})
+    return attempt(with_tool_prompt(cautious, tools, system_role=False), {})
 
 
 def _render_prefilled(
@@ -342,17 +372,26 @@ def _render_prefilled(
     """Render a chat whose last turn is a prefill, up to the end of that prefill."""
     text, has_prefill, _ = _render(analysis, turns, tools, variables).rpartition(_PREFILL_END)
     prefill: str = turns[-1]["content"].removesuffix(_PREFILL_END)
-    if not prefill or len(turns) == 1:
+    if (has_prefill and not prefill) or len(turns) == 1:
         return text
     prompt, reasoning = _render(analysis, turns[:-1], tools, variables), analysis.reasoning
-    if reasoning and prefill.lstrip().startswith(reasoning.start):
+    if reasoning and not prefill:  # Gemma 4's template writes reasoning only before a tool call.
+        thought = turns[-1]["reasoning_content"].removesuffix(_PREFILL_END)
+        prefill = f"{unmark(reasoning.start)}\n{thought}"
+    if reasoning and prefill.lstrip().startswith(unmark(reasoning.start)):
         # The prefill has its own reasoning, so drop any tags that end the generation prompt.
-        tags = f"{re.escape(reasoning.start)}|{re.escape(reasoning.end)}"
+        tags = any_of(map(unmark, (reasoning.start, reasoning.end)))
         return re.sub(rf"(({tags})\s*)+\Z", "", prompt) + prefill
     if has_prefill and (reasoning or text.startswith(prompt)):
         return text
     # Mistral's templates write the system prompt and tools only if the user's turn is the last.
     return prompt + prefill
+
+
+def _render_before_answer(
+    analysis: TemplateAnalysis, turns: list[Json], tools: list[Tool], variables: Json
+) -> str:
+    return _render_prefilled(analysis, turns, tools, variables).removesuffix(_SAMPLE_ANSWER)
 
 
 class _SpecialTokenEscaper:

@@ -22,6 +22,7 @@ from harness.system.terminal import KILL_SIGNALS, for_terminal, write_utf8
 COMMANDS = [
     "run",
     "chat",
+    "embed",
     "serve",
     "train",
     "bench",

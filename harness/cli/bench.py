@@ -60,8 +60,17 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
 @click.command("bench", cls=Command)
 @click.argument("names", metavar="[MODEL]...", nargs=-1)
 @heading("Contenders")
-@click.option("--all", "everything", is_flag=True, help="The standard models and installed peers.")
-@click.option("--download", is_flag=True, help="Fetch missing models, not time random weights.")
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Time the standard models, on every backend and installed peer.",
+)
+@click.option(
+    "--download",
+    is_flag=True,
+    help="Download missing models. Otherwise random weights of their shape are timed.",
+)
 @click.option(
     "--backend",
     "backends",
@@ -74,21 +83,22 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     "peers",
     metavar="NAME[=COMMAND]",
     multiple=True,
-    help="Another program to time, or a server's URL.",
+    help="A peer to time: another inference program, or a server's URL.",
 )
 @click.option("--ports", type=SAVED, help="Check and time each port that this TOML file lists.")
 @click.option("--no-peers", is_flag=True, help="With --all: leave out the installed peers.")
 @click.option(
     "--only",
     type=click.Choice(get_args(Precision)),
-    help="Time only the contenders of this precision.",
+    help="Time only the backends and peers of this precision.",
 )
 @click.option(
     "--setting",
     "settings",
     metavar="NAME",
     multiple=True,
-    help="Time a peer that has this setting with no others. [default: try each, keep the fastest]",
+    help="Time only this setting of any peer that has it. [default: try each setting, and keep "
+    "the fastest]",
 )
 @heading("Work")
 @click.option(
@@ -104,7 +114,7 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     type=click.Choice(Plan.tasks),
     multiple=True,
     default=Plan.tasks,
-    help="The prompts to generate from. [default: both]",
+    help="The prompts to generate from, or the texts to embed. [default: all]",
 )
 @click.option(
     "-t",
@@ -114,10 +124,19 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     multiple=True,
     default=Plan.temperatures,
     callback=_temperatures,
-    help="To generate at. [default: 0 and 0.8; with --profile, 0]",
+    help="The sampling temperature. [default: 0 and 0.8; with --profile, 0]",
 )
-@_count("--length", help="Tokens in each sequence of a sample. [default: by the model's size]")
-@_count("--depth", type=click.IntRange(min=0), default=0, help="Tokens already in the context.")
+@_count(
+    "--length",
+    help="The tokens in each sequence, or the queries in the choose workload. [default: by the "
+    "model's size]",
+)
+@_count(
+    "--depth",
+    type=click.IntRange(min=0),
+    default=0,
+    help="The tokens that are already in the context when timing starts.",
+)
 @_count(
     "--batch",
     type=click.IntRange(1, 1024),
@@ -129,7 +148,7 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     type=click.IntRange(0, 1024),
     default=0,
     metavar="RANK",
-    help="In the train workload, train only adapters.",
+    help="In the train workload, train only LoRA adapters of this rank.",
 )
 @click.option(
     "-j",
@@ -145,7 +164,7 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     "training_precision",
     type=click.Choice(get_args(TrainingPrecision)),
     default="float32",
-    help="Of the products in the train workload.",
+    help="The precision of matrix products in the train workload.",
 )
 @heading("Method")
 @click.option(
@@ -153,7 +172,12 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     is_flag=True,
     help="Show where the time of a token goes, for decode (the default), prefill or batch.",
 )
-@_count("--repeats", type=click.IntRange(1, 1000), default=Plan.repeats, help="Samples in a cell.")
+@_count(
+    "--repeats",
+    type=click.IntRange(1, 1000),
+    default=Plan.repeats,
+    help="The timed samples for each result.",
+)
 @click.option(
     "--budget",
     type=float,
@@ -161,14 +185,15 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     default=Plan.budget,
     metavar="SECONDS",
     show_default=True,
-    help="Time for one cell's samples. A slower cell is shortened or skipped.",
+    help="The time allowed for the samples of one result. Slower work is shortened or skipped.",
 )
 @click.option(
     "--timeout",
     type=float,
     callback=_seconds,
     metavar="SECONDS",
-    help="When a contender counts as hung. [default: 60, or ten budgets]",
+    help="The time after which a backend or peer counts as hung. [default: 60, or ten times "
+    "--budget if that is more]",
 )
 @heading("Results")
 @click.option(
@@ -178,10 +203,14 @@ def _count(*names: str, help: str, **more: Any) -> Callable[[Any], Any]:
     default="terminal",
     help="How to print the results.",
 )
-@click.option("--json", "json_file", type=OUTPUT, help="Save the results here as cells finish.")
+@click.option(
+    "--json", "json_file", type=OUTPUT, help="Save the results in this file, as each one finishes."
+)
 @click.option("--chart", type=OUTPUT, help="Draw the results in a .png, .svg or .pdf file.")
-@click.option("--show", type=SAVED, help="Time nothing: print or draw these saved results.")
-@click.option("--compare", type=SAVED, nargs=2, metavar="OLD NEW", help="Compare saved results.")
+@click.option("--show", type=SAVED, help="Print or draw these saved results, and time nothing.")
+@click.option(
+    "--compare", type=SAVED, nargs=2, metavar="OLD NEW", help="Compare two files of saved results."
+)
 def command(
     names: tuple[str, ...],
     everything: bool,
@@ -205,8 +234,10 @@ def command(
       harness bench smollm2-135m --download --workload generate --backend c_ref
       harness bench smollm2-135m --workload serve --peer theirs=http://localhost:8080/v1
       harness bench model.gguf --workload start --peer llama.cpp=./llama-completion
+      harness bench all-minilm-l6-v2 --download --workload embed --peer onnxruntime
       harness bench --show results.json --format markdown --chart results.png
 
+    A peer is another inference program, and a port is a version of llama2.c in another language.
     --backend, --peer, --setting, --workload, --task and -t may be repeated.
     """
     from harness.bench.chart import require_drawable

@@ -46,8 +46,9 @@ def command(
     Example:
       harness chat smollm2-135m -y "Answer briefly."
 
-    At a terminal, Ctrl-C ends a reply and Ctrl-D leaves. Otherwise -i or -f gets one reply, and
-    without them each line of standard input is a turn.
+    At a terminal, Ctrl-C ends a reply and Ctrl-D leaves the chat. If input or output is
+    redirected, the command answers the one message of -i or -f and exits. Without those flags, it
+    takes each line of standard input as a message.
     """
     settings = options.sampling_settings(values)
     system, template, variables = values["system"], values["template"], values["variables"]

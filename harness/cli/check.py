@@ -25,22 +25,24 @@ from harness.system.terminal import for_terminal
 
 
 @click.command("check", cls=Command)
-@click.argument("model", required=False)
+@click.argument("model", metavar="[MODEL]", required=False)
 @heading("Backends")
 @click.option(
     "--backend",
     "names",
     metavar="NAME",
     multiple=True,
-    help="One of `harness backends`, or a .py file; may be repeated. [default: all available]",
+    help="Check this backend: a name from `harness backends`, or a .py file. May be repeated. "
+    "[default: all available]",
 )
 @heading("Ports of llama2.c")
 @click.option(
     "--command",
     "program",
     metavar="PROGRAM",
-    help="Check a llama2.c port. If its flags differ, place {model} or {model_int8}, {tokenizer}, "
-    "{temperature}, {steps}, {prompt}, {seed}, {top_p} and {threads} yourself.",
+    help="Check the llama2.c port that this command runs. If its flags differ from llama2.c's, "
+    "write the whole command line with these placeholders: {model} or {model_int8}, "
+    "{tokenizer}, {temperature}, {steps}, {prompt}, {seed}, {top_p} and {threads}.",
 )
 @click.option(
     "--ports",
@@ -51,7 +53,7 @@ from harness.system.terminal import for_terminal
     "--only",
     type=click.Choice(["maths", "tokenizer", "sampler"]),
     multiple=True,
-    help="For ports: the part to check; may be repeated. [default: all]",
+    help="Check only this part of a port. May be repeated. [default: all]",
 )
 @click.option(
     "--timeout",
@@ -63,7 +65,7 @@ from harness.system.terminal import for_terminal
     "--keep",
     type=click.Path(file_okay=False, path_type=Path),
     metavar="DIR",
-    help="For ports: where to keep the files of failing cases.",
+    help="Keep the files of a port's failing cases in this folder.",
 )
 @heading("Servers")
 @click.option("--url", metavar="URL", help="Check that this OpenAI-compatible server runs MODEL.")
@@ -72,7 +74,8 @@ from harness.system.terminal import for_terminal
 @click.option(
     "--precision",
     type=click.Choice(["16-bit", "8-bit", "4-bit"]),
-    help="The least that the server may have. [default: 8-bit, or llama-quantize's Q4_0]",
+    help="The lowest precision to accept from the server. [default: 8-bit, or the error of "
+    "llama-quantize's Q4_0]",
 )
 @options.tokenizer
 @options.template
@@ -87,7 +90,7 @@ def command(
     keep: Path | None,
     **for_server: Any,
 ) -> None:
-    """Check that backends, llama2.c ports or servers compute a model rightly.
+    """Check that backends, llama2.c ports or servers compute a model correctly.
 
     \b
     Examples:
@@ -98,7 +101,8 @@ def command(
       harness check --ports ports.toml --only maths
       harness check --url http://localhost:8080 smollm2-135m
 
-    The exit status is 1 if any case fails.
+    MODEL is for --url, and names the model that the server should be running. The exit status is 1
+    if any case fails.
     """
     modes = {"--backend": names or None, "--command": program, "--ports": ports, "--url": url}
     given = [flag for flag, value in modes.items() if value is not None]

@@ -21,16 +21,23 @@ from harness.conversion import FORMATS, WRITING, convert
 @click.option(
     "--format",
     type=click.Choice(FORMATS),
-    help="[default: gguf for a .gguf name, llama2c for .bin and otherwise hf, in the type that "
-    "the name holds, such as f16 or q8_0]",
+    help="The format to write. By default, a name that ends in .gguf means gguf, .bin means "
+    "llama2c, and any other means a Hugging Face folder (hf). A type in the name, such as "
+    "f16 or q8_0, is used too.",
 )
-@heading("Four bits")
+@heading("4-bit quantisation")
 @click.option(
     "--calibration",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="For 4 bits: UTF-8 text like what the model will see. [default: the model writes some]",
+    help="A UTF-8 file of text like that which the model will see. [default: the model "
+    "generates some]",
 )
-@click.option("-s", "--seed", type=click.IntRange(0, 2**32), help="For that text. [default: 0]")
+@click.option(
+    "-s",
+    "--seed",
+    type=click.IntRange(0, 2**32),
+    help="The random seed for the calibration text. [default: 0]",
+)
 @heading("Model")
 @options.adapter
 @options.tokenizer
@@ -45,7 +52,7 @@ def command(source: str, destination: Path, **keywords: Any) -> None:
       harness convert smollm2-135m smollm2-q4_0.gguf
       harness convert runs/book book.bin --format llama2c-int8
 
-    SOURCE is any MODEL. The paths that were written are printed.
+    SOURCE is any model that `harness run` takes. The command prints the paths that it wrote.
     """
     with progress_bar("Converting", "") as update:
         result = convert(source, destination, **keywords, progress=_with_log_lines(update))

@@ -31,14 +31,15 @@ class Unusable(click.ClickException):
 @click.option(
     "--precision",
     type=click.Choice(PRECISIONS),
-    help="The rounding to allow. [default: what the dump's matmuls look like]",
+    help="The port's number format, which sets how much rounding error is allowed. [default: "
+    "inferred from the dump's matrix products]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option(
     "--html",
     metavar="FILE",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Also write a page with the error of every layer and step.",
+    help="Also write an HTML report with the error of every layer and step.",
 )
 @options.adapter
 def command(

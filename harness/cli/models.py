@@ -24,6 +24,7 @@ def command(context: click.Context) -> None:
     rows = [
         (
             model.name,
+            model.task,
             f"{model.config.n_parameters:,}",
             f"{model.size / 1e6:,.0f} MB" if model.size else "-",
             "real weights" if model.tested else "random weights",
@@ -31,8 +32,8 @@ def command(context: click.Context) -> None:
         )
         for model in load_catalogue().models
     ]
-    headers = ("name", "parameters", "size", "tested on", "on disk")
-    print_table(rows, headers, colalign=("left", "right", "right", "left", "left"))
+    headers = ("name", "task", "parameters", "size", "tested on", "on disk")
+    print_table(rows, headers, colalign=("left", "left", "right", "right", "left", "left"))
 
 
 @command.command()
@@ -40,14 +41,14 @@ def command(context: click.Context) -> None:
 def pull(name: str) -> None:
     """Download a model and its tokenizer, and print the model's path.
 
-    NAME is a catalogue name or a name on the Hugging Face hub. If it is cached
-    and its branch has moved on, it is updated.
+    NAME is a name from `harness models`, or a Hugging Face id. A model that is already cached is
+    updated if the hub has a newer revision.
 
     \b
     Example:
       harness models pull smollm2-135m
     """
     locate_model(name, update=True)
-    files = ModelFiles(name)
+    files = ModelFiles(name, task=None)
     files.own_tokenizer.get()
     click.echo(files.source.weights)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, NamedTuple, get_args
@@ -16,9 +17,11 @@ from harness.cli.output import remark, remark_on_default
 from harness.contracts import CacheType
 from harness.engine.params import SETTINGS, checked, model_defaults
 from harness.errors import UsageError
-from harness.model import Model, load_files
+from harness.loading import load_files
+from harness.model import Model
 from harness.sources.model_files import ModelFiles, PathLike
 from harness.system.terminal import expand_escapes
+from harness.tasks import Task
 
 Decorator = Callable[[Any], Any]
 
@@ -37,18 +40,23 @@ class Command(click.Command):
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """List the options under their headings, without click's numeric ranges."""
-        sections: dict[str, list[tuple[str, str]]] = {}
-        for option in self.get_params(ctx):
-            if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
-                flags = re.sub("FLOAT( RANGE)?", "X", re.sub("INTEGER( RANGE)?", "N", record[0]))
-                default = option.get_help_extra(ctx).get("default")
-                text = (option.help or "") + (f" [default: {default}]" if default else "")
-                title = getattr(option, "heading", "Other options")
-                sections.setdefault(title, []).append((flags, text))
+        sections = option_sections(ctx)
         for title, rows in sections.items():
             with formatter.section(title if len(sections) > 1 else "Options"):
                 formatter.write_dl(rows, col_max=26)
+
+
+def option_sections(ctx: click.Context) -> dict[str, list[tuple[str, str]]]:
+    """Return the flags and help of each option, by heading, without click's numeric ranges."""
+    sections: dict[str, list[tuple[str, str]]] = {}
+    for option in ctx.command.get_params(ctx):
+        if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
+            flags = re.sub("FLOAT( RANGE)?", "X", re.sub("INTEGER( RANGE)?", "N", record[0]))
+            default = option.get_help_extra(ctx).get("default")
+            text = (option.help or "") + (f" [default: {default}]" if default else "")
+            title = getattr(option, "heading", "Other options")
+            sections.setdefault(title, []).append((flags, text))
+    return sections
 
 
 def heading(title: str) -> Decorator:
@@ -129,10 +137,31 @@ def _read_constraint(_: object, option: click.Parameter, file: Any) -> str | Non
     return text
 
 
+def _choices(
+    ctx: click.Context, option: click.Parameter, text: str | None
+) -> tuple[str, ...] | None:
+    """Return the lines of the file that the text names, or else its comma-separated parts."""
+    if text is None:
+        return None
+    if os.path.exists(text):  # noqa: PTH110 (Path.exists raises if a list is too long for a name)
+        file: Any = click.File("rb").convert(text, option, ctx)
+        parts = read_text(file).split("\n")
+    elif "," in text:
+        parts = text.split(",")
+    else:
+        raise click.BadParameter(f"{text!r} is neither a file nor a list such as yes,no")
+    # A file may be a column of labels, so a repeated choice counts once.
+    found = tuple(dict.fromkeys(filter(None, map(str.strip, parts))))
+    if len(found) < 2:
+        raise click.BadParameter("give at least two different choices; in a file, one to a line")
+    return found
+
+
 backend = click.option(
     "--backend",
     metavar="NAME",
-    help="One of `harness backends`, or a .py file. [default: chosen for the model]",
+    help="A name from `harness backends`, or a .py file that defines a backend. [default: "
+    "chosen for the model]",
 )
 threads = click.option(
     "-j",
@@ -146,12 +175,14 @@ cache = click.option(
     type=click.Choice(get_args(CacheType)),
     default="float32",
     show_default=True,
-    help="The type of stored keys and values. float16 is faster in long contexts, and less exact.",
+    help="The type of the KV cache. float16 halves its memory and is faster in long contexts, "
+    "but is less exact.",
 )
 draft = click.option(
     "--draft",
     metavar="MODEL",
-    help="A smaller model with the same vocabulary. Its guesses make the same text come sooner.",
+    help="A draft model for speculative decoding: a smaller one with the same vocabulary. It "
+    "does not change the text.",
 )
 adapter = click.option(
     "--adapter",
@@ -165,7 +196,7 @@ tokenizer = click.option(
 template = click.option(
     "--template",
     metavar="chatml|llama2|FILE",
-    help="The chat template; a file holds Jinja. [default: the model's own]",
+    help="The chat template: a built-in one, or a Jinja file. [default: the model's own]",
 )
 variables = click.option(
     "--variable",
@@ -195,8 +226,16 @@ system = click.option(
     callback=_with_escapes,
     help=r"The system prompt of conversations that have none, with \n, \t and \\ expanded.",
 )
+choices = click.option(
+    "--choices",
+    metavar="A,B,C|FILE",
+    callback=_choices,
+    help="Answer with the likeliest of these choices. A file has one on each line. [default: a "
+    "tuned classifier's labels]",
+)
+force = click.option("--force", is_flag=True, help="Replace the --out file if it exists.")
 encoding = click.option(
-    "--encoding", default="utf-8", show_default=True, help="The file's encoding."
+    "--encoding", default="utf-8", show_default=True, help="The text encoding of the input file."
 )
 
 
@@ -210,7 +249,7 @@ def prompt(command: Callable[..., None]) -> Any:
         type=click.File("rb"),
         help="Read the input text from a UTF-8 file, or from standard input with -.",
     )
-    @click.option("--no-escape", is_flag=True, help="Take backslashes in -i as they are.")
+    @click.option("--no-escape", is_flag=True, help="Do not expand backslash escapes in -i.")
     @functools.wraps(command)
     def with_text(prompt_file: BinaryIO | None, no_escape: bool, **values: Any) -> None:
         for name in ("prompt", "system"):
@@ -288,15 +327,15 @@ class ModelOptions(NamedTuple):
     cache: CacheType
     draft: str | None
 
-    def files(self, name: PathLike) -> ModelFiles:
-        return ModelFiles(name, self.tokenizer, self.adapter)
+    def files(self, name: PathLike, task: Task | None = "generate") -> ModelFiles:
+        return ModelFiles(name, self.tokenizer, self.adapter, task)
 
     def open(self, files: ModelFiles, settings: Mapping[str, Any]) -> Model:
         if self.draft is not None and settings.get("speculate") is False:
             raise click.UsageError("--draft is for speculation. Leave out it or --no-speculate.")
         model = load_files(files, self.backend, self.threads, self.cache, self.draft)
         remark_on_default(model.backend, self.backend)
-        if taken := model_defaults(model.tokenizer, settings):
+        if model.task == "generate" and (taken := model_defaults(model.tokenizer, settings)):
             listed = ", ".join(
                 "suppress_tokens" if name == "logit_bias" else f"{name} {value:g}"
                 for name, value in taken.items()

@@ -17,6 +17,7 @@ from harness.system.terminal import for_terminal
 Update = Callable[..., None]  # It takes the work done, the total or None, and perhaps an activity.
 
 FLUSH_SECONDS = 0.02  # A write for each token would slow the fastest models.
+LOG_SECONDS = 15  # between lines of progress, where stderr is not a terminal
 
 
 def print_pieces(pieces: Iterable[str]) -> None:
@@ -34,10 +35,14 @@ def print_pieces(pieces: Iterable[str]) -> None:
 
 
 def print_table(rows: Iterable[Sequence[object]], headers: Sequence[str], **layout: Any) -> None:
+    click.echo(format_table(rows, headers, **layout))
+
+
+def format_table(rows: Iterable[Sequence[object]], headers: Sequence[str], **layout: Any) -> str:
     from tabulate import tabulate
 
     cells = [[for_terminal(str(cell)) for cell in row] for row in rows]
-    click.echo(tabulate(cells, headers, disable_numparse=True, **layout))
+    return tabulate(cells, headers, disable_numparse=True, **layout)
 
 
 def remark(message: str) -> None:
@@ -54,7 +59,13 @@ def as_record(done: Completion | TextStream) -> dict[str, Any]:
         fields.append("tokens_per_s")
     else:
         fields += ["error"] if done.reference is None else ["reference", "error"]
-    return {field: getattr(done, field) for field in fields}
+    record = {field: getattr(done, field) for field in fields}
+    if isinstance(done, Completion) and done.probabilities:
+        record |= {
+            "probability": done.probabilities[done.text],
+            "probabilities": done.probabilities,
+        }
+    return record
 
 
 def remark_on_ending(model: Model, filled_context: bool, tokens_per_s: float | None) -> None:
@@ -96,7 +107,35 @@ def progress_bar(label: str, unit: str) -> Iterator[Update]:
         yield update
 
 
-def terminal_bar(layout: str, **options: Any) -> Any:
+@contextmanager
+def row_progress(label: str) -> Iterator[tuple[Update, Callable[[str], None]]]:
+    """Give a function that shows the rows done, and a ``remark`` that stays clear of its bar.
+
+    A job may take hours, so a log gets a line of progress now and then.
+    """
+    if not sys.stderr.isatty():
+        logged = time.monotonic()
+
+        def log(done: int, total: int | None) -> None:
+            nonlocal logged
+            if time.monotonic() - logged > LOG_SECONDS:
+                logged = time.monotonic()
+                remark(f"{label}: {done:,}{f' of {total:,}' if total else ''} rows")
+
+        yield log, remark
+        return
+    with terminal_bar(None, desc=label, unit=" rows") as bar:
+
+        def update(done: int, total: int | None) -> None:
+            if total != bar.total or not bar.n:  # Rows from an earlier run must not set the rate.
+                bar.reset(total)
+                bar.n = bar.last_print_n = bar.initial = done
+            bar.update(done - bar.n)
+
+        yield update, lambda message: bar.write(for_terminal(message), sys.stderr)
+
+
+def terminal_bar(layout: str | None, **options: Any) -> Any:
     """Return a tqdm bar. It is seldom drawn, since drawing takes a core from the work."""
     from tqdm import tqdm
 

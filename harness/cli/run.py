@@ -30,11 +30,19 @@ from harness.tokenizer.base import is_chat_model
     "-n",
     "--steps",
     type=int,
-    help="Length in positions, prompt included, as in llama2.c; 0 means the whole context.",
+    help="The total length in tokens, including the prompt, as in llama2.c. 0 means the whole "
+    "context.",
 )
-@click.option("--slide", is_flag=True, help="Go on past the context, keeping its latest half.")
+@click.option(
+    "--slide", is_flag=True, help="When the context is full, keep its latest half and continue."
+)
 @heading("Many texts at once")
-@click.option("--samples", type=click.IntRange(min=1), metavar="N", help="Make N texts at once.")
+@click.option(
+    "--samples",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Generate N texts from the same prompt.",
+)
 @click.option(
     "--prompts",
     "rows",
@@ -42,6 +50,15 @@ from harness.tokenizer.base import is_chat_model
     metavar="FILE",
     help="Answer each record of a JSON, CSV, TSV or Parquet file, or of standard input with -.",
 )
+@click.option(
+    "--out",
+    metavar="FILE",
+    help="Write the rows with their answers to a .csv, .tsv, .jsonl or .parquet file. If the "
+    "job is interrupted, the same command resumes it.",
+)
+@options.force
+@options.choices
+@click.option("--no-choices", is_flag=True, help="Let a tuned classifier generate freely.")
 @options.columns
 @options.encoding
 @click.option(
@@ -56,7 +73,7 @@ from harness.tokenizer.base import is_chat_model
     "-m",
     "--mode",
     type=click.Choice(["generate", "chat"]),
-    help="As in llama2.c. With --prompts, whether a prompt is raw text or the user's turn.",
+    help="`generate` continues the prompt as raw text, and `chat` makes it the user's message.",
 )
 @click.option(
     "-y", "--system", help="The system prompt, with escapes as in -i. It implies -m chat."
@@ -71,7 +88,7 @@ from harness.tokenizer.base import is_chat_model
     type=bool,
     default=False,
     metavar="0|1",
-    help="Describe the model on stderr.",
+    help="With 1, print the model's shape, backend and thread count to stderr.",
 )
 def command(
     name: str | None,
@@ -79,17 +96,22 @@ def command(
     steps: int | None,
     samples: int | None,
     rows: BinaryIO | None,
+    out: str | None,
+    force: bool,
+    choices: tuple[str, ...] | None,
+    no_choices: bool,
     mode: str | None,
     system: str | None,
     chosen: ModelOptions,
     as_json: bool,
     **values: Any,
 ) -> None:
-    """Continue a prompt.
+    """Continue a prompt, or answer a file of prompts.
 
     \b
     Example:
       harness run stories15M -t 0.8 -i "One day, Lily met a dragon"
+      harness run smollm2-135m --prompts rows.csv -y "Is it spam?" --choices yes,no --out spam.csv
 
     MODEL is a file, a folder, a name from `harness models` or a Hugging Face id. Without one, a
     tiny bundled model runs.
@@ -102,6 +124,12 @@ def command(
         raise click.UsageError("--prompts cannot go with -i, -f, -n or --samples.")
     if not rows and list(reading.values()) != [None, None, "utf-8"]:
         raise click.UsageError("--input-column, --output-column and --encoding are for --prompts.")
+    if not rows and (out is not None or choices or no_choices):
+        raise click.UsageError("--out, --choices and --no-choices are for --prompts.")
+    if choices and no_choices:
+        raise click.UsageError("Give --choices or --no-choices, not both.")
+    if force and out is None:
+        raise click.UsageError("--force is for --out.")
     if mode == "generate" and system is not None:
         raise click.UsageError("-y is for -m chat.")
     if any(it is not None for it in templating.values()) and not (chatting or rows):
@@ -110,6 +138,10 @@ def command(
         raise click.UsageError("--samples in a chat needs a message: give -i or -f.")
     if "logprobs" in settings and not (as_json or rows):
         raise click.UsageError("--logprobs are shown by --json. Add it.")
+    if rows and out is not None:
+        from harness.cli.batch import check_out
+
+        check_out(rows, out, force)
 
     if name is None:
         remark(
@@ -136,7 +168,8 @@ def command(
             from harness.cli.batch import run_prompts
 
             chat = None if mode is None else mode == "chat"
-            run_prompts(model, rows, system=system, chat=chat, **reading, **batching)
+            batching |= reading | {"choices": () if no_choices else choices}
+            run_prompts(model, rows, out, force, system=system, chat=chat, **batching)
         elif samples:
             from harness.cli.batch import run_samples
 

@@ -27,7 +27,7 @@ def command(name: str, prompt: str | None, tokenizer: str | None, pieces: bool) 
     """
     if prompt is None:
         raise click.UsageError("Give the text with -i or -f.")
-    encoder = ModelFiles(name, tokenizer).tokenizer
+    encoder = ModelFiles(name, tokenizer, task=None).tokenizer
     blocks = filter(None, encode_in_blocks(encoder, prompt))
     if pieces:
         rows = [(token, repr(encoder.piece(token))) for ids in blocks for token in ids]

@@ -24,9 +24,18 @@ def _ids(_: object, __: object, text: str | None) -> list[int] | None:
 @click.command("trace", cls=Command)
 @click.argument("name", metavar="MODEL")
 @options.prompt
-@click.option("--tokens", metavar="IDS", callback=_ids, help="Token ids, in place of a text.")
 @click.option(
-    "--out", required=True, metavar="DIR", type=click.Path(path_type=Path), help="The new folder."
+    "--tokens",
+    metavar="IDS",
+    callback=_ids,
+    help="Token ids, such as 1,403,407, in place of a text.",
+)
+@click.option(
+    "--out",
+    required=True,
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    help="The folder to write. This is required.",
 )
 @click.option("--force", is_flag=True, help="Replace a dump that is already there.")
 @options.adapter

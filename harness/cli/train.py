@@ -94,7 +94,11 @@ def _setting(name: str) -> options.Decorator:
 @heading("Fine-tuning")
 @_settings("init_from", "lora", "lora_alpha")
 @heading("The run")
-@click.option("--dry-run", is_flag=True, help="Show what would be learnt, and what it would take.")
+@click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Show the tokens that would be learnt and estimate the memory and time, but do not train.",
+)
 @click.option(
     "--out",
     "--save-path",
@@ -105,7 +109,7 @@ def _setting(name: str) -> options.Decorator:
 @click.option(
     "--resume",
     type=click.Path(path_type=Path),
-    help="Go on with a run's folder, or with a llama2-notorch checkpoint.",
+    help="Continue the run in this folder, or a llama2-notorch checkpoint.",
 )
 @heading("A new model")
 @_settings("dim", "layers", "heads", "kv_heads", "multiple_of", "ctx", "tied")
@@ -127,7 +131,7 @@ def _setting(name: str) -> options.Decorator:
 @options.backend
 @options.threads
 def command(pause_at: int | None, dry_run: bool, **flags: Any) -> None:
-    """Train a Llama on your own text or conversations.
+    """Train or fine-tune a model on your own text or conversations.
 
     \b
     Examples:
@@ -272,7 +276,10 @@ def _conclusion(run: Run, ending: Ending) -> Iterator[str]:
         yield f"Warning: {path.name} could not be kept up to date: {fault}"
     yield f"{ending.value} at step {progress.step:,} of {run.total_steps:,}."
     yield from _results(run)
-    if isinstance(run.data, ChatData):
+    if run.data.label_record:
+        yield f"Test it: harness eval {folder} TEST_FILE"
+        yield f"Use it: harness run {folder} --prompts FILE --out predictions.csv"
+    elif isinstance(run.data, ChatData):
         yield f"Try it: harness chat {folder}{_flags(run, 'system')}"
         if base := run.settings.init_from:
             flags = _flags(run, "input_column", "output_column", "system")
@@ -288,7 +295,9 @@ def _conclusion(run: Run, ending: Ending) -> Iterator[str]:
             yield f"That is the best checkpoint. The last is {folder}/latest."
     yield f"Share it: harness convert {folder} FOLDER, or FILE.gguf"
     if ending in (Ending.OUT_OF_TIME, Ending.PAUSED, Ending.INTERRUPTED):
-        yield f"Go on:  harness train --resume {folder}"
+        # A run never executes a file that it only stores the name of, so the user must repeat it.
+        backend = f" {join_words(['--backend', file])}" if (file := run.backend.file) else ""
+        yield f"Go on:  harness train --resume {folder}{backend}"
 
 
 def _results(run: Run) -> Iterator[str]:

@@ -7,9 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.conformance import layer_cases
 from harness.conformance.ablations import ABLATED_MODELS, ABLATIONS, UNIFORM
 from harness.conformance.context import CaseContext, Cause, Mismatch, NotOffered, require_refusal
-from harness.conformance.golden_models import GOLDEN_MODELS, HIDDEN_STATES_MODEL, GoldenModel
+from harness.conformance.golden_models import (
+    GOLDEN_ENCODERS,
+    GOLDEN_MODELS,
+    HIDDEN_STATES_MODEL,
+    GoldenModel,
+)
 from harness.conformance.tolerances import first_wrong_row
 from harness.formats.gguf import BLOCK_TYPES
 
@@ -28,6 +34,25 @@ FEATURE_CAUSES: dict[str, tuple[Cause, *tuple[str, ...]]] = {
     "residual_scale": (Cause.RESIDUAL_SCALE,),
     "logit_divisor": (Cause.LOGIT_DIVISOR,),
     "post_norms": (Cause.POST_NORMS, "embedding_scale"),
+}
+
+# The same for the features that only inference has, and for their variants.
+LAYER_CAUSES: dict[str, tuple[Cause, *tuple[str, ...]]] = {
+    "conv": (Cause.CONV,),
+    "conv_odd_sizes": (Cause.CONV_SIZES, "conv", "odd_dim"),
+    "delta": (Cause.DELTA, "other_epsilon"),
+    "delta_grouped_heads": (Cause.DELTA_HEADS, "delta"),
+    "experts": (Cause.EXPERTS,),
+    "experts_sigmoid": (Cause.SIGMOID_ROUTING, "experts", "odd_hidden"),
+    "sizes_by_layer": (Cause.LAYER_SIZES, "odd_hidden"),
+    "head_size_by_layer": (Cause.LAYER_SIZES, "wide_heads", "rope_by_layer", "attention_scale"),
+    "shared_kv": (Cause.SHARED_KV,),
+    "v_norm": (Cause.V_NORM,),
+    "attention_gate": (Cause.ATTENTION_GATE,),
+    "attention_gate_by_head": (Cause.ATTENTION_GATE, "attention_gate"),
+    "per_layer_embeddings": (Cause.PER_LAYER_EMBEDDINGS,),
+    "layer_scale": (Cause.LAYER_SCALE,),
+    "logit_softcap": (Cause.LOGIT_SOFTCAP,),
 }
 
 # One case for each common fault, and for each way in which a benchmark drives an engine.
@@ -60,10 +85,56 @@ def golden(name: str, cause: Cause, *builds_on: str, types: Sequence[str] = ()) 
     return Case(name, run, cause, ("plain", *builds_on), model.config.features | set(types))
 
 
+def encoded(name: str, cause: Cause, *builds_on: str) -> Case:
+    """Make a case that encodes a model's texts in one call, and checks every token."""
+    model = GOLDEN_ENCODERS[name]
+
+    def run(context: CaseContext) -> None:
+        actual = context.encoder(model).encode(model.texts())
+        if wrong := first_wrong_row(model.logits(), actual, context.precision):
+            raise Mismatch(f"first wrong at token {wrong[0]}: {wrong[1]}")
+
+    return Case(name, run, cause, builds_on, model.config.features)
+
+
 def scripted(
     run: Callable[[CaseContext], None], cause: Cause, *builds_on: str, needs: Sequence[str] = ()
 ) -> Case:
     return Case(run.__name__, run, cause, ("plain", *builds_on), frozenset(needs))
+
+
+def layer_scripts(feature: str, name: str, cause: Cause, has_state: bool = True) -> list[Case]:
+    """Make the cases that feed a feature's golden model in other ways than all at once."""
+    model = GOLDEN_MODELS[name]
+
+    def case(
+        run: Callable[[CaseContext, GoldenModel], None],
+        cause: Cause,
+        *builds_on: str,
+        needs: Sequence[str] = (),
+    ) -> Case:
+        def script(context: CaseContext) -> None:
+            run(context, model)
+
+        every_need = model.config.features | set(needs)
+        return Case(f"{feature}_{run.__name__}", script, cause, (name, *builds_on), every_need)
+
+    chunks = f"{feature}_in_chunks"
+    cases = [
+        case(layer_cases.in_chunks, cause, "chunked", "stepwise", "fewer_logits"),
+        case(layer_cases.in_batches, Cause.BATCHING, chunks, "several_sequences"),
+        case(
+            layer_cases.chunk_invariant,
+            Cause.CHUNKS,
+            chunks,
+            "chunk_invariant",
+            needs=["chunk_invariant"],
+        ),
+    ]
+    if has_state:
+        cases.append(case(layer_cases.truncated, Cause.LAYER_REWIND, chunks, "truncated_cache"))
+        cases.append(case(layer_cases.copied, Cause.LAYER_REWIND, chunks, "copied_cache"))
+    return cases
 
 
 def ablation(model: GoldenModel, cause: Cause, name: str = "", chunk: int = 0) -> Case:
@@ -218,6 +289,21 @@ def hidden_states(context: CaseContext) -> None:
             raise Mismatch(f"entry {index} is first wrong at position {4 + wrong[0]}: {wrong[1]}")
 
 
+def encoder_first_tokens(context: CaseContext) -> None:
+    model = GOLDEN_ENCODERS["encoder_texts"]
+    expected = model.logits()[np.cumsum([0, *model.lengths[:-1]])]
+    actual = context.encoder(model).encode(model.texts(), first_only=True)
+    if wrong := first_wrong_row(expected, actual, context.precision):
+        raise Mismatch(f"first wrong at text {wrong[0]}: {wrong[1]}")
+
+
+def encoder_batch_invariant(context: CaseContext) -> None:
+    encoder = context.encoder(model := GOLDEN_ENCODERS["encoder_texts"])
+    alone = np.concatenate([encoder.encode([text]) for text in model.texts()])
+    if not np.array_equal(alone, encoder.encode(model.texts())):
+        raise Mismatch("a text's output depends on the texts beside it")
+
+
 def two_models(context: CaseContext) -> None:
     models = PLAIN, GOLDEN_MODELS["own_classifier"]
     engines = [context.load(model) for model in models]
@@ -313,5 +399,23 @@ CASES = {
         scripted(two_models, Cause.LIFETIME, "chunked", "own_classifier"),
         scripted(kept_logits, Cause.LIFETIME),
         scripted(use_after_close, Cause.LIFETIME),
+        *(golden(name, *explained) for name, explained in LAYER_CAUSES.items()),
+        *layer_scripts("conv", "conv", Cause.LAYER_STATE),
+        *layer_scripts("delta", "delta_grouped_heads", Cause.LAYER_STATE),
+        *layer_scripts("shared_kv", "shared_kv", Cause.SKIPPED_LAYERS),
+        *layer_scripts("experts", "experts", Cause.EXPERT_GROUPS, has_state=False),
+        encoded("encoder", Cause.ENCODER, "plain"),
+        encoded("encoder_types", Cause.TOKEN_TYPES, "encoder"),
+        encoded("encoder_epsilon", Cause.EPSILON, "encoder"),
+        encoded("encoder_odd_sizes", Cause.VECTOR_TAIL, "encoder"),
+        encoded("encoder_int8", Cause.STORED_TYPE, "encoder"),
+        encoded("encoder_texts", Cause.PACKED_TEXTS, "encoder"),
+        scripted(encoder_first_tokens, Cause.FIRST_TOKENS, "encoder_texts", needs=["encoder"]),
+        scripted(
+            encoder_batch_invariant,
+            Cause.CHUNKS,
+            "encoder_texts",
+            needs=["encoder", "chunk_invariant"],
+        ),
     ]
 }

@@ -13,8 +13,9 @@ from harness.checkpoint import Checkpoint
 from harness.conformance.golden_models import GoldenModel
 from harness.conformance.tolerances import Rows, first_wrong_row
 from harness.contracts import Backend, Cache, CacheType, Engine, Options, TrainingPrecision, Wanted
+from harness.encoder import Encoder
 from harness.errors import UsageError
-from harness.plugins import open_engine, open_trainer
+from harness.plugins import open_encoder, open_engine, open_trainer
 from harness.system.machine import thread_count
 from harness.trainer import Trainer
 
@@ -42,6 +43,10 @@ class CaseContext(ExitStack):
         options = Options(threads=thread_count(threads), cache=cache)
         self._cache = cache
         return self.enter_context(open_engine(self._backend, model.checkpoint(), options))
+
+    def encoder(self, model: GoldenModel) -> Encoder:
+        options = Options(threads=thread_count(2))
+        return self.enter_context(open_encoder(self._backend, model.checkpoint(), options))
 
     def trainer(
         self,
@@ -158,6 +163,44 @@ class Cause(Enum):
     ATTENTION_SCALE = "the scores' scale. Use config.score_scale, not 1 / sqrt(head_dim)."
     RESIDUAL_SCALE = "the residual scale. It multiplies each block's output, and not the stream."
     LOGIT_DIVISOR = "the logits' divisor. Divide them by config.logit_divisor."
+    CONV = (
+        "the short convolution. conv_in gives B, C and x, the result is C * conv(B * x), and the "
+        "last tap meets the current token."
+    )
+    CONV_SIZES = "the convolution's sizes. Use config.conv_taps, and look for a vector tail."
+    DELTA = (
+        "the gated delta rule. Decay the state, update it, and then read it with the query. "
+        "`harness diff` can find the step."
+    )
+    DELTA_HEADS = (
+        "the delta rule's heads. Value head j reads key head j % n_key_heads, the two may differ "
+        "in size, and each layer has its own state."
+    )
+    EXPERTS = "the experts. Choose the highest logits, and weight by the softmax of those alone."
+    SIGMOID_ROUTING = (
+        "sigmoid routing. Choose by sigmoid + expert_bias, and weight by the sigmoids alone, "
+        "divided by their sum and multiplied by the scale."
+    )
+    EXPERT_GROUPS = "the grouping of tokens by expert. An expert may get one token, or none."
+    LAYER_SIZES = "a layer's sizes. Take head_dim and hidden_dim from config.layer_kind(i)."
+    SHARED_KV = "a shared KV cache. Read that of layer config.layer_kind(i).kv_from."
+    SKIPPED_LAYERS = "skipped layers. Every token whose logits are wanted needs all the layers."
+    V_NORM = "the values' norm. Normalise each value head alone, with no gains."
+    ATTENTION_GATE = (
+        "attention's gate. The sigmoid of wg multiplies each element or each head, before wo."
+    )
+    PER_LAYER_EMBEDDINGS = (
+        "the per-layer embeddings, or their block after the FFN. `harness diff` can find the step."
+    )
+    LAYER_SCALE = "the layer's scale. It multiplies the whole stream, at the end of the layer."
+    LOGIT_SOFTCAP = "the logits' cap. With c = config.logit_softcap, they are c * tanh(logit / c)."
+    LAYER_STATE = (
+        "a layer's state between steps. Keep the convolution's latest inputs, and any delta "
+        "rule's matrices."
+    )
+    LAYER_REWIND = (
+        "a layer's state after truncating or copying. It must be that of the tokens that are kept."
+    )
     CACHE_TYPE = "the float16 KV cache. Round keys and values to nearest, and sum in float32."
     CHUNKS = "the order of a sum. Keep it fixed, or leave chunk_invariant False."
     THREADS = "the thread count. The plainest model fails on one thread alone."
@@ -168,6 +211,13 @@ class Cause(Enum):
     BATCHING = "batching. Keep sequences apart, and return each step's last n_logits rows in order."
     LONG_CONTEXT = "a long context. Look for a fixed buffer or a block boundary in attention."
     HIDDEN_STATES = "the hidden states. Store each layer's input, then the final norm's output."
+    ENCODER = (
+        "the encoder's pass. It has no causal mask, every matrix has a bias, GELU is the erf form, "
+        "and a LayerNorm follows each residual sum."
+    )
+    TOKEN_TYPES = "the token types. Add each token's row of token_type_embedding."
+    PACKED_TEXTS = "packed texts. Each starts at position 0, and attends only to itself."
+    FIRST_TOKENS = "first_only. Return one row for each text: that of its first token."
     LIFETIME = "shared or freed memory. Keep state in the engine, and return a fresh buffer."
     LOSS = "the trainer's forward pass. Return the sum of the losses, and leave gradients alone."
     BACKWARD = "the backward pass. Start at the tensor named, and compare with pure_python."

@@ -16,7 +16,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.checkpoint import Checkpoint, Config, LayerSpec, Tensor
+from harness.checkpoint import (
+    Checkpoint,
+    Config,
+    DeltaSpec,
+    EncoderSpec,
+    ExpertSpec,
+    LayerKind,
+    LayerSpec,
+    Tensor,
+)
+from harness.encoder import EncoderInput
 from harness.formats.gguf import BLOCK_TYPES, GGML_TYPES, block_tensor
 from harness.formats.seeded import seeded_checkpoint
 from harness.rope import LinearScaling, Llama3Scaling
@@ -73,6 +83,22 @@ class GoldenModel:
         """Return (seq_len, n_layers + 1, dim). They are recorded for HIDDEN_STATES_MODEL alone."""
         with np.load(LOGITS_FILE) as golden:
             return np.asarray(golden[f"{self.name}.hidden_states"])
+
+
+@dataclass(frozen=True)
+class GoldenEncoder(GoldenModel):
+    """Its ``logits`` are the last layer's output for ``texts()``, one after another."""
+
+    lengths: tuple[int, ...] = (24,)
+    has_pairs: bool = False  # The second half of each text has token type 1.
+    residual_gain: float = 1.0
+
+    def texts(self) -> list[EncoderInput]:
+        texts = []
+        for length in self.lengths:
+            types = [int(2 * position >= length) for position in range(length)]
+            texts.append(EncoderInput(self.tokens()[-length:], types if self.has_pairs else None))
+        return texts
 
 
 def _shape(**changes: Any) -> Config:
@@ -206,4 +232,98 @@ GOLDEN_MODELS = {
         GoldenModel("long_context", _shape(n_layers=1, seq_len=300)),
     ]
 }
+
+
+def _kinds(*kinds: LayerKind, **changes: Any) -> Config:
+    return _shape(n_layers=len(kinds), layer_kinds=kinds, **changes)
+
+
+def _small_expert_bias(tensor: Tensor) -> Tensor:
+    """The bias then changes some tokens' choices, and does not decide them all."""
+    factor = 0.25 if tensor.name.endswith("expert_bias") else 1.0
+    return Tensor.from_array(tensor.name, tensor.float32() * np.float32(factor))
+
+
+def _large_embedding(tensor: Tensor) -> Tensor:
+    """A block then weighs less in the stream, and so does the rounding that its gates amplify."""
+    factor = {"embedding": 4.0, "final_norm": 0.25}.get(tensor.name, 1.0)
+    return Tensor.from_array(tensor.name, tensor.float32() * np.float32(factor))
+
+
+def _layer_model(name: str, *kinds: LayerKind, **changes: Any) -> GoldenModel:
+    return GoldenModel(name, _kinds(*kinds, **changes), _large_embedding)
+
+
+_PLAIN, _CONV, _DELTA = LayerKind(), LayerKind("conv"), LayerKind("delta")
+_ROUTED = LayerKind(routed=True)
+# This epsilon is about the mean square of a delta head's output. So the heads' norm neither hides
+# the queries' scale, nor amplifies the rounding of an output that is near 0.
+_DELTA_SIZES: dict[str, Any] = {"conv_taps": 4, "hidden_dim": 32, "norm_eps": 1e-3}
+
+# These have the features that no trainer has. The texts of those with experts were chosen so that
+# no token is near a tie between experts, which int8's rounding could break either way.
+LAYER_MODELS = {
+    model.name: model
+    for model in [
+        _layer_model("conv", _CONV, _PLAIN, _CONV, conv_taps=3, hidden_dim=32),
+        _layer_model("conv_odd_sizes", _PLAIN, _CONV, conv_taps=7, dim=42, n_heads=3, n_kv_heads=3),
+        _layer_model("delta", _DELTA, _PLAIN, delta=DeltaSpec(2, 2, 32, 32), **_DELTA_SIZES),
+        _layer_model(
+            "delta_grouped_heads",
+            _DELTA,
+            _DELTA,
+            delta=DeltaSpec(2, 6, 24, 20),
+            seq_len=32,
+            **_DELTA_SIZES,
+        ),
+        GoldenModel(
+            "experts", _kinds(_PLAIN, _ROUTED, experts=ExpertSpec(5, 2, 32)), text_seed=3469
+        ),
+        GoldenModel(
+            "experts_sigmoid",
+            _kinds(_ROUTED, _PLAIN, experts=ExpertSpec(5, 3, 44, "sigmoid", True, True, 1.5)),
+            _small_expert_bias,
+            text_seed=2906,
+        ),
+        GoldenModel("sizes_by_layer", _kinds(LayerKind(hidden_dim=40), LayerKind(hidden_dim=256))),
+        GoldenModel(
+            "head_size_by_layer",
+            _kinds(
+                _PLAIN,
+                LayerKind(head_dim=32),
+                layer_pattern=(LayerSpec(rope=1), LayerSpec()),
+                local_rope_base=30.0,
+                attention_scale=0.2,
+            ),
+        ),
+        GoldenModel(
+            "shared_kv",
+            _kinds(_PLAIN, _PLAIN, LayerKind(kv_from=0), LayerKind(kv_from=1), hidden_dim=32),
+        ),
+        _layer_model("v_norm", _PLAIN, _PLAIN, v_norm=True),
+        _layer_model("attention_gate", _PLAIN, _PLAIN, attention_gate="element"),
+        _layer_model("attention_gate_by_head", _PLAIN, _PLAIN, attention_gate="head"),
+        GoldenModel("per_layer_embeddings", _shape(ple_dim=24), residual_gain=1.0),
+        GoldenModel("layer_scale", _shape(layer_scale=True)),
+        GoldenModel("logit_softcap", _shape(logit_softcap=2.0)),
+    ]
+}
+GOLDEN_MODELS |= LAYER_MODELS
 HIDDEN_STATES_MODEL = GOLDEN_MODELS["odd_dim"]  # A backend may pad its rows, but not these.
+
+
+def _bert(**changes: Any) -> Config:
+    return _shape(**{"encoder": EncoderSpec(), "norm_eps": 1e-12} | changes)
+
+
+GOLDEN_ENCODERS = {
+    model.name: model
+    for model in [
+        GoldenEncoder("encoder", _bert()),
+        GoldenEncoder("encoder_types", _bert(), has_pairs=True),
+        GoldenEncoder("encoder_epsilon", _bert(norm_eps=0.01)),
+        GoldenEncoder("encoder_odd_sizes", _bert(dim=42, n_heads=3, n_kv_heads=3, hidden_dim=173)),
+        GoldenEncoder("encoder_texts", _bert(seq_len=150), lengths=(5, 1, 150, 17, 2, 33)),
+        GoldenEncoder("encoder_int8", _bert(encoder=EncoderSpec(3)), _int8(32, np.float16)),
+    ]
+}

@@ -16,7 +16,7 @@ from harness.conformance.tolerances import training_error
 from harness.plugins import training_needs
 from harness.trainer import AdamStep, Trainer
 
-# Enough to vouch for a timed training step.
+# These cases are enough to check a trainer before a benchmark times it.
 QUICK_TRAINING = (
     *("loss", "gradients", "tied_gradients", "grouped_gradients", "batched_gradients"),
     *("accumulation", "adamw", "training_run"),

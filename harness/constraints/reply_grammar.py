@@ -55,7 +55,10 @@ class ReplyGrammar:
         repeats = parallel and not calls.between
         tag = calls.optional_trigger
         trigger = f"({self._lark.literal(tag, exact=True)})?" if tag else ""
-        full_call = f"{self._lark.literal(calls.head)} {call} {ending}"
+        heads = [calls.head]
+        if calls.trigger and calls.trigger_alias:
+            heads.append(calls.trigger_alias + calls.head.removeprefix(calls.trigger))
+        full_call = f"({' | '.join(map(self._lark.literal, heads))}) {call} {ending}"
         if not allow_text:
             answer = f"{trigger} {SPACE} {full_call}"
             if repeats:
@@ -63,7 +66,8 @@ class ReplyGrammar:
             return self._with_reasoning(answer, allow_text=False)
         if calls.trigger:
             rest = self._lark.literal(calls.head.removeprefix(calls.trigger))
-            opened = f"{self._text_until(calls.trigger)} {SPACE} {rest} {call} {ending}"
+            openings = " | ".join(self._text_until(it, calls.trigger) for it in calls.triggers)
+            opened = f"({openings}) {SPACE} {rest} {call} {ending}"
             text = self._free_text(calls.trigger)
             answer = f"({opened})* {text}" if repeats else f"{opened} | {text}"
         else:
@@ -112,8 +116,9 @@ class ReplyGrammar:
     def _free_text(self, *excluded: str) -> str:
         return self._lark.rule(f"({ANY} {self._control_tokens(*excluded)})* {ANY}")
 
-    def _text_until(self, tag: str) -> str:
+    def _text_until(self, tag: str, *excluded: str) -> str:
+        """Matches text through ``tag``, with none of the ``excluded`` control tokens before it."""
         if tag in self._lark.control_ids:
-            return f"{self._free_text(tag)} <[{self._lark.control_ids[tag]}]>"
+            return f"{self._free_text(tag, *excluded)} <[{self._lark.control_ids[tag]}]>"
         through_tag = self._lark.rule(f"{ANY} {quoted(tag)}", lazy=True)
-        return f"({ANY} {self._control_tokens()})* {through_tag}"
+        return f"({ANY} {self._control_tokens(*excluded)})* {through_tag}"

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from harness.chat.tool_calls import (
+    AFTER_STRING,
     ID,
     ID_PATTERN,
     OPT_END,
@@ -175,7 +176,12 @@ class ArgumentsGrammar:
             )
         if "string" in types and is_plain and self._notation == "python":
             literals = [quoted(repr(it)) for it in values or () if isinstance(it, str)]
-            choices += literals or [_PYTHON_STRING]
+            if literals or not (format_ and format_.has_bare_quotes):
+                choices += literals or [_PYTHON_STRING]
+            elif types == {"string"}:
+                choices = [_bare_string("'"), _bare_string('"')]
+            else:  # The JSON grammar has the strings in double quotes.
+                choices.append(_bare_string("'"))
         if not keys and not is_json:
             anything = {"$ref": "#/$defs/anything"}  # An undefined $ref allows any value.
             choices.append(self._object({"additionalProperties": anything}))
@@ -309,6 +315,12 @@ def quoted(text: str) -> str:
 
 def _group(expression: str, required: bool) -> str:
     return f"({expression})" if required else f"({expression})?"
+
+
+def _bare_string(quote: str) -> str:
+    """Matches a string that may hold its own quote, except before a character that ends a value."""
+    inner_quotes = rf"{quote}+([^{quote}\\{AFTER_STRING}]|\\.)"
+    return rf"/(?s:{quote}([^{quote}\\]|\\.|{inner_quotes})*{quote}+)/"
 
 
 def _is_closed_object(schema: Schema) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from harness.checkpoint import Checkpoint, DType, Tensor
+from harness.checkpoint import Checkpoint, DType, RowReader, Tensor
 from harness.conversion.calibration import texts_for
 from harness.conversion.quantize import Mix, divergence, quantise
 from harness.errors import TokenizerError, UsageError
@@ -22,6 +22,7 @@ from harness.files.paths import expand_user
 from harness.formats import huggingface, llama2c, tokenizer_export
 from harness.formats.gguf import for_llama_cpp
 from harness.formats.huggingface import family_of
+from harness.formats.labels import GGUF_KEY, LABELS_FILE, LabelRecord
 from harness.formats.transforms import with_dtype
 from harness.perplexity import Score
 from harness.sources import runs
@@ -48,7 +49,7 @@ _FLOAT_TYPE = re.compile(r"(?<![a-z0-9])(b?f)p?(16|32)(?![a-z0-9])")
 _MODEL_FILE = re.compile(
     r"(generation_|tokenizer_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|tokenizer\.(json|model|bin)|(special_tokens_map|added_tokens)\.json|chat_template\.j\w+"
-    f"|{TEMPLATES_FOLDER}"
+    f"|{TEMPLATES_FOLDER}|{re.escape(LABELS_FILE)}"
 )
 
 WRITING = "Writing the weights"
@@ -56,11 +57,18 @@ WRITING = "Writing the weights"
 
 @dataclass(frozen=True)
 class ConversionResult(os.PathLike[str]):
-    """The result of ``convert``. It can be used as the path of the model that was written."""
+    """The result of ``convert``. It can be used as the path of the model that was written.
+
+    Attributes:
+        paths: What was written, starting with the model.
+        warnings: Messages about anything that the format could not keep.
+        divergence: For a 4-bit format, a comparison with the original on held-out text. Divide its
+            ``kl`` by its ``tokens`` for the mean KL divergence. For other formats it is None.
+    """
 
     paths: list[Path]
-    warnings: list[str]  # what the format could not keep
-    divergence: Score | None  # from the original, for 4 bits
+    warnings: list[str]
+    divergence: Score | None
 
     def __fspath__(self) -> str:
         return str(self.paths[0])
@@ -78,7 +86,21 @@ def convert(
     force: bool = False,
     progress: Callable[[int, int, str], None] = lambda done, total, activity: None,
 ) -> ConversionResult:
-    """Write a model and its tokenizer in the ``format`` that the destination's name suggests."""
+    """Write a model and its tokenizer in another format.
+
+    Args:
+        source: The name or path of a model, as for ``load``.
+        destination: The file or folder to write.
+        format: One of the formats of ``harness convert --format``. By default the destination's
+            name decides, as in ``model-q8_0.gguf``.
+        adapter: A LoRA adapter to merge into the weights, or a list of them.
+        calibration: For a 4-bit format, a file of text like that which the model will see. By
+            default the model generates some.
+        seed: The seed for that calibration text.
+        tokenizer: A tokenizer to write in place of the model's own.
+        force: Replace the destination if it exists.
+        progress: It is called with the work done, the total, and the name of the current stage.
+    """
     path = expand_user(destination)
     format = format or format_for(path)
     if format not in FORMATS:
@@ -94,7 +116,12 @@ def convert(
         warnings.append(f"Only the weights were written. {error}")
     title = Path(files.source.name).name
     conversion = Conversion(
-        files.checkpoint, files.tokenizer if found else None, path, format, title
+        files.checkpoint,
+        files.tokenizer if found else None,
+        path,
+        format,
+        title,
+        files.label_record,
     )
     conversion.check_destination(files.paths + found, force)
     score = None
@@ -139,12 +166,13 @@ class Conversion:
         destination: Path,
         format: str,
         title: str | None = None,
+        label_record: LabelRecord | None = None,
     ) -> None:
         kind, _, ending = format.partition("-")
         self._float_type = FLOAT_TYPES.get(ending)
         if self._float_type:
             checkpoint, format = with_dtype(checkpoint, self._float_type), kind
-        self._title = title
+        self._title, self._label_record = title, label_record
         self._checkpoint, self._tokenizer = checkpoint, tokenizer
         self._destination, self._format = destination, format
         self._gguf_settings: dict[str, Any] | None = None
@@ -161,6 +189,10 @@ class Conversion:
                 contents = tokenizer_export.llama2c_file(tokenizer, config.vocab_size)
                 self._sidecars[own_tokenizer_path(destination)] = contents
                 self.warnings += tokenizer_export.llama2c_differences(tokenizer)
+            if label_record:
+                self.warnings.append(
+                    "llama2.c's format cannot hold the model's labels. GGUF and folders keep them."
+                )
         else:
             fitted = for_llama_cpp(config)
             self._checkpoint = Checkpoint(fitted, checkpoint.tensors)
@@ -226,13 +258,16 @@ class Conversion:
         if self._format == "hf":
             with atomic_folder(path) as folder:
                 huggingface.write_model(folder, checkpoint, self._tokenizer, self._float_type)
+                if self._label_record:
+                    self._label_record.write(folder)
         elif self._format in LLAMA2C_VERSIONS:
             llama2c.write_checkpoint(path, checkpoint, LLAMA2C_VERSIONS[self._format])
         else:
             from harness.formats.gguf_writer import write_gguf
 
             precision: Any = self._format.partition("-")[2] or "stored"
-            write_gguf(path, checkpoint, precision, self._gguf_settings, self._title)
+            extra = {GGUF_KEY: self._label_record.as_json()} if self._label_record else None
+            write_gguf(path, checkpoint, precision, self._gguf_settings, self._title, extra)
 
 
 def _model_files(path: Path) -> list[Path]:
@@ -248,13 +283,19 @@ def _with_progress(checkpoint: Checkpoint, progress: Callable[[int, int], None])
     done, total = 0, checkpoint.config.n_parameters
 
     def watch(tensor: Tensor) -> Tensor:
-        def read_rows(start: int, stop: int) -> NDArray[Any]:
-            nonlocal done
-            rows = tensor.read_rows(start, stop)
-            done += math.prod(rows.shape)
-            progress(min(done, total), total)
-            return rows
+        def watched(read: RowReader) -> RowReader:
+            def read_rows(start: int, stop: int) -> NDArray[Any]:
+                nonlocal done
+                rows = read(start, stop)
+                done += len(rows) * math.prod(tensor.shape[1:])
+                progress(min(done, total), total)
+                return rows
 
-        return replace(tensor, read_rows=read_rows)
+            return read_rows
+
+        packed = tensor.packed and tensor.packed._replace(
+            read_rows=watched(tensor.packed.read_rows)
+        )
+        return replace(tensor, read_rows=watched(tensor.read_rows), packed=packed)
 
     return Checkpoint(checkpoint.config, {n: watch(t) for n, t in checkpoint.tensors.items()})

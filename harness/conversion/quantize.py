@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -37,12 +39,18 @@ def quantise(
     def rounded(name: str, inputs: Inputs | None) -> Tensor:
         nonlocal done
         tensors[name] = _rounded(tensors[name], type_for(name, config, mix), inputs)
-        done += int(np.prod(tensors[name].shape))
+        done += math.prod(tensors[name].shape)
         progress(done // 10**6, max(1, total), "Rounding the weights")
         return tensors[name]
 
-    exact = numpy_pass.forward(checkpoint, checkpoint.tensors["embedding"], sequences)
-    quantised = numpy_pass.forward(checkpoint, rounded("embedding", None), sequences)
+    if table := tensors.get("ple_embedding"):  # It is too large to hold, even in 4 bits.
+        tensors["ple_embedding"] = _rounded_on_reading(
+            table, type_for("ple_embedding", config, mix)
+        )
+        total -= math.prod(table.shape) // 10**6
+    routes: dict[str, Array] = {}
+    exact = numpy_pass.forward(checkpoint, checkpoint.tensors["embedding"], sequences, routes)
+    quantised = numpy_pass.forward(checkpoint, rounded("embedding", None), sequences, routes)
     (names, x), (_, quantised_x) = next(exact), next(quantised)
     while names != ["embedding"]:  # A tied model ends on its embedding, which is rounded already.
         if not (np.isfinite(x).all() and np.isfinite(quantised_x).all()):
@@ -72,14 +80,15 @@ def divergence(original: Checkpoint, rounded: Checkpoint, windows: list[list[int
 
 def type_for(name: str, config: Config, mix: Mix) -> str:
     """Return the GGML type of a matrix in this mix."""
-    spec = config.tensor_specs()[name]
+    layer, _, own = name.removeprefix("layers.").partition(".")
+    spec = config.layer_tensors(int(layer))[own] if own else config.tensor_specs()[name]
     wanted = "Q4_0" if mix == "q4_0" else "Q4_K"
-    if spec.role == ("embedding" if config.tied else "classifier"):
+    if name == ("embedding" if config.tied else "classifier"):
         wanted = "Q6_K"
     elif mix == "q4_k_m" and spec.layer is not None and name.endswith((".wv", ".down")):
         # As in llama.cpp, the first and last eighth of the layers, and every third, get more bits.
-        layer, eighth = spec.layer, config.n_layers // 8
-        if layer < eighth or layer >= 7 * config.n_layers // 8 or (layer - eighth) % 3 == 2:
+        index, eighth = spec.layer, config.n_layers // 8
+        if index < eighth or index >= 7 * config.n_layers // 8 or (index - eighth) % 3 == 2:
             wanted = "Q6_K"
     if spec.shape[1] % 32:
         return "F16"
@@ -94,10 +103,22 @@ def _rounded(tensor: Tensor, kind: str, inputs: Inputs | None) -> Tensor:
     if kind == "F16":  # Its rows do not divide into blocks of 32, so it is not quantised.
         return tensor
     starts = range(0, tensor.shape[0], ROWS)
+    rows = np.concatenate([_round_rows(tensor, kind, inputs, at, at + ROWS) for at in starts])
+    number = GGML_TYPES[kind]
+    return block_tensor(tensor.name, tensor.shape, number, lambda start, stop: rows[start:stop])
+
+
+def _rounded_on_reading(tensor: Tensor, kind: str) -> Tensor:
+    """Round each weight to nearest whenever its row is read, and keep nothing."""
+    if kind == "F16":
+        return tensor
+    read_bytes = partial(_round_rows, tensor, kind, None)
+    return block_tensor(tensor.name, tensor.shape, GGML_TYPES[kind], read_bytes)
+
+
+def _round_rows(tensor: Tensor, kind: str, inputs: Inputs | None, start: int, stop: int) -> Array:
     try:
         with np.errstate(over="raise"):
-            blocks = [round_matrix(tensor.float32(at, at + ROWS), kind, inputs) for at in starts]
+            return round_matrix(tensor.float32(start, stop), kind, inputs)
     except FloatingPointError:
         raise CheckpointError(f"{tensor.name} has values too large for {kind}.") from None
-    rows, number = np.concatenate(blocks), GGML_TYPES[kind]
-    return block_tensor(tensor.name, tensor.shape, number, lambda start, stop: rows[start:stop])

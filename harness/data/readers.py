@@ -9,14 +9,16 @@ import csv
 import gzip
 import io
 import json
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any, BinaryIO, Literal
 
 from harness.data import records, tables
@@ -48,8 +50,9 @@ class DataFile:
     path: Path
     encoding: str = "utf-8"
     columns: Columns = Columns()  # noqa: RUF009 (it is frozen)
-    note: Callable[[str], None] = ignore  # It is told of anything that is skipped.
+    note: Callable[[str], object] = ignore  # It is told of anything that is skipped.
     is_plain: bool = False  # If so, it is plain text unless its suffix says otherwise.
+    keeps_every_row: bool = False  # If so, a table's rows of empty cells are records too.
 
     def __post_init__(self) -> None:
         require_encoding(self.encoding)
@@ -94,11 +97,19 @@ class DataFile:
             csv.field_size_limit(LONGEST_RECORD)
             delimiters = ",;\t" if self.suffix == ".csv" else "\t,;"
             lines = self.checked_lines(pieces)
-            yield from tables.read_table(self.name, lines, delimiters, self.columns, self.note)
+            yield from tables.read_table(
+                self.name, lines, delimiters, self.columns, self.note, self.keeps_every_row
+            )
         elif first == "{" or first.startswith("["):
             yield from self._json_values(pieces)
         else:
             yield from self._json_lines(pieces)
+
+    def count(self) -> int | None:
+        """Count the records, which finds any fault of the whole file. A pipe gives None."""
+        if not S_ISREG(self.stat().st_mode):
+            return None
+        return sum(1 for _ in replace(self, note=ignore).records())
 
     def unpacked_size(self, enough: int) -> int:
         """Estimate the bytes without compression. Counting may stop at ``enough``."""
@@ -122,6 +133,12 @@ class DataFile:
 
     def open(self) -> BinaryIO:
         return self.path.open("rb")
+
+    def stat(self) -> os.stat_result:
+        try:
+            return self.path.stat()
+        except OSError as error:
+            raise unreadable(self.name, error) from None
 
     def _starts_records(self, line: str) -> bool:
         headers = (tables.header_names(line, delimiter) for delimiter in "\t,;")
@@ -196,9 +213,11 @@ class DataFile:
             ) from None
         try:
             with closing(pyarrow.parquet.ParquetFile(self.path)) as table:
+                names = table.schema_arrow.names
                 rows = (row for batch in table.iter_batches(256) for row in _arrow_rows(batch))
                 for number, row in enumerate(rows, 1):
-                    yield Record(records.from_arrow(row), self.name, number, "row")
+                    fields = records.from_arrow(dict(zip(names, row, strict=True)))
+                    yield Record(fields, self.name, number, "row", as_stored=(names, row))
         except (OSError, ValueError, pyarrow.ArrowException) as error:
             raise UsageError(
                 f"{self.name} cannot be read as Parquet ({error!s:.100}). "
@@ -298,7 +317,7 @@ def _whole_lines(pieces: Iterable[str]) -> Iterator[str]:
         yield line
 
 
-def _arrow_rows(batch: Any) -> Iterator[dict[str, Any]]:
+def _arrow_rows(batch: Any) -> Iterator[tuple[Any, ...]]:
     """Python's times cannot hold nanoseconds, or years past 9999. Such a column becomes text."""
     columns = []
     for column in batch.columns:
@@ -306,7 +325,7 @@ def _arrow_rows(batch: Any) -> Iterator[dict[str, Any]]:
             columns.append(column.to_pylist())
         except (ValueError, OverflowError):
             columns.append(column.cast(_times_as_text(column.type)).to_pylist())
-    return (dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True))
+    return zip(*columns, strict=True)
 
 
 def _times_as_text(kind: Any) -> Any:

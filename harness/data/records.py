@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date, time, timedelta
@@ -54,9 +54,12 @@ class Columns:
     input: str | None = None
     output: str | None = None
     system: str | None = None  # for conversations that have no system message
+    defaults: Columns | None = None  # those that the model was tuned with
 
     def __post_init__(self) -> None:
-        if not all(isinstance(value, str | None) for value in vars(self).values()):
+        if not all(
+            isinstance(value, str | None) for value in (self.input, self.output, self.system)
+        ):
             raise UsageError("input_column, output_column and system must be strings.")
         if len(set(self.names)) < len(self.names):
             raise UsageError("--input-column and --output-column must name different columns.")
@@ -65,8 +68,28 @@ class Columns:
     def names(self) -> list[str]:
         return [field_name(name) for name in (self.input, self.output) if name is not None]
 
+    @property
+    def system_prompt(self) -> str | None:
+        return self.defaults.system if self.defaults and self.system is None else self.system
+
+    def for_fields(self, names: Collection[str]) -> Columns:
+        """Fill in each default column that a record with these fields has."""
+        if self.defaults is None:
+            return self
+
+        def chosen(given: str | None, default: str | None) -> str | None:
+            is_free = field_name(default) in names and field_name(default) not in self.names
+            return default if given is None and is_free else given
+
+        return Columns(
+            chosen(self.input, self.defaults.input),
+            chosen(self.output, self.defaults.output),
+            self.system_prompt,
+        )
+
     def has_input(self, names: Collection[str]) -> bool:
-        wanted = INPUT_FIELDS if self.input is None else [field_name(self.input)]
+        named = self.for_fields(names).input
+        wanted = INPUT_FIELDS if named is None else [field_name(named)]
         return any(name in names for name in wanted)
 
     def require_in(self, names: Collection[str]) -> None:
@@ -89,6 +112,8 @@ class Record:
     number: int = 0
     unit: str = "line"  # what the number counts
     fault: str | None = None  # why the row could not be parsed. Later rows still can be.
+    # A table's column names and cells as the file has them. Its names may repeat, or be empty.
+    as_stored: tuple[Sequence[str], Sequence[Any]] | None = None
 
     @classmethod
     def of(cls, value: object, file: str = "", number: int = 0, unit: str = "row") -> Record:
@@ -126,9 +151,9 @@ class Example:
     def __init__(self, record: Record, columns: Columns) -> None:
         if record.fault:
             raise UsageError(record.fault)
-        self._columns = columns
         self.unread = named_fields(record)
         self._names = list(self.unread)
+        self._columns = columns = columns.for_fields(self._names)
         columns.require_in(self._names)
 
         reserved = columns.names[-1:] if columns.output is not None else []
@@ -154,9 +179,13 @@ class Example:
                 )
 
     @property
+    def is_input_named(self) -> bool:
+        return self._columns.input is not None
+
+    @property
     def is_text(self) -> bool:
         """True if training takes it as plain text."""
-        is_named = self.input_field == "text" or self._columns.input is not None
+        is_named = self.input_field == "text" or self.is_input_named
         return is_named and not self.is_chat and self.output_field is None
 
     @property
@@ -199,7 +228,7 @@ class Example:
         if self._columns.system is not None:
             raise UsageError("--system is for conversations, and this is plain text. Leave it out.")
         self.refuse_unnamed_output()
-        return _checked_text(_as_text(self.input, self.input_field))
+        return checked_text(as_text(self.input, self.input_field))
 
     def conversation(self) -> Conversation:
         """Return the messages and tools. With no output, the last message is the user's."""
@@ -253,7 +282,7 @@ class Example:
             return list(self.input)
         others = {name: self.unread.pop(name) for name in self._other_parts()}
         first = [("instruction", others.pop("instruction", "")), (self.input_field, self.input)]
-        texts = (_as_text(value, name) for name, value in [*first, *others.items()])
+        texts = (as_text(value, name) for name, value in [*first, *others.items()])
         return [{"role": "user", "content": "\n\n".join(filter(None, texts))}]
 
     def _other_parts(self) -> list[str]:
@@ -289,8 +318,8 @@ class Example:
         turns: Any = from_cell(self.output) if self.is_chat else self.output
         if _is_messages(turns):
             return list(turns)
-        reply = {"role": "assistant", "content": _as_text(self.output, self.output_field)}
-        reasoning = _as_text(self._take(["reasoning_content"]), "reasoning_content")
+        reply = {"role": "assistant", "content": as_text(self.output, self.output_field)}
+        reasoning = as_text(self._take(["reasoning_content"]), "reasoning_content")
         return [reply | {"reasoning_content": reasoning} if reasoning else reply]
 
     def _history(self) -> list[Any]:
@@ -306,13 +335,13 @@ class Example:
                 "rename it."
             )
         return [
-            {"role": role, "content": _as_text(text, "history")}
+            {"role": role, "content": as_text(text, "history")}
             for pair in history
             for role, text in zip(("user", "assistant"), pair, strict=True)
         ]
 
     def _with_system(self, turns: list[Any]) -> list[Any]:
-        system = _as_text(self._take(("system", "system_prompt")), "system")
+        system = as_text(self._take(("system", "system_prompt")), "system")
         first = _as_message(turns[0]) if turns else None
         if isinstance(first, Mapping) and first.get("role") in _SYSTEM_ROLES:
             own = checked_messages([first])[0]["content"]
@@ -332,7 +361,7 @@ class Example:
             for key, value in flags.items():
                 if value not in (0, 1):
                     raise UsageError(f'The "{key}" of message {number} must be 0 or 1.')
-            message["content"] = _checked_text(message["content"])
+            message["content"] = checked_text(message["content"])
             message["weight"] = min(flags.values(), default=None)
             read = (*_READ_KEYS, *message)
             self.unread |= {key: it for key, it in original.items() if key not in read}
@@ -415,7 +444,7 @@ def _as_message(turn: Any) -> Any:
     return message
 
 
-def _as_text(value: object, field: str | None) -> str:
+def as_text(value: object, field: str | None) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, SCALARS):
@@ -423,7 +452,7 @@ def _as_text(value: object, field: str | None) -> str:
     raise UsageError(f'"{field}" is of type {type(value).__name__}. Give a string.')
 
 
-def _checked_text(text: str) -> str:
+def checked_text(text: str) -> str:
     if found := _NOT_TEXT.search(text):
         raise UsageError(f"It holds \\u{ord(found[0]):04x}, which is not text. Remove it.")
     return text.replace("\r\n", "\n")

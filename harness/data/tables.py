@@ -32,35 +32,43 @@ _ESCAPE_IT = 'If a quote is part of the text, quote its whole cell and double it
 
 
 def read_table(
-    file: str, text: Iterable[str], delimiters: str, columns: Columns, note: Callable[[str], None]
+    file: str,
+    text: Iterable[str],
+    delimiters: str,
+    columns: Columns,
+    note: Callable[[str], object],
+    keeps_every_row: bool = False,
 ) -> Iterator[Record]:
-    """Yield a record for each row. ``delimiters`` are those to try, the likeliest first."""
+    """Yield a record for each row. ``delimiters`` are those to try, the likeliest first.
+
+    Rows of empty cells and repeats of the header are skipped, unless ``keeps_every_row``.
+    """
     lines = _Lines(text)
     header = _find_header(file, lines, delimiters, columns, note)
     if header is None:
         return
-    names = header.names
-    needed = _cells_needed(names, columns)
+    names, width = header.names, len(header.names)
+    needed = _cells_needed(names, columns.for_fields(names))
     rows = _Rows(file, lines, header, needed)
     for number, cells, _ in _resolve_quotes(file, rows) if rows.may_be_literal else rows:
-        if not _filled(cells) or [*map(field_name, cells[: len(names)])] == names:
-            continue  # Concatenating two files repeats the header.
-        if _filled(cells[len(names) :]):
+        # Concatenating two files repeats the header.
+        is_filler = not _filled(cells) or [*map(field_name, cells[:width])] == names
+        if not cells or (is_filler and not keeps_every_row):
+            continue
+        fault, kept = None, [*cells, *[""] * width][:width]
+        if _filled(cells[width:]):
+            kept[-1] = header.delimiter.join(cells[width - 1 :])
             fault = (
                 "It has more cells than the header. "
                 f"Put quotes around any cell that holds {header.delimiter!r}."
             )
-            yield Record({}, file, number, fault=fault)
         elif len(cells) < needed:
             fault = (
                 f"It has no cell for {records.quoted([names[needed - 1]])}. Put quotes around any "
                 f"cell that holds a line break, or add {header.delimiter!r} for an empty cell."
             )
-            yield Record({}, file, number, fault=fault)
-        else:
-            yield Record(
-                dict(zip(names, chain(cells, [""] * len(names)), strict=False)), file, number
-            )
+        fields = {} if fault else dict(zip(names, kept, strict=True))
+        yield Record(fields, file, number, fault=fault, as_stored=(header.as_stored, kept))
 
 
 def header_names(line: str, delimiter: str) -> list[str]:
@@ -90,6 +98,7 @@ def looks_like_table(start: str) -> bool:
 
 class _Header(NamedTuple):
     names: list[str]
+    as_stored: list[str]  # the names in their own letter case
     delimiter: str
     is_spaced: bool  # A space follows each delimiter.
     is_quoted: bool  # The names are quoted, so the file's writer quotes cells.
@@ -97,7 +106,7 @@ class _Header(NamedTuple):
 
 class _Row(NamedTuple):
     number: int  # of its first line
-    cells: list[str]
+    cells: list[str]  # A blank line has none.
     literal: list[str] | None = None  # a TSV line's cells, with any quotes left in them
 
 
@@ -154,11 +163,11 @@ def _next_header(lines: _Lines, delimiter: str) -> tuple[_Header, int]:
         names.pop()
     is_spaced = delimiter != "\t" and line.count(delimiter + " ") >= max(1, len(names) - 1)
     is_quoted = any(name and f'"{name}"' in line.lower() for name in names)
-    return _Header(names, delimiter, is_spaced, is_quoted), len(spanned)
+    return _Header(names, cells[: len(names)], delimiter, is_spaced, is_quoted), len(spanned)
 
 
 def _find_header(
-    file: str, lines: _Lines, delimiters: str, columns: Columns, note: Callable[[str], None]
+    file: str, lines: _Lines, delimiters: str, columns: Columns, note: Callable[[str], object]
 ) -> _Header | None:
     """Take the lines up to and including the header. Return None if the file is empty."""
     known = {*records.INPUT_FIELDS, *records.OUTPUT_FIELDS, *columns.names}
@@ -190,7 +199,7 @@ def _find_header(
         is_sure = len(known.intersection(header.names)) > 1
         if found and (is_sure or ((is_widest or follows_gap) and not header_follows())):
             with Record({}, file, number).named_in_errors():
-                _require_usable(header.names, columns)
+                _require_usable(header.names, columns.for_fields(header.names))
             if above:
                 note(f"In {file}, the header is on line {number}. The lines above it are skipped.")
             return header
@@ -240,7 +249,10 @@ class _Rows:
             cells, n_lines = self._with_quotes(split) if '"' in line else (split, 1)
             self._lines.take(n_lines)
             is_aligned = n_lines == 1 and len(split) == len(cells)
-            yield _Row(number, cells, split if is_aligned else None)
+            is_blank = line.isspace() and len(cells) == 1
+            yield (
+                _Row(number, []) if is_blank else _Row(number, cells, split if is_aligned else None)
+            )
 
     def _split(self, line: str) -> list[str]:
         cells = line.removesuffix("\n").split(self._header.delimiter)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from harness.checkpoint import Checkpoint
+from harness.diff import layer_mistakes  # noqa: F401 - it adds to MISTAKES
 from harness.diff.mistakes import MISTAKES, Place
 from harness.diff.rounding import FLOAT32_ERROR, Profile, rms
-from harness.numpy_pass import Array, Linear, Operation, Step, Values
+from harness.numpy_pass import Values
+from harness.numpy_pass.operations import Array, Linear, Operation
+from harness.numpy_pass.steps import Step
 
 MAX_BATCH_VALUES = 1 << 25  # in any one step's output
 SCREENED_POSITIONS = 1, 7  # Position 0 rules out most causes, and a few more tell RoPE's apart.
@@ -28,7 +30,7 @@ class Cause(NamedTuple):
 
 
 def best_cause(
-    checkpoint: Checkpoint,
+    place: Callable[[Step, bool, bool], Place],
     segment: Sequence[Step],
     inputs: Mapping[str, Array],
     actual: Array,
@@ -37,10 +39,11 @@ def best_cause(
     """The mistake that comes closest to ``actual``, the segment's output, and the error it leaves.
 
     ``limits`` has the most error that a cause may leave at each position. Many steps are slow to
-    run, so causes are first screened on the earliest positions.
+    run, so causes are first screened on the earliest positions. ``place`` completes a Place from
+    its step and its two flags.
     """
     n_matmuls = sum(isinstance(step.operation, Linear) for step in segment)
-    causes = list(_candidates(checkpoint, segment, is_thorough=n_matmuls <= 1))
+    causes = list(_candidates(place, segment, is_thorough=n_matmuls <= 1))
 
     def closest(causes: list[Cause], positions: int) -> list[tuple[Cause, Profile]]:
         early = {name: values[:positions] for name, values in inputs.items()}
@@ -66,7 +69,7 @@ def best_cause(
 
 
 def _candidates(
-    checkpoint: Checkpoint, segment: Sequence[Step], is_thorough: bool
+    place: Callable[[Step, bool, bool], Place], segment: Sequence[Step], is_thorough: bool
 ) -> Iterator[Cause]:
     """Each mistake wherever it can be made, and then in each kind of step alone."""
     for name, operations, versions, shows_early in MISTAKES:
@@ -74,8 +77,8 @@ def _candidates(
         by_kind: defaultdict[tuple[str, str], dict[str, Operation]] = defaultdict(dict)
         for step in segment:
             if isinstance(step.operation, operations):
-                place = Place(checkpoint, step, is_thorough, is_last=step is segment[-1])
-                for said, wrong in versions(step.operation, place):
+                here = place(step, is_thorough, step is segment[-1])
+                for said, wrong in versions(step.operation, here):
                     everywhere[said][step.name] = by_kind[said, step.kind][step.name] = wrong
         yield from (Cause(name, said, every, shows_early) for said, every in everywhere.items())
         for (said, _), some in by_kind.items():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,12 @@ from harness.checkpoint import Checkpoint
 from harness.diff.causes import Cause, best_cause
 from harness.diff.dump import Dump, open_dump
 from harness.diff.layout import Layout, layout_of
-from harness.diff.mistakes import to_halves
+from harness.diff.mistakes import Place
 from harness.diff.rounding import PRECISIONS, ROW_MARGIN, Noise, Precision, Profile, Tolerance, rms
 from harness.errors import UsageError
-from harness.numpy_pass import TOKENS, Array, Attention, Gate, Linear, Step, Values, steps_of
+from harness.numpy_pass import Values
+from harness.numpy_pass.operations import Array, Attention, Experts, Gate, Linear, PerLayerGate
+from harness.numpy_pass.steps import TOKENS, Step, steps_of
 
 # The sequences of the batch: the reference alone, the reference on the port's inputs, then noise.
 REFERENCE, RECOMPUTED, BATCH = 0, 1, 6
@@ -93,7 +96,7 @@ def _judge(
             each.error, each.allowed
         )
     for suspect in _suspects(measured):
-        found = _explain(suspect, measured, checkpoint, dump)
+        found = _explain(suspect, verdict, checkpoint, dump)
         if found:
             verdict.cause, left = found
             # The fault itself may have made the dump look coarser than it is.
@@ -174,7 +177,7 @@ def _allowed(measured: Measured, precision: Precision) -> Precision:
     choices = [precision, measured.stored_as]
     if measured.has(Attention):
         choices.append("bf16" if len(measured.segment) == 1 else "float16")
-    if measured.has(Gate):
+    if measured.has(Gate, PerLayerGate, Experts):
         choices.append("float16")
     return max(choices, key=PRECISIONS.index)
 
@@ -205,24 +208,32 @@ def _suspects(measured: Sequence[Measured]) -> Iterator[Measured]:
 
 
 def _explain(
-    suspect: Measured, measured: Sequence[Measured], checkpoint: Checkpoint, dump: Dump
+    suspect: Measured, verdict: Verdict, checkpoint: Checkpoint, dump: Dump
 ) -> tuple[Cause, Profile] | None:
     """Any cause that reproduces the tensor within rounding, and the error that it leaves."""
     if not suspect.is_finite:
         return None
-    names = {name for step in suspect.segment for name in step.inputs} | {suspect.step.name}
-    inputs = {
-        it.step.name: it.layout.as_ours(it.step, dump.read(it.step))
-        for it in measured
-        if it.step.name in names
-    }
-    actual = inputs.pop(suspect.step.name)
-    if TOKENS in names:
-        inputs[TOKENS] = dump.tokens
+    steps = {step.name: step for step in verdict.steps}
+    layouts = {it.step.name: it.layout for it in verdict.measured}
+
+    @cache
+    def value(name: str) -> Array:
+        if name in layouts:
+            return layouts[name].as_ours(steps[name], dump.read(steps[name]))
+        return (
+            dump.tokens
+            if name == TOKENS
+            else steps[name].operation(*map(value, steps[name].inputs))
+        )
+
+    names = {name for step in suspect.segment for name in step.inputs}
+    inputs = {name: value(name) for name in names - {step.name for step in suspect.segment}}
+    actual = value(suspect.step.name)
     # A fault may make values far larger, and their rounding errors with them.
     growth = max(1, float(np.max(rms(actual, 1) / suspect.tolerance.size.rows)))
     limits = growth * suspect.tolerance.row_limits(suspect.allowed)
-    found = best_cause(checkpoint, suspect.segment, inputs, actual, limits)
+    place = partial(Place, checkpoint, steps=steps, value=value)
+    found = best_cause(place, suspect.segment, inputs, actual, limits)
     if not found:
         return None
     noise = suspect.tolerance.noise(suspect.allowed).rows
@@ -239,6 +250,6 @@ def _locate(wrong: Measured) -> tuple[list[int], list[int]]:
     # Attention's wider margin prevents false alarms. Here it would only hide wrong positions.
     rows |= wrong.error.rows > ROW_MARGIN * wrong.tolerance.noise(wrong.allowed).rows
     columns = wrong.tolerance.wrong_columns(wrong.error, wrong.allowed)
-    if wrong.layout.in_halves and wrong.step.head_dim:
-        columns = to_halves(columns, wrong.step.head_dim)
+    if wrong.layout.in_halves and wrong.step.hf_columns is not None:
+        columns = columns[np.argsort(wrong.step.hf_columns)]
     return np.flatnonzero(rows).tolist(), np.flatnonzero(columns).tolist()

@@ -15,7 +15,9 @@ import numpy as np
 from harness.checkpoint import Checkpoint, Config
 from harness.errors import UsageError
 from harness.files.atomic import atomic_folder
-from harness.numpy_pass import Array, Attention, Step, trace
+from harness.numpy_pass import trace
+from harness.numpy_pass.operations import Array, Attention
+from harness.numpy_pass.steps import Step
 
 TOKENS_FILE, SUFFIX = "tokens.i32", ".f32"
 MAX_TOKENS = 2048  # Attention's scores grow with its square.

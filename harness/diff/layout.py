@@ -1,4 +1,4 @@
-"""The ways in which a right port's queries and keys may differ from the reference's."""
+"""The ways in which a right port's tensors may differ from the reference's in order or scale."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.diff.mistakes import to_pairs
 from harness.diff.rounding import rms
-from harness.numpy_pass import Array, Attention, Step
+from harness.numpy_pass.operations import Array, Attention
+from harness.numpy_pass.steps import Step
 
 
 class Layout(NamedTuple):
@@ -19,15 +19,19 @@ class Layout(NamedTuple):
 
     def as_ours(self, step: Step, values: Array) -> Array:
         values = values / np.float32(self.scale)
-        return to_pairs(values, step.head_dim) if self.in_halves and step.head_dim else values
+        return (
+            values[..., step.hf_columns]
+            if self.in_halves and step.hf_columns is not None
+            else values
+        )
 
 
 def layout_of(
     step: Step, steps: Sequence[Step], actual: Array, expected: Array, assume_halves: bool
 ) -> Layout:
-    if not step.is_paired:
+    if step.hf_columns is None:
         return Layout()
-    scale = _folded_scale(step, steps, actual, expected)
+    scale = _folded_scale(step, steps, actual, expected) if step.is_paired else 1.0
     # The closest position decides, since position 0 is right even where RoPE is wrong.
     as_pairs, as_halves = (
         rms(Layout(it, scale=scale).as_ours(step, actual) - expected, 1).min()

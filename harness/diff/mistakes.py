@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,8 +13,7 @@ import numpy as np
 from harness import rope
 from harness.checkpoint import Checkpoint, Tensor
 from harness.diff.rounding import rms
-from harness.formats.transforms import with_split_pairs
-from harness.numpy_pass import (
+from harness.numpy_pass.operations import (
     Array,
     Attention,
     Embedding,
@@ -24,11 +23,11 @@ from harness.numpy_pass import (
     Operation,
     Residual,
     Rope,
-    Step,
     by_head,
     gelu_tanh,
     silu,
 )
+from harness.numpy_pass.steps import Step, halves
 
 ROPE_BASES = 1e3, 1e4, 5e4, 1e5, 1.3e5, 5e5, 1e6, 2e6, 5e6, 1e7
 EPSILONS = 0, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3
@@ -39,6 +38,8 @@ class Place(NamedTuple):
     step: Step
     is_thorough: bool  # There are few steps to search, so unlikely versions are worth trying.
     is_last: bool  # The step's own output is in the dump.
+    steps: Mapping[str, Step]  # all of the model's, by name
+    value: Callable[[str], Array]  # the port's output of an earlier step, dumped or recomputed
 
 
 # Each version has a sentence that says what the port does. It is the same in every layer.
@@ -70,41 +71,78 @@ def to_pairs(x: Array, head_dim: int) -> Array:
     return x.reshape(*x.shape[:-1], -1, 2, head_dim // 2).swapaxes(-1, -2).reshape(x.shape)
 
 
+def _in_order(columns: Array, operation: Operation, x: Array) -> Array:
+    """Apply the operation to the columns in this order, and then put them back."""
+    return operation(x[..., columns])[..., np.argsort(columns)]
+
+
 # RoPE
 
 
 @mistake("rope_pairing", Rope)
 def _(right: Rope, place: Place) -> Versions:
-    size = place.checkpoint.config.head_dim
+    columns = place.step.hf_columns
+    assert columns is not None
     yield (
         "RoPE pairs i with i + head_dim / 2, but these weights are in llama2.c's and GGUF's order, "
         "which pairs 2i with 2i + 1.",
-        lambda x: to_halves(right(to_pairs(x, size)), size),
+        partial(_in_order, columns, right),
     )
     yield (
         "RoPE pairs 2i with 2i + 1, but these weights are in Hugging Face's order, which pairs i "
         "with i + head_dim / 2.",
-        lambda x: to_pairs(right(to_halves(x, size)), size),
+        partial(_in_order, np.argsort(columns), right),
     )
+
+
+def _rotating(frequencies: Array) -> Array:
+    return frequencies > 1e-25  # GGUF divides the others by 1e30.
 
 
 @mistake("rope_base", Rope)
 def _(right: Rope, place: Place) -> Versions:
-    config = place.checkpoint.config
+    config, size = place.checkpoint.config, place.step.head_dim or 0
     if right.frequencies is None:
-        yield "RoPE is applied in a layer that has none.", Rope(config.rope_frequencies())
+        if size == config.rope_head_dim(0):
+            yield "RoPE is applied in a layer that has none.", Rope(config.rope_frequencies())
         return
     ours = " and ".join(f"{base:,.0f}" for base in config.rope_bases)
-    scaling = ", with no scaling" if config.rope_scaling else ""
+    rotates = _rotating(right.frequencies)
+    scaling = ", with no scaling" if config.rope_scaling and rotates.all() else ""
+    rotated = size if rotates.all() else config.rope_dim or size
     for base in dict.fromkeys([*config.rope_bases, *ROPE_BASES]):
-        wrong = Rope(rope.frequencies(config.head_dim, base))
+        wrong = Rope(np.resize(rope.frequencies(rotated, base), size // 2) * rotates)
         yield f"RoPE's base is {base:,.0f}{scaling}. The model has {ours}.", wrong
     halved = Rope(np.sqrt(right.frequencies))
     yield "RoPE's exponent is i / head_dim for pair i, and should be 2i / head_dim.", halved
-    stretched = Rope(right.frequencies ** np.float32(config.head_dim / config.dim))
+    stretched = Rope(right.frequencies ** np.float32(size / config.dim))
     yield "RoPE's exponent is 2i / dim for pair i, and should be 2i / head_dim.", stretched
-    constant = Rope(np.ones_like(right.frequencies))
+    constant = Rope(rotates.astype(np.float32))
     yield "RoPE's exponent is always 0, as when 2i / head_dim divides integers.", constant
+
+
+@mistake("rope_fraction", Rope)
+def _(right: Rope, place: Place) -> Versions:
+    """A model that rotates part of each head does so in one of two ways."""
+    if right.frequencies is None or (rotates := _rotating(right.frequencies)).all():
+        return
+    config, size, count = place.checkpoint.config, 2 * len(rotates), 2 * int(rotates.sum())
+    whole = rope.frequencies(size, config.rope_base)
+    wrong = [(f"RoPE rotates the whole head, and should rotate {count} of {size}.", whole, size)]
+    if config.rope_dim:
+        said = f"RoPE is that of a head of {size}, cut short. It should be that of one of {count}."
+        wrong.append((said, whole * rotates, size))
+    elif count:
+        said = f"RoPE is that of a head of {count}. It should be that of one of {size}, cut short."
+        smaller = np.resize(rope.frequencies(count, config.rope_base), size // 2)
+        wrong.append((said, smaller * rotates, count))
+    ours = place.step.hf_columns
+    assert ours is not None
+    for said, frequencies, paired in wrong:
+        yield said, Rope(frequencies)
+        columns = np.argsort(ours)[halves(place.step.width, size, paired)]
+        said += " Its pairs are in Hugging Face's order."
+        yield said, partial(_in_order, columns, Rope(frequencies))
 
 
 @mistake("rope_rotation", Rope)
@@ -168,7 +206,7 @@ def _(right: Attention, place: Place) -> Versions:
 def _(right: Attention, place: Place) -> Versions:
     config, said = place.checkpoint.config, f"They should be multiplied by {right.scale:.4g}."
     yield f"Attention's scores are not scaled. {said}", replace(right, scale=1)
-    divisors = {"sqrt(head_dim)": math.sqrt(config.head_dim), "head_dim": config.head_dim}
+    divisors = {"sqrt(head_dim)": math.sqrt(right.head_dim), "head_dim": right.head_dim}
     yield f"Attention's scale is applied twice. {said}", replace(right, scale=right.scale**2)
     for name, divisor in (divisors | {"sqrt(dim)": math.sqrt(config.dim)}).items():
         yield f"Attention's scores are divided by {name}. {said}", replace(right, scale=1 / divisor)
@@ -263,7 +301,7 @@ def _(right: Norm, place: Place) -> Versions:
         gains = Tensor.from_array("gains", right.gains.float32() + np.float32(offset))
         return replace(right, gains=gains)(x)
 
-    said = "Gemma's Hugging Face files store them less 1, and GGUF files do not."
+    said = "Only the Hugging Face files of Gemma 3 and Qwen3.5 store them less 1."
     yield f"The norm's weights are too low by 1. {said}", partial(shifted, -1)
     yield f"The norm's weights are too high by 1. {said}", partial(shifted, 1)
 
@@ -313,11 +351,11 @@ def _(right: Linear, place: Place) -> Versions:
     rows, columns = right.matrix.shape
     said = "The matrix is read as (inputs, outputs), but is stored as (outputs, inputs)."
     yield said, lambda x: right.finish(_times(x, right.matrix.float32().reshape(columns, rows)))
-    if place.step.is_paired and (size := place.step.head_dim):
+    if (order := place.step.hf_columns) is not None:
 
         def in_halves(x: Array) -> Array:
-            stored = with_split_pairs(right.matrix, size).float32()
-            return right.finish(to_pairs(_times(x, stored.reshape(columns, rows)), size))
+            stored = right.matrix.float32()[np.argsort(order)]
+            return right.finish(_times(x, stored.reshape(columns, rows))[..., order])
 
         yield f"{said} Its rows are in Hugging Face's order.", in_halves
 
@@ -331,10 +369,11 @@ def _(right: Linear | Norm, place: Place) -> Versions:
     if place.is_thorough:
         others = {f"layer {index}": index for index in range(count)}
     field = "matrix" if isinstance(right, Linear) else "gains"
-    name = getattr(right, field).name.rpartition(".")[2]
+    ours = getattr(right, field)
     for which, index in others.items():
-        if index != layer and 0 <= index < count:
-            weights: dict[str, Any] = {field: place.checkpoint.layer(index, name)}
+        tensor = place.checkpoint.tensors.get(f"layers.{index}.{ours.name.rpartition('.')[2]}")
+        if index != layer and tensor and tensor.shape == ours.shape:
+            weights: dict[str, Any] = {field: tensor}
             yield f"The weights are those of {which}.", replace(right, **weights)
 
 
@@ -346,7 +385,7 @@ def _(right: Linear | Norm, place: Place) -> Versions:
     if layer is None or place.step.kind in ("gate", "up"):
         return
     for key, tensor in place.checkpoint.tensors.items():
-        is_sibling = key.startswith(f"layers.{layer}.") and not key.endswith("_bias")
+        is_sibling = key.rpartition(".")[0] == f"layers.{layer}" and not key.endswith("_bias")
         if is_sibling and tensor.shape == ours.shape and tensor is not ours:
             weights: dict[str, Any] = {field: tensor}
             pair = " and ".join(sorted(it.name.rpartition(".")[2] for it in (ours, tensor)))
@@ -393,6 +432,8 @@ def _times(x: Array, matrix: Array) -> Array:
 
 @mistake("embedding_scale", Embedding)
 def _(right: Embedding, place: Place) -> Versions:
+    if place.step.name != "embedding":
+        return
     if right.scale != 1:
         yield f"The embedding is not multiplied by {right.scale:.4g}.", replace(right, scale=1)
     else:
@@ -411,7 +452,7 @@ def _(right: Embedding, place: Place) -> Versions:
 
 @mistake("logit_scale", Linear)
 def _(right: Linear, place: Place) -> Versions:
-    if right.divisor != 1:
+    if right.divisor != 1 and place.step.name == "logits":
         yield f"The logits are not divided by {right.divisor:.4g}.", replace(right, divisor=1)
         wrong = replace(right, divisor=1 / right.divisor)
         yield f"The logits are multiplied by {right.divisor:.4g}, and should be divided.", wrong
@@ -432,8 +473,8 @@ def _(right: Residual, place: Place) -> Versions:
 def _(right: Residual, place: Place) -> Versions:
     said = "The block's output replaces the residual stream, and should be added to it."
     yield said, lambda stream, block: right(stream * 0, block)
-    if (layer := place.step.layer) is not None:
-        name = "ffn_norm" if place.step.kind == "out" else "attention_norm"
-        norm = Norm(place.checkpoint.layer(layer, name), place.checkpoint.config.norm_eps)
+    block_name = place.step.inputs[1].partition("_")[0]  # such as layers.0.ffn
+    if normed := place.steps.get(f"{block_name}_norm"):
+        norm = normed.operation
         said = "The block's output is added to its normed input, as when the norm works in place."
         yield said, lambda stream, block: right(norm(stream), block)

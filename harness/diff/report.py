@@ -11,7 +11,8 @@ from typing import Any
 from harness.diff.compare import Measured, Verdict
 from harness.diff.dump import describe
 from harness.diff.rounding import MANY_POSITIONS
-from harness.numpy_pass import Linear, Step
+from harness.numpy_pass.operations import Linear
+from harness.numpy_pass.steps import Step
 
 FORMAT_VERSION = 1
 MAX_RANGES = 8  # in a sentence
@@ -79,8 +80,9 @@ def summary(verdict: Verdict) -> Iterator[str]:
     )
     if not wrong or verdict.precision != "int8" or any(_is_rounded_matmul(it) for it in measured):
         yield f"The dump's rounding looks like {verdict.precision}."
-    if any(it.layout.in_halves for it in measured):
-        yield "Queries and keys are in Hugging Face's order."
+    for is_paired, what in (True, "Queries and keys"), (False, "The delta rule's value heads"):
+        if any(it.layout.in_halves and it.step.is_paired == is_paired for it in measured):
+            yield f"{what} are in Hugging Face's order."
     if any(it.layout.scale != 1 for it in measured):
         yield "Queries are already multiplied by attention's scale."
     if to_add := _tensors_to_add(verdict):

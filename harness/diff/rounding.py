@@ -12,7 +12,17 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from harness.numpy_pass import Array, Attention, Embedding, Linear, Rope, Step
+from harness.numpy_pass.operations import (
+    Array,
+    Attention,
+    Embedding,
+    Experts,
+    Linear,
+    Rope,
+    Router,
+    Routing,
+)
+from harness.numpy_pass.steps import Step
 
 Precision = Literal["float32", "float16", "bf16", "int8"]
 PRECISIONS: tuple[Precision, ...] = ("float32", "float16", "bf16", "int8")
@@ -22,6 +32,9 @@ BF16_ERROR, FLOAT16_ERROR, FLOAT32_ERROR = 1.7e-3, 2.1e-4, 4e-6
 ANGLE_ERROR = 1e-7  # for each position, since a float32 angle loses digits as it grows
 # int8's error is relative to a row's RMS, and covers both the weights and the inputs.
 INT8_ERRORS: dict[type, float] = {Linear: 0.012, Embedding: 0.008, Attention: 0.005}
+INT8_ERRORS |= {Router: 0.012, Experts: 0.02}
+# Rounding may swap two experts whose scores differ by less than this many times its typical error.
+TIE_MARGIN = 3
 
 # An error may be this many times the simulated one, in any position or any column.
 ROW_MARGIN, COLUMN_MARGIN = 5, 10
@@ -45,8 +58,12 @@ class Noise:
         if isinstance(step.operation, Embedding):
             return self._disturbed(step.operation(*inputs), int8_error)
         disturbed = [self._disturbed(x, int8_error) for x in inputs]
+        if isinstance(step.operation, Experts):  # An expert that is not chosen has no error.
+            disturbed[1] *= inputs[1] != 0
         for x in disturbed:  # A rounded score or scale has one error for a whole row.
             x[NOISY] *= 1 + self._draw(x[NOISY, :, :1], BF16_ERROR)
+        if isinstance(step.operation, Routing):
+            return self._disturbed(_swap_near_ties(step.operation, *disturbed), 0)
         return self._disturbed(step.operation(*disturbed), 0)
 
     def _disturbed(self, x: Array, int8_error: float) -> Array:
@@ -60,6 +77,22 @@ class Noise:
     def _draw(self, like: Array, spread: float) -> Array:
         uniform = self._random.random(like.shape, np.float32)
         return (uniform - np.float32(0.5)) * np.float32(spread * math.sqrt(12))
+
+
+def _swap_near_ties(routing: Routing, logits: Array) -> Array:
+    """Make the noisy sequences take the runner-up wherever a right port might.
+
+    A swap is rare and its error large, so a few random samples would seldom show it.
+    """
+    scores, used = routing.biased_scores(logits), routing.spec.n_used
+    if used < routing.spec.n_experts:
+        exact = scores[NOISY.start - 1]
+        ranked = -np.sort(-exact, axis=-1)
+        last, runner_up = ranked[:, used - 1, None], ranked[:, used, None]
+        is_close = last - runner_up < TIE_MARGIN * rms(scores[NOISY] - exact, -1)[..., None]
+        is_last = np.argsort(-exact, axis=-1, kind="stable").argsort(axis=-1) == used - 1
+        scores[NOISY] = np.where(is_close & is_last, -np.inf, scores[NOISY])
+    return routing.weights(routing.scores(logits), routing.choose(scores))
 
 
 class Profile(NamedTuple):
@@ -86,6 +119,7 @@ class Tolerance:
         self._row_margin = ROW_MARGIN * (ATTENTION_MARGIN if has_attention else 1)
         has_matmul = any(isinstance(step.operation, Linear) for step in segment)
         self._limits_median = has_attention and has_matmul and len(expected) >= MANY_POSITIONS
+        self._routes = any(isinstance(step.operation, Routing) for step in segment)
         has_rope = any(isinstance(step.operation, Rope) for step in segment)
         self._float32_error = FLOAT32_ERROR + (ANGLE_ERROR * len(expected) if has_rope else 0)
 
@@ -95,6 +129,11 @@ class Tolerance:
         error = {"float32": self._float32_error, "float16": FLOAT16_ERROR, "bf16": BF16_ERROR}
         return Profile(*(it * (error[precision] / BF16_ERROR) for it in self._bf16))
 
+    def _worst_noise(self, precision: Precision) -> Profile:
+        """A swap of experts is no smaller at a finer precision, so allow for the next coarser."""
+        coarser: dict[Precision, Precision] = {"float16": "bf16", "bf16": "int8"}
+        return self.noise(coarser.get(precision, precision) if self._routes else precision)
+
     def typical_ratio(self, error: Profile, precision: Precision) -> float:
         return float(np.median(np.nan_to_num(error.rows / self.noise(precision).rows, nan=np.inf)))
 
@@ -102,7 +141,7 @@ class Tolerance:
         return self._limits_median and self.typical_ratio(error, precision) > DOUBTFUL_MEDIAN
 
     def row_limits(self, precision: Precision) -> Array:
-        return self._row_margin * self.noise(precision).rows
+        return self._row_margin * self._worst_noise(precision).rows
 
     def wrong_rows(self, error: Profile, precision: Precision) -> Array:
         if self._limits_median and self.typical_ratio(error, precision) > MEDIAN_MARGIN:
@@ -110,7 +149,7 @@ class Tolerance:
         return ~(error.rows <= self.row_limits(precision))
 
     def wrong_columns(self, error: Profile, precision: Precision) -> Array:
-        return ~(error.columns <= COLUMN_MARGIN * self.noise(precision).columns)
+        return ~(error.columns <= COLUMN_MARGIN * self._worst_noise(precision).columns)
 
     def allows(self, error: Profile, precision: Precision) -> bool:
         return not (

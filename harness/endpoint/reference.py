@@ -17,7 +17,9 @@ from gguf.quants import Q4_0
 
 from harness.checkpoint import Checkpoint, Tensor
 from harness.endpoint.replies import ALTERNATIVES, Reply
-from harness.numpy_pass import TOKENS, Array, Attention, Linear, Rope, Values, steps_of
+from harness.numpy_pass import Values
+from harness.numpy_pass.operations import ACROSS_POSITIONS, Array, Experts, Linear
+from harness.numpy_pass.steps import TOKENS, steps_of
 from harness.sampling import log_softmax
 
 GROUP = 32  # This many values share a scale, as in GGUF's Q8_0 and Q4_0.
@@ -104,9 +106,9 @@ def _logits(
         if step.name == "logits":
             parts = zip(ends, counts, strict=True)
             inputs = [np.concatenate([inputs[0][end - count : end] for end, count in parts])]
-        if isinstance(step.operation, Linear) and round_inputs:
-            inputs = [round_inputs(x) for x in inputs]
-        if isinstance(step.operation, Rope | Attention):
+        if isinstance(step.operation, Linear | Experts) and round_inputs:
+            inputs[0] = round_inputs(inputs[0])
+        if isinstance(step.operation, ACROSS_POSITIONS):
             sequences = zip(*(np.split(x, ends[:-1]) for x in inputs), strict=True)
             values[step.name] = np.concatenate([step.operation(*each) for each in sequences])
         else:
@@ -118,17 +120,18 @@ def _with_matrices(checkpoint: Checkpoint, layers: Rounding, others: Rounding) -
     """Round the layers' matrices in one way, and the embedding and classifier in another."""
 
     def rounded(tensor: Tensor, rounding: Rounding) -> Tensor:
-        if rounding is None or len(tensor.shape) == 1:
+        if rounding is None:
             return tensor
         return Tensor(
             tensor.name, tensor.shape, "float32", lambda *rows: rounding(tensor.float32(*rows))
         )
 
     tensors = {
-        name: rounded(tensor, layers if name.startswith("layers.") else others)
-        for name, tensor in checkpoint.tensors.items()
+        name: rounded(checkpoint.tensors[name], others if spec.layer is None else layers)
+        for name, spec in checkpoint.config.tensor_specs().items()
+        if spec.is_quantisable
     }
-    return replace(checkpoint, tensors=tensors)
+    return replace(checkpoint, tensors={**checkpoint.tensors, **tensors})
 
 
 def _round(x: Array, bits: int) -> Array:

@@ -96,7 +96,7 @@ class Server:
 
     def __init__(self, client: Client, name: str, tokenizer: Tokenizer) -> None:
         self.client, self.name, self._tokenizer = client, name, tokenizer
-        # Byte tokens go first, so that an ordinary token with the same text replaces its twin.
+        # Byte tokens go first, so that an ordinary token with the same text takes precedence.
         tokens, byte_pieces = range(tokenizer.vocab_size), set(BYTE_PIECES)
         ordered = sorted(tokens, key=lambda token: tokenizer.piece(token) not in byte_pieces)
         self._ids = {self._spelling(token): token for token in ordered}

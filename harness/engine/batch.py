@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from harness.engine.choice import ChoiceRequest
 from harness.engine.request import FinishReason, GenerationRequest, Group, Logprob
 from harness.engine.runner import Runner
 from harness.errors import HarnessError, UsageError
@@ -20,10 +21,28 @@ if TYPE_CHECKING:
 
 BATCHES_AHEAD = 16  # This bounds the results that wait behind one long row.
 
+RowRequest = GenerationRequest | ChoiceRequest
+
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """One result of a batch. The fields mean what a TextStream's do."""
+    """The result for one row of a batch.
+
+    Attributes:
+        prompt_tokens: The token ids of the prompt, after any chat template.
+        text: The new text. With ``choices``, it is the likeliest choice.
+        tokens: The new token ids, without the stop token.
+        finish_reason: "stop", "length" or "context", as for a ``TextStream``, or "error".
+        seed: The seed of this row.
+        logprobs: An entry for each of ``tokens``, if ``logprobs`` was set.
+        error: Why the row failed, or None.
+        id: The record's own ``id`` field, if it has one.
+        reference: The reply that came with the row, which the model did not see.
+        reasoning: What a reasoning model wrote before its answer.
+        tool_calls: The reply's tool calls.
+        prompt_logprobs: An entry for each prompt token but the first, if that setting was given.
+        probabilities: With ``choices``, the probability of each.
+    """
 
     prompt_tokens: list[int]
     text: str
@@ -32,17 +51,18 @@ class Completion:
     seed: int
     logprobs: list[Logprob] | None = None
     error: str | None = None
-    id: Any = None  # the row's own
-    reference: str | None = None  # the assistant's answer that ended the row, and was held back
+    id: Any = None
+    reference: str | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     prompt_logprobs: list[Logprob] | None = None
+    probabilities: dict[str, float] | None = None
 
 
 def run_batch(
     runner: Runner,
     rows: Iterable[Row | None],
-    request_for: Callable[[Row, int], GenerationRequest],
+    request_for: Callable[[Row, int], RowRequest],
     first_seed: int,
     size: int,
 ) -> Iterator[Completion]:
@@ -76,13 +96,13 @@ def run_batch(
 
 class _Batch:
     def __init__(
-        self, runner: Runner, request_for: Callable[[Row, int], GenerationRequest], first_seed: int
+        self, runner: Runner, request_for: Callable[[Row, int], RowRequest], first_seed: int
     ) -> None:
         self._runner, self._request_for, self._group = runner, request_for, Group()
         self._unanswered: deque[Row] = deque()
-        self._progressed: deque[GenerationRequest] = deque()
+        self._progressed: deque[RowRequest] = deque()
         self._next_seed, self._thread = first_seed, threading.get_ident()
-        self.active: dict[GenerationRequest, int] = {}  # to its row's seed
+        self.active: dict[RowRequest, int] = {}  # to its row's seed
         self.done: dict[int, Completion] = {}  # by that seed
 
     def add(self, row: Row) -> None:
@@ -96,7 +116,7 @@ class _Batch:
             self.done[seed] = _refusal(seed, error)
             return
         if request.finished:
-            self.done[seed] = _completion(request)
+            self.done[seed] = _completion(request, seed)
             return
         request.group, request.on_progress = self._group, partial(self._progressed.append, request)
         self.active[request] = seed
@@ -109,12 +129,14 @@ class _Batch:
         for _ in range(len(self._progressed)):
             request = self._progressed.popleft()
             while request.pending_logits is not None and not request.finished:
+                assert isinstance(request, GenerationRequest)
                 request.sample_pending()
                 if request.finished:
                     self._runner.abort(request)
             if request.finished and request in self.active:
                 request.on_progress = None
-                self.done[self.active.pop(request)] = _completion(request)
+                seed = self.active.pop(request)
+                self.done[seed] = _completion(request, seed)
 
     def results(self) -> Iterator[Completion]:
         """The finished rows that have no unfinished row before them."""
@@ -130,10 +152,22 @@ class _Batch:
             yield from self.results()
 
 
-def _completion(request: GenerationRequest) -> Completion:
+def _completion(request: RowRequest, seed: int) -> Completion:
     """A row's own fault is its result. One of the engine, or of the caller's code, is raised."""
     if request.error and (request.failed_externally or not isinstance(request.error, HarnessError)):
         raise request.take_error()
+    if isinstance(request, ChoiceRequest):
+        if request.error:
+            return _refusal(seed, request.take_error())
+        result = request.result()
+        return Completion(
+            prompt_tokens=result.prompt_tokens,
+            text=result.choice,
+            tokens=request.output_ids,
+            finish_reason="stop",
+            seed=seed,
+            probabilities=result.probabilities,
+        )
     error = str(request.take_error()) if request.error else None
     return Completion(
         prompt_tokens=request.prompt_ids,
@@ -149,7 +183,7 @@ def _completion(request: GenerationRequest) -> Completion:
     )
 
 
-def _refusal(seed: int, error: HarnessError) -> Completion:
+def _refusal(seed: int, error: Exception) -> Completion:
     return Completion(
         prompt_tokens=[], text="", tokens=[], finish_reason="error", seed=seed, error=str(error)
     )

@@ -53,6 +53,15 @@ class Detokenizer:
     def tool_calls(self) -> list[ToolCall]:
         return self._parser.tool_calls if self._parser else []
 
+    @property
+    def streamed_calls(self) -> tuple[ToolCall, ...]:
+        return self._parser.streamed_calls if self._parser else ()
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the answer, if any did."""
+        return unmark(self._stops.met) if self._stops and self._stops.met else None
+
     def push(self, token: int | None, last: bool) -> tuple[str, str, bool]:
         """The reasoning and the text that this token completes, and whether it met a stop string.
 
@@ -92,12 +101,14 @@ class StopStrings:
 
     def __init__(self, stops: Collection[str]) -> None:
         self._stops, self._held = stops, ""
+        self.met: str | None = None
 
     def push(self, piece: str, last: bool) -> tuple[str, bool]:
         """The text that is now safe to show, and whether a stop string follows it."""
         text = self._held + piece
-        if starts := [text.index(stop) for stop in self._stops if stop in text]:
-            return text[: min(starts)], True
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            start, self.met = min(found)
+            return text[:start], True
         safe = len(text) if last else 0
         while not any(stop.startswith(text[safe:]) for stop in self._stops):
             safe += 1

@@ -43,14 +43,18 @@ class GenerationSettings(TypedDict, total=False):
 
     max_tokens: Annotated[
         int | None,
-        Setting(256, sampling.COUNT, "Length in new tokens. [default: 256; a reply has no limit]"),
+        Setting(
+            256,
+            sampling.COUNT,
+            "The most tokens to generate. [default: 256, or no limit in a chat]",
+        ),
     ]
     logit_bias: Annotated[
         Mapping[int, float] | None,
         Setting(
             None,
             _BIASES,
-            "Add X to a token's logit; -inf bans it. May be repeated.",
+            "Add X to the logit of the token ID. -inf bans the token. May be repeated.",
             sampler="LogitBias",
         ),
     ]
@@ -59,13 +63,17 @@ class GenerationSettings(TypedDict, total=False):
         Setting(
             1.0,
             sampling.PENALTY,
-            "Above 1 discourages tokens already used.",
+            "A value above 1 discourages tokens that have already occurred.",
             sampler="RepetitionPenalty",
         ),
     ]
     repetition_window: Annotated[
         int | None,
-        Setting(None, sampling.COUNT, "Apply that penalty to the latest N tokens. [default: all]"),
+        Setting(
+            None,
+            sampling.COUNT,
+            "Apply the repetition penalty only to the latest N tokens. [default: all]",
+        ),
     ]
     frequency_penalty: Annotated[
         float,
@@ -89,7 +97,10 @@ class GenerationSettings(TypedDict, total=False):
     top_k: Annotated[
         int,
         Setting(
-            0, sampling.COUNT, "Sample among this many of the likeliest; 0 is off.", sampler="TopK"
+            0,
+            sampling.COUNT,
+            "Sample only among the N likeliest tokens. 0 turns this off.",
+            sampler="TopK",
         ),
     ]
     temperature: Annotated[
@@ -97,7 +108,7 @@ class GenerationSettings(TypedDict, total=False):
         Setting(
             1.0,
             sampling.TEMPERATURE,
-            "0 is greedy. [default: the model's, or 1]",
+            "The sampling temperature. 0 is greedy. [default: the model's, or 1]",
             "-t",
             "Temperature",
         ),
@@ -107,8 +118,8 @@ class GenerationSettings(TypedDict, total=False):
         Setting(
             0.9,
             sampling.TOP_P,
-            "Sample among the likeliest tokens that hold this much probability; 1 is off. "
-            "[default: the model's, or 0.9]",
+            "Sample only among the likeliest tokens whose probabilities sum to X. 1 turns this "
+            "off. [default: the model's, or 0.9]",
             "-p",
             "TopP",
         ),
@@ -118,21 +129,32 @@ class GenerationSettings(TypedDict, total=False):
         Setting(
             0.0,
             sampling.SHARE,
-            "Drop tokens under this share of the likeliest's chance.",
+            "Drop tokens that are less than X times as likely as the likeliest.",
             sampler="MinP",
         ),
     ]
     mirostat: Annotated[
         float | None,
-        Setting(None, sampling.SURPRISE, "Hold the mean surprise at X bits.", sampler="Mirostat"),
+        Setting(
+            None,
+            sampling.SURPRISE,
+            "Use Mirostat v2, with a target surprise of X bits.",
+            sampler="Mirostat",
+        ),
     ]
     seed: Annotated[
-        int | None, Setting(None, sampling.WHOLE, "Repeat a run. [default: a fresh one]", "-s")
+        int | None,
+        Setting(
+            None,
+            sampling.WHOLE,
+            "The random seed. The same seed repeats a text. [default: a new one]",
+            "-s",
+        ),
     ]
     stop: Annotated[
         str | Sequence[str] | None,
         Setting(
-            None, _TEXTS, r"End before this text, with \n, \t and \\ expanded. May be repeated."
+            None, _TEXTS, r"Stop before this text. \n, \t and \\ are expanded. May be repeated."
         ),
     ]
     logprobs: Annotated[

@@ -22,7 +22,7 @@ LOGPROB_BYTES = 128  # about what Python takes for one token's log-probability, 
 
 
 class _Entry(NamedTuple):
-    key: str  # the request's prompt_cache_key, or empty
+    key: tuple[int, str]  # from _key
     tokens: list[int]  # what the cache holds, or will hold after prefill
     serial: int  # breaks ties in sorting
     cache: Cache
@@ -50,9 +50,9 @@ class _Entry(NamedTuple):
 class PrefixCache:
     """An index of the KV caches of running requests, and a store of those of finished ones.
 
-    Requests share only if their ``cache_key`` is the same. A reply's speed shows how much of its
-    prompt was cached, so once clients are isolated, requests with no key reuse only whole messages
-    or blocks. Otherwise one client could discover another's prompt a token at a time.
+    Requests share only if their adapter and ``cache_key`` are the same. A reply's speed shows how
+    much of its prompt was cached, so once clients are isolated, requests with no key reuse only
+    whole messages or blocks. Otherwise one could discover another's prompt a token at a time.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -72,10 +72,14 @@ class PrefixCache:
         """True if a request in prefill shares a longer prefix than any cached one."""
         if not in_prefill:
             return False
-        _, soon_cached = self._match(
+        source, soon_cached = self._match(
             request, lambda entry: len(entry.tokens) if entry.cache in in_prefill else 0
         )
-        return soon_cached > 0 and soon_cached > self._match(request, _computed)[1]
+        if not source or soon_cached <= self._match(request, _computed)[1]:
+            return False
+        if soon_cached not in source.cache.snapshot_at:
+            source.cache.snapshot_at.append(soon_cached)
+        return True
 
     def take_over(self, request: Request) -> Cache | None:
         """The cache of a finished request that this one continues, if it is large enough.
@@ -99,7 +103,9 @@ class PrefixCache:
         if source and self._isolated and not resizes and source.cache.allocated > positions:
             source, length = None, 0  # Its copy would be as large, and the budget has no room.
         if not source:
-            cache = self._engine.new_cache(None if resizes else positions, positions)
+            cache = self._engine.new_cache(
+                None if resizes else positions, positions, request.adapter
+            )
         else:
             cache = source.cache.copy(length=length, allocated=positions)
             if source.cache in self._finished and _continues(request, source, length):
@@ -148,7 +154,7 @@ class PrefixCache:
         # After a context shift, the tokens no longer start with the prompt that was scored.
         is_scored = request.token_ids[: len(request.prompt_ids)] == request.prompt_ids
         entry = self._entries[cache] = _Entry(
-            request.cache_key,
+            _key(request),
             tokens,
             next(self._serials),
             cache,
@@ -170,13 +176,13 @@ class PrefixCache:
         self, request: Request, available: Callable[[_Entry], int]
     ) -> tuple[_Entry | None, int]:
         """The entry that saves the request the most tokens, and how many."""
-        key, tokens = request.cache_key, request.token_ids
+        key, tokens = _key(request), request.token_ids
         if not request.use_prefix_cache:
             return None, 0
         best, most = None, MIN_PREFIX - 1
         middle = bisect_left(self._sorted, (key, tokens))
         # A fixed reach would let an isolated client notice that another's prompt sorts nearby.
-        reach = None if self._isolated and not key else NEIGHBOURS
+        reach = None if self._isolated and not request.cache_key else NEIGHBOURS
         # Common prefixes only shorten with distance, so each side ends once it cannot win.
         for side in (range(middle - 1, -1, -1), range(middle, len(self._sorted))):
             for entry in map(self._sorted.__getitem__, side[:reach]):
@@ -187,6 +193,9 @@ class PrefixCache:
                 if shared <= most:
                     continue
                 length = entry.reusable(request, shared)
+                if length <= entry.cache.length:
+                    request.common_prefix = max(request.common_prefix, length)
+                    length = entry.cache.resume_point(length)
                 if length > most and entry.cache.capacity >= request.max_length:
                     best, most = entry, length
         return best, most if best else 0
@@ -202,6 +211,11 @@ def shared_length(first: list[int], second: list[int]) -> int:
         else:
             high = middle - 1
     return low
+
+
+def _key(request: Request) -> tuple[int, str]:
+    """An adapter's id cannot be used again while an entry's cache refers to it."""
+    return id(request.adapter), request.cache_key
 
 
 def _computed(entry: _Entry) -> int:

@@ -28,7 +28,7 @@ from harness.tokenizer.control_tokens import mark_tokens
 from harness.tokenizer.long_texts import reject_huge_prompt
 
 if TYPE_CHECKING:
-    from harness.chat.parser import ReplySpec
+    from harness.chat.parser import ReplySpec, ToolCall
     from harness.constraints.matcher import Constraint
 
 Prompt = str | Sequence[int]
@@ -43,12 +43,22 @@ class CutShort(UsageError):
     """A length limit ended the output before it matched its constraint."""
 
 
+def fresh_seed() -> int:
+    return int.from_bytes(os.urandom(4)) >> 1
+
+
 class Logprob(TypedDict):
-    """The model's own natural log-probabilities at one position, before any sampler."""
+    """A dict of the model's natural log-probabilities at one position, before any sampler.
+
+    Attributes:
+        token: The id of the token at this position.
+        logprob: Its log-probability.
+        top: The likeliest tokens as ``(token, logprob)`` pairs, best first.
+    """
 
     token: int
     logprob: float
-    top: list[tuple[int, float]]  # the likeliest tokens, best first
+    top: list[tuple[int, float]]
 
 
 class Output(NamedTuple):
@@ -56,6 +66,7 @@ class Output(NamedTuple):
 
     text: str
     reasoning: str
+    calls: tuple[ToolCall, ...] = ()  # all that have begun by this token
 
 
 # A Logprob's fields as tuples, which requests can share.
@@ -70,6 +81,7 @@ class ModelInfo(NamedTuple):
     max_context: int  # in tokens: the model's context, or what the memory budget holds if less
     draw: Draw = draw
     is_shared: bool = False  # Its requests come from different clients.
+    adapter: object = None  # from Engine.load_adapter
 
 
 @dataclass(eq=False)
@@ -89,6 +101,7 @@ class Request(ABC):
     """
 
     wants_hidden_states = False  # If so, all that is said here of logits holds for those instead.
+    decodes = True  # If so, a last token alone is a step of decoding. Otherwise it is prefill too.
 
     def __init__(
         self,
@@ -121,12 +134,13 @@ class Request(ABC):
 
         # The scheduler's fields.
         self.group = group or Group()
-        self.sequence_cache = cache
+        self.sequence_cache, self.adapter = cache, model.adapter
         self.cache_bytes = 0  # charged to the memory budget
         self.use_prefix_cache = use_prefix_cache
         self.cache_key = ""  # Only requests with the same key share prefixes.
         self.boundaries: list[int] | None = None  # where a shared prefix may end, once it is known
         self.cached_tokens = 0  # of the prompt, which prefix caching saved computing
+        self.common_prefix = 0  # with a cached request, even if its state could not go back there
         self.ticket = 0  # Lower tickets run first.
         self.turn_cost = 0  # of the passes that it has been in since it got its ticket
         self.delay = 0  # the cost of the passes and the prefill that it has lost for lack of memory
@@ -140,6 +154,13 @@ class Request(ABC):
     @abstractmethod
     def process(self, logits: NDArray[np.float32]) -> None:
         """Take one pass's logits: (rows, vocab), from position ``logits_from`` on."""
+
+    def lookahead(self) -> Iterator[tuple[int, int]]:
+        """The position and id of each token whose logits it will want after ``token_ids``.
+
+        A position that goes back starts another branch of a tree: see ``TreeFeed``.
+        """
+        return iter(())
 
     def take_error(self) -> Exception:
         """Remove the error, whose traceback would otherwise keep the model in a reference cycle."""
@@ -163,7 +184,7 @@ class LogitsRequest(Request):
 class HiddenStatesRequest(LogitsRequest):
     """Its blocks are hidden states, (rows, n_layers + 1, dim). No logits are computed."""
 
-    wants_hidden_states = True
+    wants_hidden_states, decodes = True, False
 
 
 class GenerationRequest(Request):
@@ -188,7 +209,7 @@ class GenerationRequest(Request):
         self.settings, self._model, self._reply, self._spec = settings, model, reply, spec
         self.cache_key = settings["prompt_cache_key"] or ""
         seed = settings["seed"]
-        self.seed = int.from_bytes(os.urandom(4)) >> 1 if seed is None else int(seed)
+        self.seed = fresh_seed() if seed is None else int(seed)
         self.tokenizer, self.stop_ids = tokenizer, tokenizer.stop_ids
         self.output_ids: list[int] = []  # without the stop token
         self.finish_reason: FinishReason | None = None
@@ -345,7 +366,7 @@ class GenerationRequest(Request):
         self.finish_reason = "stop" if met_stop_string else reason
         self.token_ids.append(token)
         self.logits_from += 1
-        self.outputs.append(Output(text, reasoning))
+        self.outputs.append(Output(text, reasoning, self.detokenizer.streamed_calls))
         if self.finish_reason:
             if self._must_match and self.finish_reason != "stop":
                 raise self._cut_short()

@@ -84,6 +84,7 @@ class RowReader:
     chat: bool | None  # whether an input is the user's turn; None decides for each record
     expects_template: bool  # The model was tuned on chats, or the user named a template.
     on_note: Callable[[str], object] = ignore
+    is_choosing: bool = False  # Each row is answered with one of some choices.
     _notes: set[str] = field(default_factory=set)
 
     def rows(self, source: Path | Iterable[Any], encoding: str) -> Iterator[Row | None]:
@@ -107,7 +108,9 @@ class RowReader:
 
     def _interpret(self, example: Example) -> Row:
         settings = _take(example.unread, SETTINGS)
-        if self.columns.input is None:
+        # Unless the task is known, a label beside the text may have been meant as its reply.
+        is_task_known = self.is_choosing or self.expects_template or self.columns.system is not None
+        if not (example.is_input_named or is_task_known):
             example.refuse_unnamed_output()
         if self._is_chat(example):
             messages, tools = example.conversation()
@@ -118,7 +121,7 @@ class RowReader:
         else:
             row = self._raw(example)
         # A dataset's columns may have everyday names, such as "schema", that settings have too.
-        is_dataset = row.reference is not None or self.columns.input is not None
+        is_dataset = row.reference is not None or example.is_input_named or self.is_choosing
         advice = f"If it is data, rename it or give --input-column {example.input_field}."
         unusable = {name: it for name, it in settings.items() if not _is_usable(name, it)}
         for name, value in (unusable | example.unread).items():
@@ -130,7 +133,12 @@ class RowReader:
             if fault and not is_dataset:
                 raise UsageError(f"{fault} {advice}")
             self._note(f"The field {quoted([name])} is not read.")
-        return row._replace(settings={k: it for k, it in settings.items() if k not in unusable})
+        settings = {name: it for name, it in settings.items() if name not in unusable}
+        for name in settings if is_dataset else ():
+            self._note(
+                f"The field {quoted([name])} is taken as a setting. If it is data, rename it."
+            )
+        return row._replace(settings=settings)
 
     def _is_chat(self, example: Example) -> bool:
         if example.is_chat:
@@ -145,11 +153,11 @@ class RowReader:
             return True
         if not isinstance(example.input, str | SCALARS) or self._is_templated(str(example.input)):
             return False
-        is_named = self.columns.input is not None
-        return self.expects_template or (is_named and is_chat_model(self.tokenizer))
+        is_question = example.is_input_named or self.is_choosing
+        return self.expects_template or (is_question and is_chat_model(self.tokenizer))
 
     def _raw(self, example: Example) -> Row:
-        if example.input is None:
+        if example.input is None or (self.is_choosing and not str(example.input).strip()):
             raise UsageError(f'Its "{example.input_field}" is empty.')
         row = Row(example.input, reference=example.output)
         expects_chat = self.chat is None and self.tokenizer.chat_template is not None

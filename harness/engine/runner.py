@@ -7,10 +7,11 @@ thread runs the steps for them.
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 class Runner:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
+        self.turn: Callable[[], AbstractContextManager[None]] = nullcontext  # held for each step
         # Changes to make to the scheduler before its next step. Each is safe to repeat.
         self._inbox: deque[Callable[[], object]] = deque()
         self._make_locks()
@@ -89,6 +91,44 @@ class Runner:
             if not request.finished:
                 self.abort(request)
 
+    def finish(self, request: Request) -> None:
+        """Run a request that has no outputs to read until it has finished."""
+        try:
+            self.want(request, math.inf, threading.get_ident())
+            self.wait(request.group, lambda: request.finished)
+        finally:
+            if not request.finished:
+                self.abort(request)
+
+    async def wait_async(
+        self, request: Request, output_limit: float, is_done: Callable[[], object]
+    ) -> None:
+        """Let the background thread run the request until ``is_done`` is true."""
+        import asyncio
+
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(news.set)
+
+        request.on_progress = wake
+        try:
+            while not is_done():
+                self.want(request, output_limit, reader=None)
+                await news.wait()
+                news.clear()
+        finally:
+            request.on_progress = None
+
+    async def finish_async(self, request: Request) -> None:
+        """As ``finish``. Cancelling the task aborts the request."""
+        try:
+            await self.wait_async(request, math.inf, lambda: request.finished)
+        finally:
+            if not request.finished:
+                self.abort(request)
+
     def abort(self, request: Request, error: Exception | None = None) -> None:
         """End a request, unless it has ended, and take it out of the scheduler."""
         if not request.finished:
@@ -118,7 +158,10 @@ class Runner:
             while self._inbox:
                 self._inbox[0]()  # It stays there until it is made, in case of Ctrl-C.
                 self._inbox.popleft()
-            has_run = is_wanted is not None and self.scheduler.step(is_wanted)
+            has_run = False
+            if is_wanted is not None:
+                with self.turn():
+                    has_run = self.scheduler.step(is_wanted)
             self._is_stepping = False
             self._step_lock.release()
             if self._n_sleeping:

@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.checkpoint import Config
-from harness.contracts import Cache, Engine
+from harness.contracts import Cache, Engine, TreeFeed
 from harness.engine.prefix_cache import PrefixCache, shared_length
 from harness.engine.request import GenerationRequest, Group, Request
 from harness.engine.speculative import Speculator
@@ -52,13 +52,13 @@ MUCH_SMALLER = 4
 
 Caches = dict[Request, Cache]
 # The tokens, and how many give logits, or else the array that takes their hidden states.
-Batch = dict[Request, tuple[Cache, list[int], int | NDArray[np.float32]]]
+Batch = dict[Request, tuple[Cache, list[int], int | NDArray[np.float32]] | TreeFeed]
 Filter = Callable[[Request], bool]
 
 
 def chunk_size(config: Config) -> int:
     """The tokens in a pass that includes prefill."""
-    return max(MIN_CHUNK, min(MAX_CHUNK, MAX_CHUNK_WORK // config.n_parameters))
+    return max(MIN_CHUNK, min(MAX_CHUNK, MAX_CHUNK_WORK // config.active_parameters))
 
 
 class Scheduler:
@@ -67,13 +67,11 @@ class Scheduler:
         self.max_batch = sys.maxsize  # requests in one pass
         self.chunk_size = chunk_size(engine.config)
         can_multi_step = engine.samples and not speculator
-        self.max_steps = MULTI_STEP_WORK // engine.config.n_parameters if can_multi_step else 1
+        self.max_steps = MULTI_STEP_WORK // engine.config.active_parameters if can_multi_step else 1
         self.prefix_cache = PrefixCache(engine)
         self.requests: dict[Request, None] = {}  # all that are waiting or running
         self.running: Caches = {}  # in order of admission
-        self.waiting_groups: dict[
-            Group, None
-        ] = {}  # the groups in which a request has no cache yet
+        self.waiting_groups: dict[Group, None] = {}  # those in which a request has no cache yet
         self._current: Request | None = None  # the one that is drafting or sampling
         self._pass_cost = 0  # of the latest pass
         self._tickets = itertools.count()
@@ -170,7 +168,7 @@ class Scheduler:
 
     def _decode_several(self, batch: Batch) -> bool:
         """Let the engine decode and sample several tokens. False if the request cannot."""
-        [(request, (cache, tokens, _))] = batch.items()
+        [(request, (cache, tokens, *_))] = batch.items()
         if self._prefilling or not isinstance(request, GenerationRequest):
             return False
         steps = min(self.max_steps, request.steps_without_logits(), cache.allocated - cache.length)
@@ -188,8 +186,9 @@ class Scheduler:
     def _postprocess(self, batch: Batch, logits: NDArray[np.float32]) -> None:
         """Give each request its rows of the logits, from which it samples and verifies drafts."""
         row, self._pass_cost = 0, self.chunk_size if self._prefilling else len(logits)
-        for request, (_, _, wanted) in batch.items():
+        for request, feed in batch.items():
             request.turn_cost += self._pass_cost
+            wanted = feed[2]
             if isinstance(wanted, int):
                 rows, row = logits[row : row + wanted], row + wanted
             else:
@@ -220,7 +219,7 @@ class Scheduler:
         batch: Batch = {}
         prefilling = []
         for request, cache in ready.items():
-            if len(cache.tokens) == len(request.token_ids) - 1 and not request.wants_hidden_states:
+            if len(cache.tokens) == len(request.token_ids) - 1 and request.decodes:
                 batch[request] = cache, request.token_ids[-1:], 1
             else:
                 prefilling.append(request)
@@ -228,12 +227,14 @@ class Scheduler:
         if prefilling:
             self._add_prefill_chunks(prefilling, batch)
         elif self.speculator:
-            for request, (cache, tokens, _) in batch.items():
-                self._current = request
+            for request in batch:
+                self._current, cache = request, ready[request]
                 if drafts := self.speculator.propose(request, cache, len(batch)):
                     request.draft_ids = drafts
-                    batch[request] = cache, tokens + drafts, 1 + len(drafts)
+                    batch[request] = cache, request.token_ids[-1:] + drafts, 1 + len(drafts)
             self._current = None
+        if len(batch) > 1:  # An adapter's weights are read once if its requests are adjacent.
+            return dict(sorted(batch.items(), key=lambda pair: id(pair[0].adapter)))
         return batch
 
     def _add_prefill_chunks(self, prefilling: list[Request], batch: Batch) -> None:
@@ -250,12 +251,32 @@ class Scheduler:
             if request.wants_hidden_states:
                 shape = n_rows, self.engine.config.n_layers + 1, self.engine.config.dim
                 batch[request] = cache, tokens, np.empty(shape, np.float32)
+            elif ahead := self._lookahead(request, cache, room - len(tokens)):
+                positions = [*range(cache.length, len(request.token_ids)), *(at for at, _ in ahead)]
+                tokens += [token for _, token in ahead]
+                feed = cache, tokens, n_rows + len(ahead)
+                batch[request] = TreeFeed(*feed, positions) if self.engine.computes_trees else feed
             else:
                 batch[request] = cache, tokens, n_rows
             self._prefilling.add(request)
             room -= len(tokens)
             if not room:
                 return
+
+    def _lookahead(self, request: Request, cache: Cache, room: int) -> list[tuple[int, int]]:
+        """As much of the request's lookahead as one pass can take: a tree, or else one branch."""
+        ahead: list[tuple[int, int]] = []
+        for position, token in itertools.islice(request.lookahead(), room):
+            is_fork = position != len(request.token_ids) + len(ahead)
+            if position >= cache.allocated or (is_fork and not self.engine.computes_trees):
+                break
+            ahead.append((position, token))
+        return ahead
+
+    def _backlog(self, request: Request, cache: Cache) -> int:
+        """The tokens that the request has left to prefill."""
+        ahead = () if request.decodes else self._lookahead(request, cache, self.chunk_size)
+        return len(request.token_ids) - 1 - cache.length + len(ahead)
 
     def _take_turns(self, ready: Caches, is_wanted: Filter) -> Caches:
         """Admit waiting requests, and keep the ``max_batch`` that have the best priority."""
@@ -284,9 +305,9 @@ class Scheduler:
 
         for group in self.waiting_groups:
             enqueue_next(group)
-        backlog: Counter[Group] = Counter()  # tokens left to prefill
+        backlog: Counter[Group] = Counter()
         for request, cache in ready.items():
-            backlog[request.group] += len(request.token_ids) - 1 - cache.length
+            backlog[request.group] += self._backlog(request, cache)
         in_prefill = {ready[request] for request in self._prefilling if request in ready}
         most_bytes = math.inf  # that a request may need, once an earlier one waits for memory
         while queue:
@@ -306,7 +327,7 @@ class Scheduler:
             self._start(request, ready)
             if request in ready:
                 in_prefill.add(ready[request])
-                backlog[request.group] += len(request.token_ids) - 1 - ready[request].length
+                backlog[request.group] += self._backlog(request, ready[request])
             enqueue_next(request.group)
 
     def _last_priority(self, ready: Caches) -> tuple[int, int]:
@@ -320,11 +341,26 @@ class Scheduler:
             self.fail(request, error)
             return
         self.running[request] = ready[request] = cache
+        cache.snapshot_at = self._branch_points(request)
         request.group.running.append(request)
         self._stop_waiting(request)
         self._update_cache(request, ready)
         if not request.outputs:
             request.cached_tokens = cache.length
+
+    def _branch_points(self, request: Request) -> list[int]:
+        """Where later prompts are likely to part from this one, if a cache needs snapshots there.
+
+        Those are the end of its first message, where it parted from an earlier prompt, and just
+        before its end, since a chat template may rewrite the start of a reply.
+        """
+        prompt, margin = request.prompt_ids, self.engine.max_rewind
+        if len(prompt) <= margin:
+            return []
+        first_end = next((at + 1 for at, it in enumerate(prompt) if it in request.stop_ids), 0)
+        return [
+            at for at in {first_end, request.common_prefix, len(prompt) - margin} if at >= margin
+        ]
 
     def _stop_waiting(self, request: Request) -> None:
         request.group.waiting.remove(request)

@@ -26,14 +26,15 @@ if TYPE_CHECKING:
 
 
 class Sequence(Closable):
-    """Tokens that the model has read. Made by ``Model.sequence``. Threads take turns in it.
+    """Tokens and their KV cache, for a decoding loop of your own. ``Model.sequence`` makes one.
 
-    Its methods change only the list of tokens. The scheduler brings the KV cache into line with
-    that list when it next runs a request in it.
+    Threads may share it, and their calls run one at a time. A ``with`` block closes it.
     """
 
     def __init__(self, runner: Runner, model: ModelInfo, cache: Cache, tokens: list[int]) -> None:
         self._runner, self._model, self._cache = runner, model, cache
+        # The methods change only this list. The scheduler brings the KV cache into line with it
+        # when it next runs a request in the cache.
         self._tokens = tokens
         self._generating: GenerationRequest | None = None  # While set, it has the tokens instead.
         self._is_sampling = False  # A user's sampler may be looking at the sequence.
@@ -42,6 +43,7 @@ class Sequence(Closable):
 
     @property
     def tokens(self) -> list[int]:
+        """The token ids that the sequence holds."""
         with self._lock:
             request = self._generating
             if request is None:
@@ -52,7 +54,7 @@ class Sequence(Closable):
 
     @property
     def logits(self) -> Logits:
-        """The logits of the next token: (vocab_size). After a rewind they cost one token's pass."""
+        """The next token's logits: (vocab_size,). After a rewind, they are computed again."""
         with self._lock:
             tokens = self.tokens
             if not tokens:
@@ -62,7 +64,7 @@ class Sequence(Closable):
             return self._last_logits[1].copy()
 
     def feed(self, tokens: Iterable[int]) -> Logits:
-        """Append tokens, and return the logits of the next."""
+        """Append tokens, and return the logits of the token after them: (vocab_size,)."""
         return np.asarray(step(self._runner, [(self, tokens)])[0])
 
     def rewind(self, n: int) -> None:
@@ -76,7 +78,7 @@ class Sequence(Closable):
             self._tokens = self._tokens[: length - n]
 
     def fork(self) -> Sequence:
-        """An independent copy."""
+        """Return an independent copy, with its own KV cache."""
         with self._lock:
             tokens = self.tokens
             return Sequence(self._runner, self._model, self._cache.copy(length=len(tokens)), tokens)
@@ -84,9 +86,11 @@ class Sequence(Closable):
     def generate(
         self, prompt: Prompt, *, reply: bool = False, **settings: Unpack[GenerationSettings]
     ) -> TextStream:
-        """``Model.generate`` in this sequence, computing only what it does not hold of ``prompt``.
+        """The same as ``Model.generate``, but in this sequence's KV cache.
 
-        A ``reply`` is decoded as the start of a text, and has no default length limit.
+        ``prompt`` is the whole prompt, and replaces the sequence's tokens. Whatever start the two
+        have in common is not computed again. With ``reply``, the output is treated as a chat reply:
+        it has no leading space and no default length limit.
         """
         return generate_in(self, prompt, checked(settings, reply, self._model.tokenizer()), reply)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from harness.engine.request import FinishReason, GenerationRequest, Logprob, Output, Prompt
@@ -21,15 +20,25 @@ RUN_AHEAD = 64
 
 
 class Delta(NamedTuple):
-    """What one or more tokens added."""
+    """What one or more tokens added to a stream.
+
+    Attributes:
+        text: The new text of the answer.
+        reasoning: The new text of the reasoning.
+        logprobs: An entry for each new token. It is empty unless ``logprobs`` was set.
+    """
 
     text: str
     reasoning: str
-    logprobs: list[Logprob]  # empty unless they were asked for
+    logprobs: list[Logprob]
 
 
 class TextStream(Iterator[str], AsyncIterator[str]):
-    """New text, generated as it is read. The properties describe what has been read so far."""
+    """The text that ``generate`` or ``chat`` writes. It is generated as you read it.
+
+    Iterate with ``for`` or ``async for`` to get it piece by piece. The properties describe what has
+    been read so far. A ``with`` or ``async with`` block closes the stream.
+    """
 
     def __init__(self, runner: Runner, request: GenerationRequest) -> None:
         self._runner, self._request = runner, request
@@ -53,7 +62,7 @@ class TextStream(Iterator[str], AsyncIterator[str]):
         raise StopAsyncIteration
 
     def deltas(self) -> Iterator[Delta]:
-        """Iterate over the reasoning and the log-probabilities as well as the text."""
+        """Yield the output as ``Delta`` tuples, which add reasoning and log-probabilities."""
         while True:
             with self._lock:
                 if not self._wait():
@@ -62,13 +71,15 @@ class TextStream(Iterator[str], AsyncIterator[str]):
             yield delta
 
     async def adeltas(self) -> AsyncIterator[Delta]:
+        """The same as ``deltas``, for asyncio."""
         while await self._wait_async():
             yield self._read_delta()
 
     def sibling(self, seed: int | None, prompt: Prompt | None = None) -> TextStream:
-        """Another stream with these settings, and by default this prompt, before either is read.
+        """Return another stream with the same settings, and by default the same prompt.
 
-        Nothing is compiled again, and the two count as one client when requests take turns.
+        Call it before either is read. A constraint is not compiled again, and the scheduler counts
+        the two streams as one client.
         """
         return TextStream(self._runner, self._request.sibling(seed, prompt))
 
@@ -127,27 +138,15 @@ class TextStream(Iterator[str], AsyncIterator[str]):
         """The same as ``_wait``, without blocking the event loop."""
         import asyncio
 
-        request, loop, news = self._request, asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(news.set)
-
+        request = self._request
         if request.on_progress:
             raise UsageError("Another task is waiting for this stream. Read it from one task.")
-        request.on_progress = wake
-        try:
-            while not self._has_news():
-                self._runner.want(request, self._n_read + self._run_ahead, reader=None)
-                await news.wait()
-                news.clear()
-        finally:
-            request.on_progress = None
+        await self._runner.wait_async(request, self._n_read + self._run_ahead, self._has_news)
         if len(request.outputs) == self._n_read and not request.finished:
             executor = (
                 self._runner.slow_mask_executor if request.group.has_slow_constraint else None
             )
-            await loop.run_in_executor(executor, self._sample)
+            await asyncio.get_running_loop().run_in_executor(executor, self._sample)
         elif not request.finished:
             self._runner.want(request, self._n_read + self._run_ahead, reader=None)
         return not self._closed and self._has_unread()
@@ -180,11 +179,15 @@ class TextStream(Iterator[str], AsyncIterator[str]):
     def _read_delta(self) -> Delta:
         request, first = self._request, self._n_read
         outputs = self._read(len(request.outputs) - first)
-        text, reasoning = map("".join, zip(*outputs, strict=True))
+        text, reasoning = (
+            "".join(it.text for it in outputs),
+            "".join(it.reasoning for it in outputs),
+        )
         return Delta(text, reasoning, (request.logprobs or [])[first : self._n_read])
 
     @property
     def prompt_tokens(self) -> list[int]:
+        """The token ids of the prompt, after any chat template."""
         return list(self._request.prompt_ids)
 
     @property
@@ -194,32 +197,33 @@ class TextStream(Iterator[str], AsyncIterator[str]):
 
     @property
     def draft_tokens(self) -> tuple[int, int]:
-        """How many draft tokens speculative decoding has verified, and how many it accepted."""
+        """The counts of draft tokens that speculative decoding has (verified, accepted)."""
         return self._request.n_drafted, self._request.n_accepted
 
     @property
     def logprobs(self) -> list[Logprob] | None:
-        """One for each of ``tokens``, if they were asked for."""
+        """An entry for each of ``tokens``, or None unless the ``logprobs`` setting was given."""
         logprobs = self._request.logprobs
         return None if logprobs is None else logprobs[: self._n_read]
 
     @property
     def stop_logprob(self) -> Logprob | None:
-        """The log-probability of the stop token, if one ended the text."""
+        """The entry for the stop token, if one ended the text and ``logprobs`` was set."""
         return self._request.stop_logprob if self.finish_reason else None
 
     @property
     def prompt_logprobs(self) -> list[Logprob] | None:
-        """One for each of the prompt's tokens but the first, if they were asked for."""
+        """An entry for each prompt token but the first, if ``prompt_logprobs`` was set."""
         return self._request.prompt_logprobs
 
     @property
     def text(self) -> str:
+        """The new text so far, without the prompt, the reasoning or any tool calls."""
         return "".join([output.text for output in self._request.outputs[: self._n_read]])
 
     @property
     def reasoning(self) -> str:
-        """What a reasoning model wrote before its answer. It is no part of ``text``."""
+        """What a reasoning model wrote before its answer. It is not part of ``text``."""
         return "".join([output.reasoning for output in self._request.outputs[: self._n_read]])
 
     @property
@@ -228,24 +232,44 @@ class TextStream(Iterator[str], AsyncIterator[str]):
         return self._request.detokenizer.tool_calls if self.finish_reason else []
 
     @property
+    def streamed_calls(self) -> tuple[ToolCall, ...]:
+        """The tool calls that have begun. The last one's arguments may be incomplete."""
+        return self._request.outputs[self._n_read - 1].calls if self._n_read else ()
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many tokens came before the end of the reasoning."""
+        outputs = enumerate(self._request.outputs[: self._n_read], 1)
+        return max((count for count, output in outputs if output.reasoning), default=0)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the text, if one did."""
+        return self._request.detokenizer.stop_string if self.finish_reason else None
+
+    @property
     def tokens(self) -> list[int]:
         """The new token ids, without the stop token."""
         return self._request.output_ids[: self._n_read]
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        """A ``stop`` token or string, the ``length`` asked for, a full ``context``, or None."""
+        """Why the text ended, or None if it has not.
+
+        It is "stop" after a stop token or a stop string, "length" at ``max_tokens``, and "context"
+        when the context is full.
+        """
         request = self._request
         is_all_read = len(request.output_ids) <= self._n_read == len(request.outputs)
         return request.finish_reason if is_all_read else None
 
     @property
     def seed(self) -> int:
-        """The seed that repeats this text."""
+        """The seed that was used. Give it again to repeat this text."""
         return self._request.seed
 
     @property
     def tokens_per_s(self) -> float | None:
-        """The speed of decoding, the reader's time included. It is None before two tokens."""
+        """The decoding speed, including the reader's own time. It is None before two tokens."""
         seconds = self._last_read_at - self._first_read_at
         return (self._n_read - 1) / seconds if seconds else None

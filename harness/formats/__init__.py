@@ -9,7 +9,8 @@ from harness.checkpoint import Checkpoint
 from harness.errors import CheckpointError
 from harness.files.gguf_header import is_gguf
 from harness.files.reading import read_start
-from harness.formats import gguf, huggingface, llama2c, notorch
+from harness.formats import embedding_spec, gguf, huggingface, llama2c, notorch
+from harness.formats.embedding_spec import EmbeddingSpec
 from harness.formats.weights_file import PICKLE_REMEDY, WeightsFile, is_pickle_name
 
 
@@ -30,6 +31,17 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"Cannot read {error.filename or path}: {error.strerror or error}. "
             "Check the path and its permissions."
         ) from error
+
+
+def read_embedding_spec(path: Path, checkpoint: Checkpoint) -> EmbeddingSpec | None:
+    """Return how the model at ``path`` embeds or reranks, or None if it generates text."""
+    is_encoder = checkpoint.config.encoder is not None
+    if checkpoint.metadata is not None:
+        return embedding_spec.from_gguf(path, checkpoint.metadata, is_encoder)
+    folder = huggingface.folder_of(path)
+    if not (folder and (is_encoder or embedding_spec.has_pooling(folder))):
+        return None
+    return embedding_spec.from_folder(folder)
 
 
 def _refuse_other_formats(file: WeightsFile) -> None:

@@ -112,7 +112,7 @@ class BaseRecord(msgspec.Struct, kw_only=True):
 
 def settings_of(config: Config) -> Settings:
     """Return the settings that affect the logits, named much as config.json names them."""
-    frequencies = rope.frequencies(config.head_dim, config.rope_base)
+    frequencies = rope.frequencies(config.rope_dim or config.rope_head_dim(0), config.rope_base)
     scaling = config.rope_scaling or rope.LinearScaling(1)
     layers = [config.layer_spec(index) for index in range(config.n_layers)]
     return {
@@ -120,7 +120,7 @@ def settings_of(config: Config) -> Settings:
         "num_key_value_heads": [config.n_kv_heads],
         "rms_norm_eps": [config.norm_eps],
         "rope_theta": config.rope_bases,
-        "rope_scaling": scaling.divisors(frequencies).tolist(),
+        "rope_scaling": np.minimum(scaling.divisors(frequencies), 1e30).tolist(),
         "no_rope_layers": [int(layer.rope is not None) for layer in layers],
         CONTEXT: [config.seq_len],
         WINDOW: [config.window(index) for index in range(config.n_layers)],

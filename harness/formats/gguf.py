@@ -7,7 +7,9 @@ because it needs the gguf library, which is slow to import.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,39 +28,36 @@ from harness.checkpoint import (
 )
 from harness.errors import CheckpointError
 from harness.files.gguf_header import Header, TensorInfo, read_header
+from harness.formats import bert
 from harness.formats.architectures import (
+    ARCHITECTURES,
     BY_GGUF_NAME,
-    OTHER_RUNNER,
+    BY_MODEL_TYPE,
     ROPE_FREQS,
     Architecture,
-    Settings,
     architecture_for,
+    is_same_model,
+    naming_family,
+)
+from harness.formats.layouts import GgufLayout, as_matrix
+from harness.formats.settings import (
+    OTHER_RUNNER,
+    Settings,
     get_int,
     get_per_layer,
     get_positive,
-    is_same_model,
+    refusal,
 )
-from harness.formats.transforms import with_adjacent_pairs
 from harness.formats.weights_file import FETCH_AGAIN, STORED_TYPES, WeightsFile
 
-_TENSOR_NAMES = {
-    "embedding": "token_embd",
-    "attention_norm": "attn_norm",
-    "wq": "attn_q",
-    "wk": "attn_k",
-    "wv": "attn_v",
-    "q_norm": "attn_q_norm",
-    "k_norm": "attn_k_norm",
-    "attention_post_norm": "post_attention_norm",
-    "ffn_post_norm": "post_ffw_norm",
-    "wo": "attn_output",
-    "ffn_norm": "ffn_norm",
-    "gate": "ffn_gate",
-    "up": "ffn_up",
-    "down": "ffn_down",
-    "final_norm": "output_norm",
-    "classifier": "output",
+EMBEDDING, CLASSIFIER = "token_embd.weight", "output.weight"
+# Some converters fuse these tensors, whose rows then lie one after another.
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
+NO_ROTATION = np.float32(1e30)  # in ROPE_FREQS, the divisor of a pair that does not rotate
 
 _FLOATS: dict[int, DType] = {0: "float32", 1: "float16", 30: "bfloat16"}  # by ggml's type number
 
@@ -133,7 +132,8 @@ def read(file: WeightsFile) -> Checkpoint:
     try:
         family = _architecture(header.metadata)
         config = _config(header, family)
-        entries = _tensor_infos(header, config)
+        layout = GgufLayout(config, family or naming_family(config))
+        entries = _tensor_infos(header, layout)
         row_bytes = {name: _row_bytes(name, entry) for name, entry in entries.items()}
     except CheckpointError as error:
         raise CheckpointError(f"{file.path}: {error}") from error
@@ -145,30 +145,41 @@ def read(file: WeightsFile) -> Checkpoint:
     if file.size < end:
         raise file.wrong_size(end, "its header")
 
-    tensors = {name: _tensor(file, name, entry, row_bytes[name]) for name, entry in entries.items()}
-    for name, spec in config.tensor_specs().items():
-        if spec.rotated and not family.gguf_pairs_adjacent:
-            tensors[name] = with_adjacent_pairs(tensors[name], config.head_dim)
-    if divisors := tensors.pop(ROPE_FREQS, None):
-        frequencies = rope.frequencies(config.head_dim, config.rope_base)
-        values = divisors.float32().astype(np.float64)
-        if config.rope_scaling is not None:
-            values *= config.rope_scaling.divisors(frequencies)
-        if not 1e-30 < values.min() <= values.max() < 1e30:
-            raise CheckpointError(
-                f"In {file.path}, {divisors.name} is not positive, or is out of range; "
-                f"{FETCH_AGAIN}."
-            )
-        scaling = rope.scaling_of(values.astype(np.float32), frequencies)
-        config = replace(config, rope_scaling=scaling)
-    return Checkpoint(config, tensors, header.metadata)
+    tensors: dict[str, Tensor] = {}
+    for key, stored in layout.stored.items():
+        name = key if len(stored.parts) > 1 else next(iter(stored.parts))
+        tensors |= layout.read(key, _tensor(file, name, entries[key], row_bytes[key]))
+    if ROPE_FREQS in entries:
+        divisors = _tensor(file, ROPE_FREQS, entries[ROPE_FREQS], row_bytes[ROPE_FREQS])
+        config = replace(config, rope_scaling=_rope_scaling(file, divisors.float32(), config))
+    return Checkpoint(config, {n: tensors[n] for n in config.tensor_specs()}, header.metadata)
 
 
-def tensor_name(name: str) -> str:
-    """Return GGUF's name for a tensor: ``layers.3.wq`` is ``blk.3.attn_q.weight``."""
-    layer, dot, kind = name.removesuffix("_bias").rpartition(".")
-    ending = "bias" if name.endswith("_bias") else "weight"
-    return f"{layer.replace('layers', 'blk')}{dot}{_TENSOR_NAMES[kind]}.{ending}"
+def _rope_scaling(
+    file: WeightsFile, divisors: NDArray[np.float32], config: Config
+) -> rope.RopeScaling | None:
+    """Return the scaling that ROPE_FREQS gives, together with any linear one."""
+    n_rotated = int((divisors == 1).sum())
+    if n_rotated and (divisors[n_rotated:] == NO_ROTATION).all():
+        if n_rotated == len(divisors):
+            return config.rope_scaling
+        if config.rope_scaling is None:
+            fraction = n_rotated / len(divisors)
+            is_rounded_down = fraction * len(divisors) < n_rotated
+            return rope.ProportionalScaling(fraction + 1e-9 if is_rounded_down else fraction)
+    frequencies, values = unscaled_frequencies(config), divisors.astype(np.float64)
+    if config.rope_scaling is not None:
+        values *= config.rope_scaling.divisors(frequencies)
+    if not 1e-30 < values.min() <= values.max() < 1e30:
+        raise CheckpointError(
+            f"In {file.path}, {ROPE_FREQS} is not positive, or is out of range; {FETCH_AGAIN}."
+        )
+    return rope.scaling_of(values.astype(np.float32), frequencies)
+
+
+def unscaled_frequencies(config: Config) -> NDArray[np.float32]:
+    """Return the RoPE frequencies that ROPE_FREQS divides."""
+    return rope.frequencies(config.rope_dim or config.rope_head_dim(0), config.rope_base)
 
 
 def block_tensor(name: str, shape: tuple[int, ...], number: int, read_bytes: RowReader) -> Tensor:
@@ -194,7 +205,16 @@ def block_tensor(name: str, shape: tuple[int, ...], number: int, read_bytes: Row
     return Tensor(name, shape, "float32", dequantise, packed=packed, is_dequantised=True)
 
 
-def read_config(settings: Settings, family: Architecture, vocab_size: int, tied: bool) -> Config:
+def read_config(
+    given: Settings, family: Architecture, vocab_size: int, tensors: Iterable[str]
+) -> Config:
+    """Build a Config from metadata, and from the names of the file's tensors."""
+    names, settings = {*tensors}, {**given, **family.dialect.normalise_gguf(given)}
+    for key in KEYS.keys() & settings.keys():
+        if isinstance(values := settings[key], list):  # It has a value for each layer.
+            if len(values) != settings.get("block_count") or values[1:] != values[:-1]:
+                raise refusal(f"{key} is {values!s:.40} and not one number for all layers")
+            settings[key] = next(iter(values), None)
     unsupported = _UNSUPPORTED | ({"rope.scaling.finetuned": (True,)} if family.scale_keys else {})
     for key in unsupported.keys() & settings.keys():
         if settings[key] not in unsupported[key]:
@@ -212,7 +232,7 @@ def read_config(settings: Settings, family: Architecture, vocab_size: int, tied:
         raise CheckpointError(
             f"it lacks the setting {family.gguf_name}.{missing[0]}; {FETCH_AGAIN}."
         )
-    config = Config(**fields, tied=tied, rope_scaling=_linear_scaling(settings))
+    config = Config(**fields, tied=CLASSIFIER not in names, rope_scaling=_linear_scaling(settings))
     for key, field in KEYS.items():
         if field == "head_dim" and settings.get(key, config.head_dim) != config.head_dim:
             raise CheckpointError(
@@ -227,7 +247,11 @@ def read_config(settings: Settings, family: Architecture, vocab_size: int, tied:
             extras[field] = float(get_positive(settings, key))
     if family.gguf_name == "gemma3" and config.n_layers == 62:  # llama.cpp takes it for the 27B.
         extras.setdefault("attention_scale", max(1, config.dim // config.n_heads) ** -0.5)
-    return replace(config, **extras)
+    if sum(it.gguf_name == family.gguf_name for it in ARCHITECTURES) == 1:
+        extras["family"] = family.model_type
+    config = replace(config, **extras)
+    kinds = {word for name in names for word in name.split(".")}
+    return replace(config, **family.dialect.read_gguf(given, config, kinds))
 
 
 def metadata_for(config: Config) -> tuple[Architecture, dict[str, Any]]:
@@ -244,15 +268,23 @@ def metadata_for(config: Config) -> tuple[Architecture, dict[str, Any]]:
     }
     extras["attention.scale"] = config.score_scale
 
+    @cache
+    def own_settings_and_tensors(model_type: str) -> tuple[dict[str, Any], list[str]]:
+        family = BY_MODEL_TYPE[model_type]
+        return family.dialect.write_gguf(config), [*GgufLayout(config, family).stored]
+
     def read_back(family: Architecture, without: str | None = None) -> Config:
+        own, tensors = own_settings_and_tensors(family.model_type)
         settings = {key: value for key, value in (required | extras).items() if key != without}
-        return read_config(settings, family, config.vocab_size, config.tied)
+        return read_config(settings | own, family, config.vocab_size, tensors)
+
+    def is_needed(key: str) -> bool:
+        return key in family.llama_cpp_keys or not is_same_model(read_back(family, key), config)
 
     family = architecture_for(config, read_back)
     # Write an optional key only if llama.cpp reads it, or if the model would change without it.
-    needed = [key for key in extras if not is_same_model(read_back(family, key), config)]
-    kept = {key: extras[key] for key in extras if key in needed or key in family.llama_cpp_keys}
-    return family, required | kept
+    kept = {key: value for key, value in extras.items() if is_needed(key)}
+    return family, required | kept | family.dialect.write_gguf(config)
 
 
 def for_llama_cpp(config: Config) -> Config:
@@ -262,7 +294,8 @@ def for_llama_cpp(config: Config) -> Config:
     """
     family, settings = metadata_for(config)
     unread = settings.keys() - KEYS.keys() - {*family.llama_cpp_keys}
-    ignored = sorted(unread - {WINDOW, WINDOW_PATTERN})
+    unread -= family.dialect.write_gguf(config).keys()
+    ignored = [*sorted(unread - {WINDOW, WINDOW_PATTERN}), *family.dialect.llama_cpp_lacks(config)]
     needs_rope_freqs = not isinstance(config.rope_scaling, rope.LinearScaling | None)
     if needs_rope_freqs and ROPE_FREQS not in family.llama_cpp_keys:
         ignored.append("RoPE scaling that is not linear")
@@ -270,39 +303,43 @@ def for_llama_cpp(config: Config) -> Config:
         ignored.append("a head size other than dim / heads")
     if ignored:
         raise CheckpointError(
-            f"llama.cpp ignores {' and '.join(ignored)} in a {family.gguf_name} file, so it would "
-            "not compute this model. Convert to Hugging Face's format instead."
+            f"llama.cpp does not support {' and '.join(ignored)} in a {family.gguf_name} file, so "
+            "it would not compute this model. Convert to Hugging Face's format instead."
         )
     if WINDOW in unread:
         return replace(config, seq_len=min(map(config.window, range(config.n_layers))))
     return config
 
 
-def _architecture(settings: dict[str, Any]) -> Architecture:
+def _architecture(settings: dict[str, Any]) -> Architecture | None:
+    """Return the family of a decoder, or None for BERT."""
     if settings.get("split.count", 1) not in (0, 1):
         raise CheckpointError(
             f"it is one of {settings['split.count']!r:.20} parts of a split model. Join them with "
             "llama.cpp's `llama-gguf-split --merge FIRST_PART WHOLE.gguf`."
         )
     name = settings.get("general.architecture", "not named")
+    if name == bert.NAME:
+        return None
     if str(name) not in BY_GGUF_NAME:
-        known = ", ".join(BY_GGUF_NAME)
+        known = ", ".join([*BY_GGUF_NAME, bert.NAME])
         raise CheckpointError(
             f"its GGUF architecture is {name!s:.40}, and only {known} can be run. {OTHER_RUNNER}"
         )
     return BY_GGUF_NAME[name]
 
 
-def _config(header: Header, family: Architecture) -> Config:
-    embedding = header.tensors.get(tensor_name("embedding"))
+def _config(header: Header, family: Architecture | None) -> Config:
+    embedding = header.tensors.get(EMBEDDING)
     if embedding is None:
         raise CheckpointError("it holds no embedding, so it is not a whole model. Get the model.")
-    prefix = f"{family.gguf_name}."
+    prefix = f"{family.gguf_name if family else bert.NAME}."
     settings = {
         k.removeprefix(prefix): v for k, v in header.metadata.items() if k.startswith(prefix)
     }
-    tied = tensor_name("classifier") not in header.tensors
-    return read_config(settings, family, embedding.shape[0], tied)
+    if family is None:
+        return bert.parse_gguf(settings, {name: it.shape for name, it in header.tensors.items()})
+    return read_config(settings, family, embedding.shape[0], header.tensors)
 
 
 def _layers(settings: Settings, family: Architecture, count: int) -> dict[str, Any]:
@@ -338,26 +375,50 @@ def _linear_scaling(settings: Settings) -> rope.LinearScaling | None:
     return None
 
 
-def _tensor_infos(header: Header, config: Config) -> dict[str, TensorInfo]:
-    """Return the tensors by our names, each checked against the config."""
-    stored, entries = dict(header.tensors), {}
-    wanted = {n: (tensor_name(n), shape) for n, shape in config.tensor_shapes().items()}
-    if ROPE_FREQS in stored:
-        wanted[ROPE_FREQS] = (ROPE_FREQS, (config.head_dim // 2,))
-    for name, (stored_name, shape) in wanted.items():
-        entry = stored.pop(stored_name, None)
-        if entry is None or entry.shape != shape:
+def _tensor_infos(header: Header, layout: GgufLayout) -> dict[str, TensorInfo]:
+    """Return the tensors that the model uses, each checked against the config, as matrices."""
+    config, family = layout.config, layout.family
+    shapes = {key: it.shape for key, it in layout.stored.items()}
+    stored, entries = _unfused(header.tensors, shapes), {}
+    if ROPE_FREQS in stored and not config.encoder:
+        shapes[ROPE_FREQS] = unscaled_frequencies(config).shape
+    for key, shape in shapes.items():
+        entry = stored.pop(key, None)
+        if entry is None or shape not in (entry.shape, (1, *entry.shape)):
             raise CheckpointError(
-                f"{stored_name} is {entry.shape if entry else 'missing'}, but the file's settings "
+                f"{key} is {entry.shape if entry else 'missing'}, but the file's settings "
                 f"need it to be {shape}; {FETCH_AGAIN}."
             )
-        entries[name] = entry
-    if stored:
-        raise CheckpointError(
-            f"it holds {next(iter(stored)):.80}, which is no part of the model that its settings "
-            f"describe. {OTHER_RUNNER}"
-        )
+        entries[key] = entry._replace(shape=as_matrix(shape))
+    # Blocks past the last layer are a draft head.
+    n_blocks = 0 if config.encoder else header.metadata[f"{family.gguf_name}.block_count"]
+    draft_head = tuple(f"blk.{index}." for index in range(config.n_layers, n_blocks))
+    for key in stored:
+        if not (family.is_unused(key) or key.startswith(draft_head)):
+            raise CheckpointError(
+                f"it holds {key:.80}, which is no part of the model that its settings "
+                f"describe. {OTHER_RUNNER}"
+            )
     return entries
+
+
+def _unfused(
+    tensors: dict[str, TensorInfo], shapes: dict[str, tuple[int, ...]]
+) -> dict[str, TensorInfo]:
+    """List each tensor of _FUSED as its parts, if those are among the ``shapes`` wanted."""
+    split = {}
+    for key, entry in tensors.items():
+        kind = key.rpartition(".")[0].rpartition(".")[2]
+        parts = [key.replace(kind, part) for part in _FUSED.get(kind, ())]
+        rows = [shapes[part][0] for part in parts if part in shapes]
+        if not parts or len(rows) < len(parts) or entry.shape[:1] != (sum(rows),):
+            split[key] = entry
+            continue
+        for part, count in zip(parts, rows, strict=True):
+            split[part] = entry = entry._replace(shape=(count, *entry.shape[1:]))
+            size = math.prod(entry.shape[:-1]) * _row_bytes(key, entry)
+            entry = entry._replace(offset=entry.offset + size)
+    return split
 
 
 def _row_bytes(name: str, entry: TensorInfo) -> int:

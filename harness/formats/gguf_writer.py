@@ -17,9 +17,9 @@ from harness.checkpoint import Checkpoint, Tensor
 from harness.errors import CheckpointError
 from harness.files.atomic import atomic_write
 from harness.formats.architectures import ROPE_FREQS
-from harness.formats.gguf import metadata_for, tensor_name
+from harness.formats.gguf import NO_ROTATION, metadata_for, unscaled_frequencies
+from harness.formats.layouts import GgufLayout
 from harness.formats.tokenizer_export import gguf_metadata
-from harness.formats.transforms import with_split_pairs
 from harness.tokenizer.base import Vocabulary
 from harness.tokenizer.bpe import BPETokenizer
 
@@ -41,22 +41,23 @@ def write_gguf(
     precision: Precision = "stored",
     vocabulary: Vocabulary | Mapping[str, Any] | None = None,
     title: str | None = None,
+    extra_metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a model. Without a vocabulary, llama.cpp runs it on token ids alone.
 
     ``vocabulary`` may also be a tokenizer's metadata, from ``gguf_metadata``.
     ``stored`` changes no value: 16-bit matrices stay so, and the rest are float32. ``q8_0`` keeps
-    a matrix as float16 if its rows are no multiple of 32. Norm weights are always float32.
+    a matrix as float16 if its rows are no multiple of 32. Vectors, convolution taps and routers are
+    always float32.
     The 4-bit precisions take matrices that the quantiser has rounded already.
     """
-    config, specs = checkpoint.config, checkpoint.config.tensor_specs()
+    config = checkpoint.config
     family, metadata = metadata_for(config)
-    tensors = {}
-    for name, tensor in checkpoint.tensors.items():
-        if specs[name].rotated and not family.gguf_pairs_adjacent:
-            tensor = with_split_pairs(tensor, config.head_dim)
-        kind = Type.F32 if specs[name].is_vector else _matrix_type(tensor, precision)
-        tensors[tensor_name(name)] = tensor, kind
+    layout, tensors = GgufLayout(config, family), {}
+    for key, stored in layout.stored.items():
+        tensor, [spec, *_] = layout.write(key, checkpoint.tensors), stored.parts.values()
+        kind = _matrix_type(tensor, precision) if spec.is_quantisable else Type.F32
+        tensors[key] = tensor, kind, stored.shape
 
     writer = gguf.GGUFWriter(None, family.gguf_name)
     if title:
@@ -69,15 +70,17 @@ def write_gguf(
     if isinstance(vocabulary, Vocabulary):
         vocabulary = gguf_metadata(BPETokenizer(vocabulary), config.vocab_size)
     _add_metadata(writer, vocabulary or {"tokenizer.ggml.model": "no_vocab"})
+    _add_metadata(writer, extra_metadata or {})
     if isinstance(config.rope_scaling, rope.LinearScaling):
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(config.rope_scaling.factor)
-    elif config.rope_scaling is not None:
-        divisors = config.rope_scaling.divisors(rope.frequencies(config.head_dim, config.rope_base))
-        tensors[ROPE_FREQS] = (Tensor.from_array("RoPE scaling", divisors), Type.F32)
-    for name, (tensor, kind) in tensors.items():
-        size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind))
-        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, raw_dtype=kind)
+    elif config.rope_scaling is not None or family.has_rope_by_type:
+        scaling = config.rope_scaling or rope.LinearScaling(1)
+        divisors = np.minimum(scaling.divisors(unscaled_frequencies(config)), NO_ROTATION)
+        tensors[ROPE_FREQS] = Tensor.from_array("RoPE scaling", divisors), Type.F32, divisors.shape
+    for name, (_, kind, shape) in tensors.items():
+        size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, raw_dtype=kind)
 
     with atomic_write(path) as file:
         # The library writes the header. It takes only whole tensors, so the data is ours to write.
@@ -86,7 +89,7 @@ def write_gguf(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         writer.write_padding(file, file.tell())
-        for tensor, kind in tensors.values():
+        for tensor, kind, _ in tensors.values():
             file.writelines(_encode(tensor, kind, *rows).data for rows in tensor.blocks())
             writer.write_padding(file, file.tell())
 

@@ -6,36 +6,40 @@ A setting that config.json leaves out has transformers' default.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import LIMITS, Checkpoint, Config, DType, Tensor, TensorSpec
+from harness.checkpoint import LIMITS, Checkpoint, Config, DType, Tensor
 from harness.errors import CheckpointError
 from harness.files.atomic import write_file
 from harness.files.reading import read_json
+from harness.formats import bert
 from harness.formats.architectures import (
     BY_MODEL_TYPE,
-    OTHER_RUNNER,
+    BY_MULTIMODAL_TYPE,
     Architecture,
     architecture_for,
+    naming_family,
+)
+from harness.formats.embedding_spec import has_pooling
+from harness.formats.layouts import HuggingFaceLayout, as_matrix
+from harness.formats.safetensors import read_tensors, write_tensors
+from harness.formats.settings import (
+    FULL,
+    OTHER_RUNNER,
+    SLIDING,
     drop_nulls,
     get_int,
     get_per_layer,
     get_positive,
+    layer_types_of,
 )
-from harness.formats.safetensors import read_tensors, write_tensors
 from harness.formats.tokenizer_export import require_rows
-from harness.formats.transforms import (
-    cast,
-    same_values,
-    with_adjacent_pairs,
-    with_offset,
-    with_split_pairs,
-)
+from harness.formats.transforms import cast, same_values
 from harness.formats.weights_file import PICKLE_REMEDY, is_pickle_name
-from harness.rope import LinearScaling, Llama3Scaling, RopeScaling
+from harness.rope import LinearScaling, Llama3Scaling, ProportionalScaling, RopeScaling
 from harness.tokenizer.base import Tokenizer
 from harness.tokenizer.config import GENERATION_CONFIG, as_json
 from harness.tokenizer.saving import save_tokenizer, special_ids
@@ -45,31 +49,7 @@ WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
 INDEX = "model.safetensors.index.json"
 BASE_RECORD = "base_model.json"  # beside an adapter that we trained
 
-# Our name for a tensor: its module in transformers.
-MODULES = {
-    "embedding": "model.embed_tokens",
-    "attention_norm": "input_layernorm",
-    "wq": "self_attn.q_proj",
-    "wk": "self_attn.k_proj",
-    "wv": "self_attn.v_proj",
-    "q_norm": "self_attn.q_norm",
-    "k_norm": "self_attn.k_norm",
-    "wo": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-    "final_norm": "model.norm",
-    "classifier": "lm_head",
-}
-POST_NORM_MODULES = {
-    "attention_post_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "ffn_post_norm": "post_feedforward_layernorm",
-}
-
-FULL, SLIDING = "full_attention", "sliding_attention"
-_ORIGINAL = "original_max_position_embeddings"
+_ORIGINAL, _PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
 
 # Config's field: its key in config.json.
 KEYS = {
@@ -114,10 +94,15 @@ def read(folder: Path, chosen: Path | None = None) -> Checkpoint:
     config = read_config(folder / CONFIG)
     stored: dict[str, Tensor] = {}
     for path in _weight_files(folder, names, chosen):
-        stored |= read_tensors(path)
+        stored |= read_tensors(path, bert.BUFFERS, as_matrix)
+    if config.encoder:
+        stored = {bert.current_name(name): tensor for name, tensor in stored.items()}
+        return _checkpoint(folder, config, stored, lambda name: name.startswith(bert.HEADS))
 
     if not any(name.startswith("model.") for name in stored):  # It was saved from the bare model.
         stored = {n if n.startswith("lm_head") else f"model.{n}": it for n, it in stored.items()}
+    family = naming_family(config)
+    stored = {family.current_name(name): tensor for name, tensor in stored.items()}
     embedding, classifier = stored_name("embedding", config), stored_name("classifier", config)
     if config.tied and classifier in stored:
         if embedding not in stored:  # Of two tied tensors, either may be the one that was saved.
@@ -127,23 +112,32 @@ def read(folder: Path, chosen: Path | None = None) -> Checkpoint:
         else:  # As in transformers, a classifier that differs outranks the flag.
             config = replace(config, tied=False)
 
-    tensors = {}
-    for name, spec in config.tensor_specs().items():
-        key = stored_name(name, config)
-        tensor = stored.pop(key, None)
-        if tensor is None or tensor.shape != spec.shape:
+    def is_ignored(name: str) -> bool:
+        # Older checkpoints also hold RoPE's frequencies, which follow from the configuration.
+        return name.endswith("rotary_emb.inv_freq") or family.is_unused(name)
+
+    return _checkpoint(folder, config, stored, is_ignored)
+
+
+def _checkpoint(
+    folder: Path, config: Config, stored: dict[str, Tensor], is_ignored: Callable[[str], bool]
+) -> Checkpoint:
+    """Take the model's tensors from those stored, and refuse any other that is not ignored."""
+    layout, tensors = HuggingFaceLayout(config, naming_family(config)), dict[str, Tensor]()
+    for key, entry in layout.stored.items():
+        tensor, shape = stored.pop(key, None), as_matrix(entry.shape)
+        if tensor is None or tensor.shape != shape:
             raise CheckpointError(
                 f"In {folder}, {key} is {tensor.shape if tensor else 'missing'}, "
-                f"but {CONFIG} needs it to be {spec.shape}. Check that the files belong together."
+                f"but {CONFIG} needs it to be {shape}. Check that the files belong together."
             )
-        tensors[name] = to_canonical_layout(replace(tensor, name=name), spec, config)
-    # Older checkpoints also hold RoPE's frequencies, which follow from the configuration.
-    if unused := [name for name in stored if not name.endswith("rotary_emb.inv_freq")]:
+        tensors |= layout.read(key, tensor)
+    if unused := [name for name in stored if not is_ignored(name)]:
         raise CheckpointError(
             f"{folder} holds {unused[0]}, which is no part of the model that its {CONFIG} "
             f"describes. {OTHER_RUNNER}"
         )
-    return Checkpoint(config, tensors)
+    return Checkpoint(config, {name: tensors[name] for name in config.tensor_specs()})
 
 
 def write_model(
@@ -154,28 +148,25 @@ def write_model(
     Norm weights and biases are rounded to the type ``vectors``, if it is given.
     """
     config = checkpoint.config
-    offset = family_of(config).gain_offset  # This may raise, so it precedes any write.
+    layout = HuggingFaceLayout(config, family_of(config))  # This may raise, so it comes first.
     if tokenizer is not None:
         require_rows(tokenizer, config.vocab_size)
-    tensors = {}
-    for name, spec in config.tensor_specs().items():
-        tensor = checkpoint.tensors[name]
+    tensors, dtypes = {}, set[DType]()
+    for key, entry in layout.stored.items():
+        tensor, [spec, *_] = layout.write(key, checkpoint.tensors), entry.parts.values()
         if tensor.dtype == "int8":
             tensor = cast(tensor, "float32")
-        if spec.rotated:
-            tensor = with_split_pairs(tensor, config.head_dim)
-        if spec.role == "gain":
-            tensor = with_offset(tensor, -offset)
         if spec.is_vector and vectors:
             tensor = cast(tensor, vectors)
-        tensors[stored_name(name, config)] = tensor
-    write_tensors(folder / WEIGHTS, tensors)
+        if spec.is_quantisable:
+            dtypes.add(tensor.dtype)
+        tensors[key] = tensor
+    write_tensors(folder / WEIGHTS, tensors, {key: it.shape for key, it in layout.stored.items()})
 
     if tokenizer is None:
         write_file(folder / GENERATION_CONFIG, as_json({}))
     else:
         save_tokenizer(folder, tokenizer)
-    dtypes = {tensor.dtype for tensor in tensors.values() if len(tensor.shape) > 1}
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
     write_file(folder / CONFIG, as_json(config_settings(config, dtype) | special_ids(tokenizer)))
 
@@ -230,20 +221,7 @@ def shard_names(index: Path) -> list[str]:
 
 def stored_name(name: str, config: Config) -> str:
     """Return transformers' name for one of our tensors."""
-    layer, _, kind = name.removesuffix("_bias").rpartition(".")
-    module = (MODULES | POST_NORM_MODULES if config.post_norms else MODULES)[kind]
-    prefix = f"model.{layer}." if layer else ""
-    return prefix + module + (".bias" if name.endswith("_bias") else ".weight")
-
-
-def to_canonical_layout(tensor: Tensor, spec: TensorSpec, config: Config) -> Tensor:
-    """Convert a tensor from transformers' layout: reorder RoPE's rows, and offset a norm."""
-    if spec.rotated:
-        tensor = with_adjacent_pairs(tensor, config.head_dim)
-    if spec.role == "gain":
-        family = BY_MODEL_TYPE.get(config.family or "") or family_of(config)
-        tensor = with_offset(tensor, family.gain_offset)
-    return tensor
+    return HuggingFaceLayout(config, naming_family(config)).key(name)
 
 
 def _weight_files(folder: Path, names: set[str], chosen: Path | None) -> list[Path]:
@@ -260,6 +238,8 @@ def _weight_files(folder: Path, names: set[str], chosen: Path | None) -> list[Pa
 
 def read_config(path: Path) -> Config:
     given = read_json(path, CheckpointError)
+    if has_pooling(path.parent):  # Only the last layer is used, so the model may have no head.
+        given |= {"architectures": None, "tie_word_embeddings": True}
     try:
         return parse_config(given)
     except KeyError as error:
@@ -274,8 +254,12 @@ def parse_config(given: dict[str, Any]) -> Config:
             f"its format is version {given[VERSION_KEY]}, and only {VERSION} can be read. "
             "Upgrade llama-harness."
         )
+    if given.get("model_type") == bert.NAME:
+        return bert.parse_config(given)
+    given = _text_config(given)
     family = _family(drop_nulls(given))
     settings = DEFAULTS | drop_nulls({**family.defaults, **given})  # Null unsets a default.
+    settings |= family.dialect.normalise_hf(settings)
     settings.setdefault("num_key_value_heads", settings["num_attention_heads"])
     if not isinstance(settings["tie_word_embeddings"], bool):
         raise CheckpointError("tie_word_embeddings must be true or false.")
@@ -294,26 +278,45 @@ def parse_config(given: dict[str, Any]) -> Config:
         if key in settings:
             value = float(get_positive(settings, key))
             fields[field] = value**-0.5 if key == INVERSE_SQUARE else value
-    fields |= family.switches | _read_layers(settings, family)
+    fields |= family.switches | _read_layers(settings, family) | family.dialect.read_hf(settings)
     return Config(**fields, family=family.model_type)
+
+
+def _text_config(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of a multimodal model's text decoder, or else those given."""
+    family = BY_MULTIMODAL_TYPE.get(str(given.get("model_type")))
+    if family is None:
+        return given
+    text = given["text_config"]
+    if not isinstance(text, dict):
+        raise CheckpointError(f"text_config is {text!r:.40}, but must be a JSON object.")
+    outer = {
+        key: given.get(key) for key in ("architectures", "quantization_config", "quantization")
+    }
+    if given.get(KEYS["tied"]):  # A stored classifier that differs still outranks this.
+        outer[KEYS["tied"]] = True
+    return {"model_type": family.model_type} | text | outer
 
 
 def _family(settings: dict[str, Any]) -> Architecture:
     family, classes = BY_MODEL_TYPE.get(str(settings["model_type"])), settings.get("architectures")
     if family is None:
-        known = ", ".join(BY_MODEL_TYPE)
+        known = ", ".join([*BY_MODEL_TYPE, bert.NAME])
         raise CheckpointError(
             f"the architecture is {settings['model_type']}, and only {known} can be run. "
             + OTHER_RUNNER
         )
     activations = GELU if "gelu" in family.features else SILU
     unread = ["attention_bias"] if "qkv_bias" in family.features else []  # it has them anyway
+    refused = [*family.dialect.refused_keys]
+    refused += [key for key in UNIMPLEMENTED if key not in (*unread, *family.dialect.own_keys)]
+    known_classes = [*family.classes, *(family.multimodal or ())[1:]]
     activation = settings.get(family.activation_key, activations[0])
-    if classes and classes not in [[name] for name in family.classes]:
+    if classes and classes not in [[name] for name in known_classes]:
         found = f"the architecture is {classes}, and only {family.classes[0]} can be run"
     elif activation not in activations:
         found = f"the activation is {activation}, and only {activations[0]} can be run"
-    elif keys := [key for key in UNIMPLEMENTED if settings.get(key) and key not in unread]:
+    elif keys := [key for key in refused if settings.get(key)]:
         found = f"{keys[0]} is set, which cannot be run"
     elif settings.get("is_causal") is False:
         found = "is_causal is false, which cannot be run"
@@ -338,9 +341,8 @@ def _read_layers(settings: dict[str, Any], family: Architecture) -> dict[str, An
     for key in family.defaults.keys() & {"max_window_layers", "sliding_window_pattern"}:
         get_int(settings, key, lowest=int(key == "sliding_window_pattern"))
     if "layer_types" in settings and "window" in family.features:
-        windowed = [
-            it == SLIDING for it in get_per_layer(settings, "layer_types", count, (FULL, SLIDING))
-        ]
+        types = (FULL, SLIDING, "conv") if "conv" in family.features else (FULL, SLIDING)
+        windowed = [it == SLIDING for it in get_per_layer(settings, "layer_types", count, types)]
     else:
         windowed = [
             "sliding_window" in settings and family.is_windowed(settings, n) for n in range(count)
@@ -350,28 +352,52 @@ def _read_layers(settings: dict[str, Any], family: Architecture) -> dict[str, An
     given = settings.get("rope_scaling") or settings.get("rope_parameters")
     fields: dict[str, Any] = {"layer_pattern": family.layer_pattern(window, windowed, has_rope)}
     if family.local_rope:  # transformers 5 has parameters for each kind of layer
-        kinds = _object(settings.get("rope_parameters"))
+        kinds = _object(settings.get("rope_parameters", family.defaults.get("rope_parameters")))
+        if family.has_rope_by_type and not kinds.keys() >= {
+            SLIDING if it else FULL for it in windowed
+        }:
+            raise CheckpointError("rope_parameters must have an entry for each of the layer_types.")
         given = _object(kinds.get(FULL)) | _object(settings.get("rope_scaling"))
         local = settings | {"rope_theta": settings.get("rope_local_base_freq", 10000.0)}
-        base, scaling = _rope(local, _object(kinds.get(SLIDING)))
+        given_local = _object(kinds.get(SLIDING))
+        if family.has_rope_by_type:
+            given, given_local = _whole_head_if_default(given), _whole_head_if_default(given_local)
+        base, scaling = _rope(local, given_local)
         if scaling:
             raise CheckpointError(f"RoPE scaling in windowed layers cannot be run. {OTHER_RUNNER}")
         fields["local_rope_base"] = base if any(windowed) else None
-    fields["rope_base"], fields["rope_scaling"] = _rope(settings, _object(given))
+    given = _object(given)
+    if _PARTIAL in family.defaults:  # RoPE covers only the start of each head.
+        fraction = get_positive({_PARTIAL: 1, **settings, **given}, _PARTIAL)
+        fields["rope_dim"] = int(get_int(settings, "head_dim") * fraction)
+        given |= {_PARTIAL: 1}
+    fields["rope_base"], fields["rope_scaling"] = _rope(settings, given)
+    if "rope_dim" in fields and isinstance(fields["rope_scaling"], ProportionalScaling):
+        raise CheckpointError(f"proportional RoPE cannot be run in this family. {OTHER_RUNNER}")
     return fields
+
+
+def _rope_type(given: dict[str, Any]) -> Any:
+    return given.get("rope_type") or given.get("type") or "default"
+
+
+def _whole_head_if_default(given: dict[str, Any]) -> dict[str, Any]:
+    """In transformers' Gemma 4 and LFM3, the default RoPE ignores any partial_rotary_factor."""
+    return given | {_PARTIAL: 1} if _rope_type(given) == "default" else given
 
 
 def _rope(settings: dict[str, Any], given: dict[str, Any]) -> tuple[float, RopeScaling | None]:
     """Return RoPE's base and scaling. transformers 5 keeps both in rope_parameters."""
     values = {_ORIGINAL: settings["max_position_embeddings"]} | settings | given
     values |= {key: settings[key] for key in [_ORIGINAL] if key in settings}  # as in transformers
-    if values.get("partial_rotary_factor", 1) != 1:
+    kind = _rope_type(given)
+    if values.setdefault(_PARTIAL, 1) != 1 and kind != "proportional":
         raise CheckpointError(f"a partial_rotary_factor cannot be run. {OTHER_RUNNER}")
 
     def number(key: str) -> float:
         return float(get_positive(values, key))
 
-    match given.get("rope_type") or given.get("type") or "default":
+    match kind:
         case "default":
             return number("rope_theta"), None
         case "linear":
@@ -382,10 +408,17 @@ def _rope(settings: dict[str, Any], given: dict[str, Any]) -> tuple[float, RopeS
                 raise CheckpointError("low_freq_factor must not exceed high_freq_factor.")
             context = int(number(_ORIGINAL))
             return number("rope_theta"), Llama3Scaling(number("factor"), low, high, context)
+        case "proportional":
+            if given.get("factor", 1) != 1 or number(_PARTIAL) > 1:
+                raise CheckpointError(
+                    f"proportional RoPE with a factor, or a {_PARTIAL} over 1, cannot be run. "
+                    + OTHER_RUNNER
+                )
+            return number("rope_theta"), ProportionalScaling(number(_PARTIAL))
         case other:
             raise CheckpointError(
-                f"the RoPE type is {other}, and only default, linear and llama3 can be run. "
-                + OTHER_RUNNER
+                f"the RoPE type is {other}, and only default, linear, llama3 and proportional can "
+                f"be run. {OTHER_RUNNER}"
             )
 
 
@@ -419,6 +452,7 @@ def _settings(config: Config, family: Architecture) -> dict[str, Any]:
         **{key: getattr(config, field) for field, key in KEYS.items()},
         **_layer_settings(config, family),
         **scales,
+        **family.dialect.write_hf(config),
         "pad_token_id": None,  # a family's default may lie outside a small vocabulary
     }
 
@@ -428,7 +462,12 @@ def _layer_settings(config: Config, family: Architecture) -> dict[str, Any]:
     settings = {"rope_theta": config.rope_base, "rope_scaling": _scaling(config.rope_scaling)}
     if family.rope_interval:
         settings["no_rope_layers"] = [int(layer.rope is not None) for layer in layers]
-    if family.local_rope:
+    if family.has_rope_by_type:
+        full = {"rope_type": "default", **(_scaling(config.rope_scaling) or {})}
+        local = {"rope_type": "default", "rope_theta": config.local_rope_base or 10000.0}
+        by_type = {FULL: full | {"rope_theta": config.rope_base}, SLIDING: local}
+        settings = {"rope_parameters": by_type}
+    elif family.local_rope:
         settings["rope_local_base_freq"] = config.local_rope_base or 10000.0
         settings["sliding_window_pattern"] = len(config.layer_pattern)
     if "window" in family.features:
@@ -436,7 +475,7 @@ def _layer_settings(config: Config, family: Architecture) -> dict[str, Any]:
         settings["sliding_window"] = window or (config.seq_len if family.local_rope else None)
         if family.lists_layers:
             settings["use_sliding_window"] = bool(window)
-            settings["layer_types"] = [SLIDING if layer.window else FULL for layer in layers]
+            settings["layer_types"] = layer_types_of(config)
     return settings
 
 
@@ -446,6 +485,8 @@ def _scaling(scaling: RopeScaling | None) -> Any:
             return None
         case LinearScaling(factor):
             return {"rope_type": "linear", "factor": factor}
+        case ProportionalScaling(fraction):
+            return {"rope_type": "proportional", _PARTIAL: fraction}
         case Llama3Scaling(factor, low, high, context):
             return {
                 "rope_type": "llama3",
@@ -455,5 +496,6 @@ def _scaling(scaling: RopeScaling | None) -> Any:
                 _ORIGINAL: context,
             }
     raise CheckpointError(
-        "config.json holds only linear and llama3 RoPE scaling. Keep this model in its own format."
+        "config.json holds only linear and llama3 RoPE scaling, and proportional RoPE. "
+        "Keep this model in its own format."
     )

@@ -10,23 +10,21 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
+
 from harness.adapters import Adapters, LowRank, merged
 from harness.checkpoint import Checkpoint, Config, Tensor
 from harness.errors import CheckpointError
 from harness.files.atomic import write_file
 from harness.files.paths import within_project
 from harness.files.reading import read_json
-from harness.formats.architectures import get_positive
+from harness.formats.architectures import ARCHITECTURES, naming_family
 from harness.formats.base_record import BaseRecord
-from harness.formats.huggingface import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    is_adapter,
-    stored_name,
-    to_canonical_layout,
-)
+from harness.formats.huggingface import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter
+from harness.formats.layouts import HuggingFaceLayout, as_matrix
 from harness.formats.safetensors import read_tensors, write_tensors
-from harness.formats.transforms import same_values, with_adjacent_pairs, with_split_pairs
+from harness.formats.settings import Settings, get_positive
+from harness.formats.transforms import concatenated, same_values, sliced
 from harness.formats.weights_file import PICKLE_REMEDY
 from harness.tokenizer.config import as_json
 from harness.trainer import Buffer
@@ -34,7 +32,6 @@ from harness.trainer import Buffer
 CONFIG, WEIGHTS = ADAPTER_CONFIG, ADAPTER_WEIGHTS
 PREFIX = "base_model.model."  # of every tensor's name
 BASE_KEY = "base_model_name_or_path"
-TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 MERGE_ELSEWHERE = "Merge it with PEFT's merge_and_unload, and use that model."
 
 # Keys that we read or can ignore. Any other must be null, false or empty.
@@ -47,7 +44,7 @@ _KNOWN_KEYS = {
 }
 # Other ways to initialise an adapter, such as PiSSA, also change the base's weights.
 _SUPPORTED_INITS = (None, True, False, "gaussian", "eva", "orthogonal")
-_VOCABULARY_TENSORS = ("embedding", "classifier")  # These are both names and roles.
+_VOCABULARY_TENSORS = ("embedding", "classifier")
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
@@ -71,8 +68,8 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
 
 def read_updates(folder: Path, base: Config) -> dict[str, LowRank]:
     """Read an adapter that holds only LoRA matrices, with our tensor names and row order."""
-    settings, stored = _open(folder)
-    updates = _pop_updates(stored, base, settings, folder)
+    settings, stored, layout = _open(folder, base)
+    updates = _pop_updates(stored, layout, settings, folder)
     _require_all_used(stored, bool(updates), folder)
     return updates
 
@@ -82,14 +79,14 @@ def merge_adapter(folder: Path, base: Checkpoint, stacked: Checkpoint) -> Checkp
 
     As in PEFT, a tied embedding and classifier are untied if the adapter changes them differently.
     """
-    settings, stored = _open(folder)
+    settings, stored, layout = _open(folder, base.config)
     original, tensors = base.untied().tensors, dict(stacked.untied().tensors)
-    saved = _pop_full_tensors(stored, base.config, settings)
+    saved = _pop_full_tensors(stored, layout, settings)
     changed = {name: it for name, it in saved.items() if not same_values(it, original[name])}
     for name in changed:
         if not same_values(tensors[name], original[name]):
             raise CheckpointError(
-                f"{folder} replaces {_module(name, base.config)}, which an earlier adapter has "
+                f"{folder} replaces {_module(layout.key(name))}, which an earlier adapter has "
                 "changed. Use only one of them."
             )
     tensors |= changed
@@ -97,8 +94,8 @@ def merge_adapter(folder: Path, base: Checkpoint, stacked: Checkpoint) -> Checkp
     config = replace(stacked.config, tied=False, vocab_size=tensors["embedding"].shape[0])
     for name, shape in config.tensor_shapes().items():
         if tensors[name].shape != shape:
-            raise _wrong_base(folder, settings, _module(name, config), shape)
-    updates = _pop_updates(stored, config, settings, folder)
+            raise _wrong_base(folder, settings, _module(layout.key(name)), shape)
+    updates = _pop_updates(stored, HuggingFaceLayout(config, layout.family), settings, folder)
     _require_all_used(stored, bool(updates or saved), folder)
     tensors = dict(merged(Checkpoint(config, tensors), updates).tensors)
     is_touched = not {"embedding", "classifier"}.isdisjoint([*changed, *updates])
@@ -112,17 +109,32 @@ def merge_adapter(folder: Path, base: Checkpoint, stacked: Checkpoint) -> Checkp
 def write_adapter(
     folder: Path, base: Config, name: str, adapters: Adapters, values: Mapping[str, Buffer]
 ) -> None:
-    """Write a Trainer's adapter ``values``. ``name`` is the base model's name."""
-    tensors = {}
-    for ours, spec in adapters.tensor_specs(base).items():
-        matrix, _, part = ours.rpartition(".lora_")
-        tensor = Tensor.from_array(ours, values[ours])
-        tensor = with_split_pairs(tensor, base.head_dim) if spec.rotated else tensor
-        tensors[_lora_key(_module(matrix, base), part.upper())] = tensor
+    """Write a Trainer's adapter ``values``. ``name`` is the base model's name.
+
+    Where transformers fuses n matrices, their adapters become one of n times the rank, whose B is
+    block diagonal.
+    """
+    layout, rank = HuggingFaceLayout(base, naming_family(base)), adapters.rank
+    tensors, n_parts = {}, {}
+    for key, stored in layout.stored.items():
+        if not all(f"{part}.lora_a" in values for part in stored.parts):
+            continue
+        module, count = _module(key), len(stored.parts)
+        a, b = [], {}
+        for index, part in enumerate(stored.parts):
+            a.append(Tensor.from_array(part, values[f"{part}.lora_a"]))
+            zeros = (0, 0), (index * rank, (count - 1 - index) * rank)
+            b[part] = Tensor.from_array(part, np.pad(values[f"{part}.lora_b"], zeros))
+        tensors[_lora_key(module, "A")] = concatenated(a)
+        tensors[_lora_key(module, "B")] = layout.write_rows(key, b)
+        n_parts[module.rpartition(".")[2]] = count
     write_tensors(folder / WEIGHTS, tensors)
-    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none"}
-    sizes = {"r": adapters.rank, "lora_alpha": adapters.alpha, "target_modules": TARGETS}
-    _write_config(folder, {**settings, **sizes}, name)
+    settings: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none"}
+    settings |= {"r": rank, "lora_alpha": adapters.alpha, "target_modules": [*n_parts]}
+    if fused := {target: count for target, count in n_parts.items() if count > 1}:
+        settings["rank_pattern"] = {target: n * rank for target, n in fused.items()}
+        settings["alpha_pattern"] = {target: n * adapters.alpha for target, n in fused.items()}
+    _write_config(folder, settings, name)
 
 
 def rename_base(folder: Path, name: str) -> None:
@@ -133,74 +145,106 @@ def rename_base(folder: Path, name: str) -> None:
         record.write(folder)
 
 
-def _open(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _open(folder: Path, base: Config) -> tuple[Settings, dict[str, Tensor], HuggingFaceLayout]:
+    """Return an adapter's settings and tensors, and the layout of the base that it names."""
     settings = {"lora_alpha": 8} | read_adapter_config(folder)
     if not (folder / WEIGHTS).is_file():
         pickled = (folder / "adapter_model.bin").exists()
         remedy = f"adapter_model.bin is a pickle. {PICKLE_REMEDY}" if pickled else "Download it."
         raise CheckpointError(f"{folder} has no {WEIGHTS}. {remedy}")
-    return settings, read_tensors(folder / WEIGHTS)
+    family, tensors = naming_family(base), read_tensors(folder / WEIGHTS, reshape=as_matrix)
+    stored = {family.current_name(key): tensor for key, tensor in tensors.items()}
+
+    def n_adapted(layout: HuggingFaceLayout) -> int:
+        return sum(_lora_key(_module(key), "A") in stored for key in layout.stored)
+
+    # GGUF does not tell some families apart, such as Granite 3 and 4, but their modules differ.
+    alike = [it for it in ARCHITECTURES if it.gguf_name == family.gguf_name and it is not family]
+    layouts = (HuggingFaceLayout(base, it) for it in (family, *alike))
+    return settings, stored, max(layouts, key=n_adapted)
 
 
 def _pop_full_tensors(
-    stored: dict[str, Tensor], base: Config, settings: Mapping[str, Any]
+    stored: dict[str, Tensor], base: HuggingFaceLayout, settings: Settings
 ) -> dict[str, Tensor]:
     """Remove and return whole tensors: ``modules_to_save``, biases and saved embeddings."""
     copied = settings.get("modules_to_save") or []
     if not (isinstance(copied, list) and all(isinstance(it, str) for it in copied)):
         raise CheckpointError("modules_to_save must be a list of names. Correct it.")
-    saved, shared = {}, None
-    specs = replace(base, tied=False).tensor_specs()
-    for name, spec in specs.items():
-        module, _, kind = stored_name(name, base).rpartition(".")
+    saved, shared = dict[str, Tensor](), None
+    layout = HuggingFaceLayout(replace(base.config, tied=False), base.family)
+    for key, entry in layout.stored.items():
+        module, _, kind = key.rpartition(".")
         plain, copy, wrapped, original = (
             stored.pop(f"{PREFIX}{module}.{wrapper}{kind}", None)
             for wrapper in ("", "modules_to_save.", "base_layer.", "original_module.")
         )
+        is_vocabulary = not entry.parts.keys().isdisjoint(_VOCABULARY_TENSORS)
         if tensor := plain or copy or wrapped:
-            if tensor.shape[1:] != spec.shape[1:] or (
-                spec.role not in _VOCABULARY_TENSORS and tensor.shape != spec.shape
-            ):
+            shape = as_matrix(entry.shape)
+            if tensor.shape[1:] != shape[1:] or (not is_vocabulary and tensor.shape != shape):
                 stored[tensor.name] = tensor  # It is reported as unused.
                 continue
-            saved[name] = to_canonical_layout(replace(tensor, name=name), spec, base)
-        if spec.role in _VOCABULARY_TENSORS:
+            saved |= layout.read(key, tensor)
+        if is_vocabulary:
             # PEFT trains a copy of a module in modules_to_save. Any other saved tensor is the
             # base's own, so a tied embedding and classifier share it.
             shared = shared or (original if module.endswith(tuple(copied)) else tensor)
-    if base.tied and shared and shared.shape[1:] == (base.dim,):
+    if base.config.tied and shared and shared.shape[1:] == (base.config.dim,):
         return {name: replace(shared, name=name) for name in _VOCABULARY_TENSORS} | saved
     return saved
 
 
 def _pop_updates(
-    stored: dict[str, Tensor], base: Config, settings: Mapping[str, Any], folder: Path
+    stored: dict[str, Tensor], layout: HuggingFaceLayout, settings: Settings, folder: Path
 ) -> dict[str, LowRank]:
     """Remove each pair of LoRA matrices from ``stored``, and return them by our tensor names."""
-    updates = {}
-    for name, spec in base.tensor_specs().items():
-        module, is_embedding = _module(name, base), spec.role == "embedding"
+    updates: dict[str, LowRank] = {}
+    for key, entry in layout.stored.items():
+        module, [spec, *_] = _module(key), entry.parts.values()
+        is_embedding = spec.role == "embedding"
         keys = [
             f"{PREFIX}{module}.lora_embedding_{it}" if is_embedding else _lora_key(module, it)
             for it in "AB"
         ]
-        if spec.is_vector or keys[0] not in stored:
+        if len(entry.shape) != 2 or keys[0] not in stored:
             continue
         a, b = stored.pop(keys[0]), stored.pop(keys[1], None)
         rank = a.shape[0] if a.shape else 0
-        outputs, inputs = reversed(spec.shape) if is_embedding else spec.shape
+        outputs, inputs = reversed(entry.shape) if is_embedding else entry.shape
         if not (rank and b and (a.shape, b.shape) == ((rank, inputs), (outputs, rank))):
-            raise _wrong_base(folder, settings, module, spec.shape)
-        b = with_adjacent_pairs(b, base.head_dim) if spec.rotated else b
-        scale = _alpha(settings, module) / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+            raise _wrong_base(folder, settings, module, entry.shape)
+        # Patterns match the module's name as the adapter spells it.
+        alpha = _alpha(settings, a.name.removeprefix(PREFIX).rpartition(".lora_")[0])
+        scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
         # An embedding has a row for each input, so its update is the transpose of B A.
-        pair = (b.float32().T, a.float32().T) if is_embedding else (a.float32(), b.float32())
-        updates[name] = LowRank(*pair, scale)
+        if is_embedding:
+            a, b = (Tensor.from_array(it.name, it.float32().T) for it in (b, a))
+        parts = {
+            name: LowRank(layout.read_columns(name, a), rows, scale)
+            for name, rows in layout.read_rows(key, b).items()
+        }
+        updates |= _without_zero_blocks(parts)
     return updates
 
 
+def _without_zero_blocks(parts: dict[str, LowRank]) -> dict[str, LowRank]:
+    """If a fused matrix's B is block diagonal, give each part only its own share of the rank."""
+    rank, left = divmod(next(iter(parts.values())).a.shape[0], len(parts))
+    if len(parts) == 1 or left:
+        return parts
+    separate = {}
+    for index, (name, (a, b, scale)) in enumerate(parts.items()):
+        values, own = b.float32(), slice(index * rank, (index + 1) * rank)
+        if np.delete(values, own, axis=1).any():
+            return parts
+        block = Tensor.from_array(b.name, values[:, own])
+        separate[name] = LowRank(sliced(a, own.start, rank), block, scale)
+    return separate
+
+
 def _wrong_base(
-    folder: Path, settings: Mapping[str, Any], module: str, shape: tuple[int, ...]
+    folder: Path, settings: Settings, module: str, shape: tuple[int, ...]
 ) -> CheckpointError:
     return CheckpointError(
         f"{folder} is an adapter for another base: its {module} does not fit a matrix of "
@@ -216,7 +260,7 @@ def _require_all_used(left: Mapping[str, Tensor], used_any: bool, folder: Path) 
         )
 
 
-def _write_config(folder: Path, settings: Mapping[str, Any], base: str) -> None:
+def _write_config(folder: Path, settings: Settings, base: str) -> None:
     """Write adapter_config.json. It gets shared, so a local base's path is made relative."""
     named: dict[str, Any] = {BASE_KEY: within_project(base, folder), "revision": None}
     if pinned := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)@([^/:]+)", base):  # PEFT keeps them apart.
@@ -224,15 +268,15 @@ def _write_config(folder: Path, settings: Mapping[str, Any], base: str) -> None:
     write_file(folder / CONFIG, as_json({**settings, **named}))
 
 
-def _module(name: str, config: Config) -> str:
-    return stored_name(name, config).removesuffix(".weight")
+def _module(key: str) -> str:
+    return key.removesuffix(".weight")
 
 
 def _lora_key(module: str, part: str) -> str:
     return f"{PREFIX}{module}.lora_{part}.weight"
 
 
-def _alpha(settings: Mapping[str, Any], module: str) -> float:
+def _alpha(settings: Settings, module: str) -> float:
     patterns = settings.get("alpha_pattern") or {}
     if not isinstance(patterns, dict):
         raise CheckpointError("alpha_pattern must be a JSON object. Correct it.")

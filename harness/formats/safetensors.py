@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,13 @@ DTYPES: dict[str, DType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat1
 LENGTH_BYTES = 8  # the file starts with the length of its JSON header
 MAX_HEADER_BYTES = 16 << 20  # the deepest model that Config allows needs about 1 MB
 
+Shape = tuple[int, ...]
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+
+def read_tensors(
+    path: Path, buffers: tuple[str, ...] = (), reshape: Callable[[Shape], Shape] = tuple
+) -> dict[str, Tensor]:
+    """Tensors whose names end in one of ``buffers`` are left out, whatever their type."""
     from safetensors import SafetensorError, safe_open
 
     file = WeightsFile(path)
@@ -42,25 +47,34 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
     tensors = {}
     for name, entry in entries.items():
+        if name.endswith(buffers):
+            continue
         if entry["dtype"] not in DTYPES:
             raise CheckpointError(
                 f"{path} stores {name} as {entry['dtype']}, but only {', '.join(DTYPES)} can be "
                 "read. If the model is quantised, use the original that it was made from."
             )
         offset = body + entry["data_offsets"][0]
-        tensors[name] = file.tensor(name, tuple(entry["shape"]), DTYPES[entry["dtype"]], offset)
+        shape = reshape(tuple(entry["shape"]))
+        tensors[name] = file.tensor(name, shape, DTYPES[entry["dtype"]], offset)
     return tensors
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Write a block of rows at a time; the library would need every tensor in memory at once."""
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], shapes: Mapping[str, Shape] | None = None
+) -> None:
+    """Write a block of rows at a time; the library would need every tensor in memory at once.
+
+    ``shapes`` go in the header in place of the tensors' own, which have as many values.
+    """
     stored_as = {dtype: name for name, dtype in DTYPES.items()}
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
         dtype, width = stored_as[tensor.dtype], np.dtype(STORED_TYPES[tensor.dtype]).itemsize
         start, end = end, end + width * math.prod(tensor.shape)
-        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+        shape = shapes[name] if shapes else tensor.shape
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % LENGTH_BYTES)  # aligns the data
     with atomic_write(path) as file:

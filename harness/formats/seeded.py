@@ -18,7 +18,9 @@ def seeded_checkpoint(config: Config, seed: int = 0) -> Checkpoint:
     neither flat nor one-hot and every tensor affects the logits.
     """
     specs = config.tensor_specs()
-    return Checkpoint(config, {name: _tensor(name, spec, seed) for name, spec in specs.items()})
+    return Checkpoint(
+        config, {name: _tensor(config, name, spec, seed) for name, spec in specs.items()}
+    )
 
 
 def uniform_tensor(
@@ -41,6 +43,11 @@ def uniform_tensor(
     return Tensor(name, shape, "float32", read_rows)
 
 
-def _tensor(name: str, spec: TensorSpec, seed: int) -> Tensor:
+def _tensor(config: Config, name: str, spec: TensorSpec, seed: int) -> Tensor:
     radius = 0.5 if spec.is_vector else math.sqrt(3 / spec.shape[1])
-    return uniform_tensor(name, spec.shape, seed, float(spec.role == "gain"), radius)
+    centre = {"gain": 1.0, "rate": -0.5}.get(spec.role, 0.0)
+    if name.endswith(".k_norm") and config.attention_scale:
+        # Gemma 4 does not scale its scores. Gains near 1 would make its attention one-hot.
+        gain = min(1.0, 1 / (config.attention_scale * math.sqrt(spec.shape[0])))
+        centre, radius = gain * centre, gain * radius
+    return uniform_tensor(name, spec.shape, seed, centre, radius)

@@ -6,6 +6,7 @@ A conversion is refused if plain text would get other ids. Smaller differences g
 from __future__ import annotations
 
 import json
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,15 @@ from harness.tokenizer.base import (
     is_chat_model,
 )
 from harness.tokenizer.bpe import BPETokenizer
-from harness.tokenizer.config import END_OF_TURN, SAMPLING_KEYS, SENTENCEPIECE_SPECIALS
+from harness.tokenizer.config import (
+    END_OF_TURN,
+    GEMMA4_END_OF_TURN,
+    SAMPLING_KEYS,
+    SENTENCEPIECE_SPECIALS,
+)
 from harness.tokenizer.gguf import (
     EOS_KEYS,
+    GEMMA4_REPLY_TAGS,
     PREFIX,
     SPECIAL_TOKEN_KEYS,
     TEMPLATE_KEY,
@@ -64,16 +71,16 @@ def llama2c_file(tokenizer: Tokenizer, vocab_size: int) -> bytes:
 def gguf_metadata(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
     """Return a GGUF file's tokenizer metadata for a model of ``vocab_size`` tokens."""
     require_rows(tokenizer, vocab_size)
-    vocabulary = _scored_vocabulary(tokenizer)
-    fields = (
-        _sentencepiece_fields(tokenizer, vocabulary)
-        if vocabulary
-        else _byte_level_fields(tokenizer)
-    )
+    if _is_gemma4(tokenizer):
+        fields = _gemma4_fields(tokenizer)
+    elif vocabulary := _scored_vocabulary(tokenizer):
+        fields = _sentencepiece_fields(tokenizer, vocabulary)
+    else:
+        fields = _byte_level_fields(tokenizer)
     padding = range(len(fields["tokens"]), vocab_size)  # llama.cpp needs a token for every row
     fields["tokens"] += [f"[PAD{token}]" for token in padding]
     fields["token_type"] += [UNUSED] * len(padding)
-    if vocabulary:
+    if "scores" in fields:
         fields["scores"] += [0.0] * len(padding)
     # GGUF holds three stop tokens. BOS comes last, since it is the one that may be left out.
     others = sorted(
@@ -146,9 +153,30 @@ def _sentencepiece_fields(tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[
     }
 
 
+def _is_gemma4(tokenizer: Tokenizer) -> bool:
+    """Gemma 3's pipeline is the same, but llama.cpp's converter gives it scores, not merges."""
+    has_merges = tokenizer.vocabulary is None and GEMMA4_END_OF_TURN in tokenizer.control_tokens
+    return has_merges and set(BYTE_PIECES) <= set(_pieces(tokenizer))
+
+
+def _gemma4_fields(tokenizer: Tokenizer) -> dict[str, Any]:
+    pieces = _pieces(tokenizer)
+    kinds = dict.fromkeys(BYTE_PIECES, TokenType.BYTE)
+    kinds |= dict.fromkeys(
+        GEMMA4_REPLY_TAGS & tokenizer.control_tokens.keys(), TokenType.USER_DEFINED
+    )
+    return {
+        "model": "gemma4",
+        "tokens": pieces,
+        "token_type": list(map(int, map(kinds.get, pieces, _kinds(tokenizer)))),
+        "merges": list(map(" ".join, _merges(_pipeline(tokenizer)))),
+        "add_space_prefix": False,
+    }
+
+
 def _byte_level_fields(tokenizer: Tokenizer) -> dict[str, Any]:
     pipeline = _pipeline(tokenizer)
-    merges = _merges(pipeline) if pipeline else []
+    merges = _merges(pipeline)
     if pipeline is None or not merges:
         raise _gguf_error(
             "it is neither SentencePiece's scored merges nor byte-level BPE with merges"
@@ -207,8 +235,8 @@ def _pipeline(tokenizer: Tokenizer) -> dict[str, Any] | None:
     return json.loads(contents) if contents else None
 
 
-def _merges(pipeline: Mapping[str, Any]) -> list[list[str]]:
-    merges = pipeline["model"].get("merges", [])
+def _merges(pipeline: Mapping[str, Any] | None) -> list[list[str]]:
+    merges = pipeline["model"].get("merges", []) if pipeline else []
     return [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
 
 
@@ -223,10 +251,14 @@ def _kinds(tokenizer: Tokenizer) -> list[TokenType]:
 
 
 def _gives_same_ids(tokenizer: Tokenizer, converted: Tokenizer) -> bool:
-    """Compare ids on text that every normaliser changes, and on a sample of the vocabulary."""
+    """Compare ids on text that normalisers change, and on a sample of the vocabulary.
+
+    The text is in NFC, as nearly all text is. Losing Qwen's NFC normaliser only gets a warning.
+    """
     sample = range(0, tokenizer.vocab_size, max(1, tokenizer.vocab_size // 500))
     added = {*tokenizer.added, *converted.added}
     probe = _PROBE + tokenizer.decode(token for token in sample if token not in added)
+    probe = unicodedata.normalize("NFC", probe)
     parts = [part for part in converted._split_added(probe) if isinstance(part, str)]
     return all(
         tokenizer.encode_parts([it]) == converted.encode_parts([it]) for it in map(str.strip, parts)
@@ -234,13 +266,14 @@ def _gives_same_ids(tokenizer: Tokenizer, converted: Tokenizer) -> bool:
 
 
 def _differences(tokenizer: Tokenizer, converted: Tokenizer) -> Iterator[str]:
-    """Yield warnings if added tokens or a chat get other ids after the conversion."""
+    """Yield warnings if the conversion changes the ids of added tokens, accents or a chat."""
     matched = [it for it in tokenizer.added if tokenizer.piece(it) not in SENTENCEPIECE_SPECIALS]
     pieces = map(tokenizer.piece, matched[:1] + matched[-1:])
-    for text in [" Hi", *(f"a{piece}{after}" for piece in pieces for after in ("b", " b"))]:
+    around_added = (f"a{piece}{after}" for piece in pieces for after in ("b", " b"))
+    for text in [" Hi", *around_added, "e\N{COMBINING ACUTE ACCENT}"]:
         before, after = _try_encode(tokenizer.encode, text), _try_encode(converted.encode, text)
         if before != after:
-            yield f"{text!r} is {before} in the source, and {after} in this format."
+            yield f"{text!a} is {before} in the source, and {after} in this format."
             break
     if is_chat_model(tokenizer) and converted.chat_template == tokenizer.chat_template:
         from harness.chat.template import chat_ids

@@ -1,28 +1,28 @@
-"""Answering one HTTP request: admitting it, preparing it, and sending its reply or its error."""
+"""What every model route shares: admitting a request, cancelling it, and sending its error."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import os
+import re
 import time
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.types import Receive, Scope, Send
 
-from harness.engine.request import CutShort
 from harness.errors import HarnessError
 from harness.model import Model
-from harness.server import openai
 from harness.server.guards import Refusal, body_chunks, json_response
 from harness.server.metrics import Metrics
-from harness.server.openai import EMPTY_DELTA, Choice, Json
+from harness.server.pool import ModelPool, ServedModel
+from harness.server.store import ResponseStore
+from harness.tasks import Task
 
 # Preparing a request means rendering its template, tokenising it and compiling its constraint.
 # Small, medium and large requests each have a thread for that, so none waits behind a larger one.
@@ -36,20 +36,23 @@ EVENT_HEADERS = [
     (b"x-accel-buffering", b"no"),  # for nginx
 ]
 
+Json = dict[str, Any]
+Body = TypeVar("Body")
+Result = TypeVar("Result")
+
 
 class Service:
-    """The model, and the limits that its requests share. Only the event loop changes the counts."""
+    """The models, and the limits that requests share. Only the event loop changes the counts."""
 
-    def __init__(
-        self, model: Model, name: str, max_choices: int, defaults: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, models: ModelPool, max_choices: int, defaults: Mapping[str, Any]) -> None:
         """``max_choices`` may run or wait at once. ``defaults`` are keywords of ``Model.chat``."""
-        self.model, self.max_choices, self.defaults = model, max_choices, defaults
-        self.name, self.created = name.encode(errors="replace").decode(), int(time.time())
+        self.models, self.max_choices, self.defaults = models, max_choices, defaults
+        self.created, self.responses = int(time.time()), ResponseStore()
         self.active_choices = self.held_bytes = 0
-        self.metrics = Metrics(model)
+        self.metrics = Metrics(models)
         self.metrics.active_choices.set_function(lambda: self.active_choices)
         self._preparers = [ThreadPoolExecutor(1, "harness-prepare") for _ in range(3)]
+        self.worker = ThreadPoolExecutor(1, "harness-worker")  # for the passes of encoders
 
     def preparer(self, body_bytes: int, is_constrained: bool) -> ThreadPoolExecutor:
         small, medium, large = self._preparers
@@ -60,22 +63,80 @@ class Service:
         return medium if body_bytes <= MEDIUM_BYTES else large
 
 
-class Exchange:
-    """The ASGI application of one request. A disconnect cancels it at whatever stage it is."""
+class Exchange(ABC, Generic[Body]):
+    """The ASGI application of one request. A disconnect cancels it at whatever stage it is.
 
-    def __init__(self, service: Service, kind: type[openai.Request]) -> None:
-        self._service, self._kind = service, kind
-        self._arrived, self._created = time.perf_counter(), int(time.time())
-        self._id, self._status = os.urandom(12).hex(), "disconnected"
-        self._choices: list[Choice] = []
+    A protocol subclasses it. It names the msgspec type of its ``body``, and writes ``answer``.
+    """
+
+    body_type: type[Body]
+    task: Task | None = None  # of the model that it needs, or None if any will do
+    needs_weights = True  # Otherwise it needs only the model's tokenizer.
+    last_event: bytes | None = None  # the data that ends a stream of events
+
+    served: ServedModel
+    model: Model  # It is loaded while ``answer`` runs, if it ``needs_weights``.
+
+    def __init__(self, service: Service) -> None:
+        self.service, self.arrived = service, time.perf_counter()
+        self.is_streaming = self.has_ended = False
+        self._status = "disconnected"
         self._n_choices = self._body_bytes = 0  # charged to the service's limits
-        self._is_streaming = self._has_ended = False
+
+    @abstractmethod
+    async def answer(self) -> Json | list[Json] | None:
+        """The reply, or None if it was sent as events. It must not block the event loop."""
+
+    def read(self, fields: Json) -> Body:
+        """Return the body that the request's fields make, or refuse them."""
+        return msgspec.convert(fields, self.body_type, str_keys=True)
+
+    def error_event(self, refusal: Refusal) -> Json:
+        return refusal.body(self._scope)
+
+    def hold(self, n_bytes: int) -> None:
+        """Count more bytes as part of this request's body."""
+        self.service.held_bytes += n_bytes
+        self._body_bytes += n_bytes
+        if self._body_bytes > SMALL_BYTES and self.service.held_bytes > MAX_HELD_BYTES:
+            message = "Too many large requests are in progress. Try again shortly."
+            raise Refusal(429, message, code="queue_full")
+
+    @property
+    def n_choices(self) -> int:
+        """How many places the request takes in the queue."""
+        return 1
+
+    def preparer(self, is_constrained: bool = False) -> ThreadPoolExecutor:
+        """The thread on which to render and tokenise this request."""
+        return self.service.preparer(self._body_bytes, is_constrained)
+
+    async def prepare(self, call: Callable[[], Result], is_constrained: bool = False) -> Result:
+        return await asyncio.wrap_future(self.preparer(is_constrained).submit(call))
+
+    async def run_pass(self, call: Callable[[], Result]) -> Result:
+        """Run a forward pass that has no scheduler, once no other model is running one."""
+
+        def in_turn() -> Result:
+            with self.service.models.turns.take(self.service.worker):
+                return call()
+
+        return await asyncio.wrap_future(self.service.worker.submit(in_turn))
+
+    async def start_events(self) -> None:
+        self.is_streaming = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
+
+    async def send_events(self, events: Iterable[Json]) -> None:
+        """An event that has a ``type`` is named by it."""
+        if data := b"".join(_event(msgspec.json.encode(it), it.get("type")) for it in events):
+            await self._send_body(data, more=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, service = send, self._service
+        self._scope, self._send, service = scope, send, self.service
         try:
-            self._request = await self._admit(HttpRequest(scope, receive))
-            answering = asyncio.create_task(self._answer(scope, receive))
+            await self._admit(HttpRequest(scope, receive))
+            answering = asyncio.create_task(self._reply(scope, receive))
             leaving = asyncio.ensure_future(receive())  # After the body, only a disconnect comes.
             leaving.add_done_callback(lambda _: answering.cancel())
             try:
@@ -89,109 +150,57 @@ class Exchange:
         except Exception as error:
             await self._fail(error, scope, receive)
         finally:
-            self._has_ended = True
+            self.has_ended = True
             service.active_choices -= self._n_choices
             service.held_bytes -= self._body_bytes
             service.metrics.requests.labels(self._status).inc()
-            for choice in self._choices:
-                service.metrics.count_tokens(choice.stream)
 
-    async def _admit(self, incoming: HttpRequest) -> openai.Request:
+    async def _admit(self, incoming: HttpRequest) -> None:
         """Read and parse the request, and count it against the limits on all requests."""
-        service, body = self._service, bytearray()
+        service, data = self.service, bytearray()
         async for chunk in body_chunks(incoming):
-            body += chunk
-            service.held_bytes += len(chunk)
-            self._body_bytes += len(chunk)
-            if len(body) > SMALL_BYTES and service.held_bytes > MAX_HELD_BYTES:
-                message = "Too many large requests are in progress. Try again shortly."
-                raise Refusal(429, message, code="queue_full")
-        request = openai.parse(bytes(body), self._kind)
+            data += chunk
+            self.hold(len(chunk))
+        try:
+            fields = msgspec.json.decode(data, type=dict[str, Any])
+            self.body = self.read(fields)
+        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+            named = re.search(r"`\$\.(\w+)|field `(\w+)", str(error))
+            param = named[1] or named[2] if named else None
+            raise Refusal(400, f"The request cannot be read: {error!s:.300}.", param) from None
+        self.served = service.models.find(fields.get("model"), self.task)
         others = service.active_choices
-        if others and others + request.choices > service.max_choices:
+        if others and others + self.n_choices > service.max_choices:
             raise Refusal(429, "The queue is full. Try again shortly.", code="queue_full")
-        self._n_choices = request.choices
-        service.active_choices += request.choices
-        return request
+        self._n_choices = self.n_choices
+        service.active_choices += self._n_choices
 
-    def _prepare(self) -> list[Choice]:
-        """This runs on a preparing thread, and stops between prompts if the client has gone."""
-        model, streams = self._service.model, []
-        for stream in self._request.streams(model, **self._service.defaults):
-            if self._has_ended:
-                return []
-            streams.append(stream)
-        return openai.choices_for(self._request, streams, model.tokenizer)
-
-    async def _answer(self, scope: Scope, receive: Receive) -> None:
-        preparer = self._service.preparer(self._body_bytes, self._request.is_constrained)
-        self._choices = await asyncio.get_running_loop().run_in_executor(preparer, self._prepare)
-        async with AsyncExitStack() as streams:
-            for choice in self._choices:
-                await streams.enter_async_context(choice.stream)
-            if self._request.stream:
-                self._is_streaming = True
-                await self._send(
-                    {"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS}
-                )
-            await asyncio.gather(*map(self._relay, self._choices))
+    async def _reply(self, scope: Scope, receive: Receive) -> None:
+        if not self.needs_weights:
+            reply = await self.answer()
+        else:
+            async with self.service.models.using(self.served) as self.model:
+                reply = await self.answer()
         self._status = "200"
-        if not self._request.stream:
-            body = self._envelope([choice.whole() for choice in self._choices])
-            await json_response(body | {"usage": self._usage()})(scope, receive, self._send)
-            return
-        if (options := self._request.stream_options) and options.include_usage:
-            await self._event(self._envelope([]) | {"usage": self._usage()})
-        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-
-    async def _relay(self, choice: Choice) -> None:
-        """Read one choice to its end, and send each delta if the reply is streamed."""
-        is_first = True
-        with suppress(CutShort):  # The choice then ends with "length".
-            async for delta in choice.stream.adeltas():
-                if is_first:
-                    waited = time.perf_counter() - self._arrived
-                    self._service.metrics.first_token_seconds.observe(waited)
-                    for chunk in choice.opening() if self._is_streaming else ():
-                        await self._event(self._envelope([chunk]))
-                if self._is_streaming and any(delta):
-                    await self._event(self._envelope([choice.chunk(delta)]))
-                is_first = False
-        if self._is_streaming and choice.stream.finish_reason:
-            await self._event(self._envelope([choice.chunk(EMPTY_DELTA, last=True)]))
+        if self.is_streaming:
+            await self._send_body(_event(self.last_event) if self.last_event else b"", more=False)
+        else:
+            await json_response(reply)(scope, receive, self._send)
 
     async def _fail(self, error: Exception, scope: Scope, receive: Receive) -> None:
         if not isinstance(error, HarnessError | Refusal):
             logging.getLogger("harness").error("A request failed.", exc_info=error)
         refusal = Refusal.of(error)
         self._status = str(refusal.status)
-        if self._is_streaming:
-            await self._event(refusal.body(), more=False)
+        if self.is_streaming:
+            await self.send_events([self.error_event(refusal)])
+            await self._send_body(b"", more=False)
         else:
-            await refusal.response()(scope, receive, self._send)
+            await refusal.response(scope)(scope, receive, self._send)
 
-    async def _event(self, body: Json, more: bool = True) -> None:
-        data = b"data: " + msgspec.json.encode(body) + b"\n\n"
+    async def _send_body(self, data: bytes, more: bool) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
 
-    def _envelope(self, choices: list[Json]) -> Json:
-        kind = self._choices[0]
-        return {
-            "id": f"{kind.id_prefix}-{self._id}",
-            "object": kind.objects[self._is_streaming],
-            "created": self._created,
-            "model": self._service.name,
-            "choices": choices,
-        }
 
-    def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        firsts = [choice.stream for choice in self._choices[:: self._request.n or 1]]
-        prompt = sum(len(stream.prompt_tokens) for stream in firsts)
-        completion = sum(len(choice.stream.tokens) for choice in self._choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(it.cached_tokens for it in firsts)},
-        }
+def _event(data: bytes, name: str | None = None) -> bytes:
+    return (f"event: {name}\n".encode() if name else b"") + b"data: " + data + b"\n\n"

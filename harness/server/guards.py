@@ -21,10 +21,19 @@ from harness.errors import HarnessError, PromptTooLong, UsageError
 MAX_BODY_BYTES = 4 << 20
 BODY_SECONDS = 30
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+}
+
+# On this code Anthropic's client stops using a thread, and sends the whole conversation each time.
+NO_THREADS = "thread_unsupported_request"
 
 
 class Refusal(Exception):
-    """An error to send to the client, in the shape of OpenAI's errors."""
+    """An error to send to the client, in the shape of OpenAI's errors or of Anthropic's."""
 
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
@@ -42,18 +51,34 @@ class Refusal(Exception):
         known = isinstance(error, HarnessError)
         return cls(500, str(error) if known else f"The server failed ({type(error).__name__}).")
 
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        message = str(self).encode(errors="replace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+    @property
+    def message(self) -> str:
+        return str(self).encode(errors="replace").decode()
 
-    def response(self) -> Response:
+    def body(self, scope: Scope) -> dict[str, Any]:
+        types = _ANTHROPIC_TYPES if is_anthropic(scope) else _TYPES
+        error = {"message": self.message, "type": types.get(self.status, "invalid_request_error")}
+        if is_anthropic(scope):
+            details = {"details": {"error_code": self.code}} if self.code == NO_THREADS else {}
+            return {"type": "error", "error": error | details}
+        return {"error": error | {"param": self.param, "code": self.code}}
+
+    def response(self, scope: Scope) -> Response:
         headers = {
             401: {"WWW-Authenticate": "Bearer"},
             429: {"Retry-After": "1"},
             500: {"x-should-retry": "false"},  # The same request would fail the same way.
         }
-        return json_response(self.body(), self.status, headers.get(self.status))
+        return json_response(self.body(scope), self.status, headers.get(self.status))
+
+
+def unsupported(what: str, param: str, remedy: str = "Leave it out.") -> Refusal:
+    return Refusal(400, f"{what:.120} is not supported. {remedy}", param, "unsupported_parameter")
+
+
+def is_anthropic(scope: Scope) -> bool:
+    """True if the client expects the shapes of Anthropic's API."""
+    return scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
 
 
 def json_response(
@@ -76,10 +101,14 @@ class Access:
         if not (is_own or {origin, "*"} & {*self.origins}):
             raise Refusal(403, f"The origin {origin!r:.80} is not allowed. See --allow-origin.")
         if self.api_key and needs_key:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode())
-            if not (matches and scheme.lower() == "bearer"):
-                message = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+            key = self.api_key.encode()
+            if not any(hmac.compare_digest(it.strip().encode("latin-1"), key) for it in given):
+                message = (
+                    "The key is missing or wrong. "
+                    "Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+                )
                 raise Refusal(401, message, code="invalid_api_key")
 
     def _allows_host(self, host: str) -> bool:
@@ -106,7 +135,7 @@ class Guard:
             if scope["type"] == "http":
                 self._access.require(Headers(scope=scope), scope["path"] not in self._open_paths)
         except Refusal as refusal:
-            app = refusal.response()
+            app = refusal.response(scope)
         await app(scope, receive, send)
 
 

@@ -13,6 +13,7 @@ from harness.formats.huggingface import (
     parse_config,
 )
 from harness.formats.weights_file import PICKLE_SUFFIXES
+from harness.tasks import Task
 
 MAIN = "main"
 FILE_SUFFIXES = (".bin", ".safetensors", ".json", ".gguf", ".model", *PICKLE_SUFFIXES)
@@ -69,10 +70,15 @@ class CatalogueModel(NamedTuple):
     weights: Remote
     tokenizer: Remote | None  # None if the weights are a folder, which has its own
     tested: bool = False  # on its real weights, and not only on random ones of its kind
+    embeds: bool = False  # It is a decoder that is used as an embedding model.
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def task(self) -> Task:
+        return "embed" if self.embeds else self.config.task
 
     @property
     def size(self) -> int | None:
@@ -146,4 +152,5 @@ def _model(name: str, fields: dict[str, Any], files: dict[str, Remote]) -> Catal
         )
     pins = tuple(_file(file, **pin) for file, pin in fields.get("pins", {}).items())
     folder = Remote(fields["repo"], revision=fields.get("revision", MAIN), pins=pins)
-    return CatalogueModel((*names, folder.repo), config, folder, None, tested)
+    embeds = fields.get("embeds", False)
+    return CatalogueModel((*names, folder.repo), config, folder, None, tested, embeds)

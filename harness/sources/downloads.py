@@ -76,7 +76,9 @@ def _from_hub(remote: Remote) -> Path:
         # What cannot be run is refused before any weights are fetched.
         if file.name == huggingface.ADAPTER_CONFIG:
             peft.read_adapter_config(file.parent)
-        elif file.name == huggingface.CONFIG and not _is_beside_adapter(path, paths):
+        elif file == snapshot.folder / remote.path / huggingface.CONFIG and not _is_beside_adapter(
+            path, paths
+        ):
             read_config(file)
     if remote.revision != commit:  # This comes last, so that a failed update changes nothing.
         ref = snapshot.root / "refs" / remote.revision

@@ -22,8 +22,9 @@ from pathlib import Path
 
 from harness.errors import CheckpointError
 from harness.files.paths import expand_user
-from harness.formats import huggingface
+from harness.formats import embedding_spec, huggingface
 from harness.formats.huggingface import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_RECORD, CONFIG, INDEX
+from harness.formats.labels import LABELS_FILE
 from harness.formats.weights_file import PICKLE_REMEDY
 from harness.sources.catalogue import MAIN, Remote
 from harness.tokenizer.config import CONFIG as TOKENIZER_CONFIG
@@ -188,12 +189,15 @@ def needed_files(remote: Remote, paths: Collection[str], snapshot: Path) -> Iter
         )
     if is_adapter and ADAPTER_WEIGHTS not in names:
         raise CheckpointError(f"{remote} has no {ADAPTER_WEIGHTS}. {PICKLE_REMEDY}")
+    # These come first, since they say whether config.json needs to describe a head.
+    yield from (_inside(remote, it) for it in names if embedding_spec.FILES.fullmatch(it))
     yield from (_inside(remote, it) for it in (CONFIG, ADAPTER_CONFIG) if it in names)
     is_model = not is_adapter or huggingface.holds_model(names)
     weights = [huggingface.weights_entry(names, remote)] if is_model else []
     tokenizer = [it for it in TOKENIZER_FILES if it in names][:1]
     templates = [it for it in names if re.fullmatch(rf"{TEMPLATES_FOLDER}/[\w-]+\.jinja", it)]
-    settings = [it for it in (GENERATION_CONFIG, *CONFIG_FILES, BASE_RECORD) if it in names]
+    known = (GENERATION_CONFIG, *CONFIG_FILES, BASE_RECORD, LABELS_FILE)
+    settings = [it for it in known if it in names]
     adapter = [ADAPTER_WEIGHTS] if is_adapter else []
     yield from (
         _inside(remote, it) for it in (*tokenizer, *settings, *templates, *adapter, *weights)

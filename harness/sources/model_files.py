@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from harness.adapters import LowRank
 from harness.checkpoint import Checkpoint
 from harness.errors import CheckpointError, HarnessError, TokenizerError, UsageError
 from harness.files.paths import expand_user
-from harness.formats import read_checkpoint
+from harness.formats import read_checkpoint, read_embedding_spec
+from harness.formats.embedding_spec import task_of
 from harness.formats.huggingface import folder_of, is_adapter, is_model
-from harness.sources import hub_cache, locate_model, locate_tokenizer
+from harness.formats.labels import read_labels
+from harness.sources import hub_cache, locate_model, locate_tokenizer, runs
 from harness.sources.resolve import ModelSource, NeedsDownload
+from harness.tasks import Task, wrong_task
 from harness.tokenizer.base import Tokenizer
 from harness.tokenizer.loading import TOKENIZER_FILES, Builder, Metadata, read_tokenizer
 
@@ -28,16 +33,20 @@ class ModelFiles:
 
     Adapters are merged as the weights are read: the one that the model's folder holds, if any, and
     then those given. A folder with an adapter and no weights stands for it and its base.
+
+    A model that is not for ``task`` is refused. With None, a model of any task opens.
     """
 
     checkpoint: Checkpoint
     own_tokenizer: ModelTokenizer
+    task: Task
 
     def __init__(
         self,
         name: PathLike,
         tokenizer: PathLike | None = None,
         adapter: PathLike | Iterable[PathLike] | None = None,
+        task: Task | None = "generate",
     ) -> None:
         given = [adapter] if isinstance(adapter, str | os.PathLike) else adapter or []
         adapters = list(filter(None, given))
@@ -47,7 +56,7 @@ class ModelFiles:
             before = _identity(self.source)
             is_snapshot = hub_cache.repo_of(self.source.weights)  # A snapshot is never replaced.
             try:
-                self._read(os.fspath(name), tokenizer, adapters)
+                self._read(os.fspath(name), tokenizer, adapters, task)
             except HarnessError:
                 if is_snapshot or not attempts_left or _identity(locate_model(name)) == before:
                     raise
@@ -55,15 +64,26 @@ class ModelFiles:
                 if is_snapshot or _identity(locate_model(name)) == before:
                     return
 
-    def _read(self, name: str, tokenizer: PathLike | None, adapters: list[PathLike]) -> None:
+    def _read(
+        self, name: str, tokenizer: PathLike | None, adapters: list[PathLike], task: Task | None
+    ) -> None:
         source, folders = self.source, list[Path]()
         if is_adapter(source.weights):
             name, source, folders = _split_adapters(name, source)
         self.checkpoint = read_checkpoint(source.weights)
         metadata = self.checkpoint.metadata
+        self.embedding = read_embedding_spec(source.weights, self.checkpoint)
+        self.task = task_of(self.checkpoint.config, self.embedding)
+        if task not in (None, self.task):
+            raise wrong_task(self.task, task)
+        self.base = self.checkpoint  # Merging leaves this without the last adapter.
         if folders or adapters:
+            if self.checkpoint.config.encoder:
+                raise UsageError("An encoder takes no adapter. Merge it with PEFT first.")
             folders = self._merge(name, folders, adapters)
         self.config, self.paths = self.checkpoint.config, [source.weights, *folders]
+        # Only the last training counts: an adapter with no labels hides those of its base.
+        self.label_record = read_labels(self.paths[-1], metadata)
         base_weights = None  # set if an adapter's tokenizer replaces the model's
         for folder in folders:
             if folder != source.weights and any((folder / it).exists() for it in TOKENIZER_FILES):
@@ -84,16 +104,46 @@ class ModelFiles:
         from harness.sources.adapters import adapter_folder, with_adapter
 
         for folder in own:
+            self.base = self.checkpoint
             self.checkpoint = with_adapter(self.checkpoint, base_name, folder)
         model, added = self.checkpoint, list[Path]()
         for folder in map(adapter_folder, given):
             if any(map(folder.samefile, added)):
                 raise UsageError(f"The adapter {folder} is given twice. Give it once.")
             if not any(map(folder.samefile, own)):
-                stacked = self.checkpoint if added else None
+                self.base, stacked = self.checkpoint, self.checkpoint if added else None
                 self.checkpoint = with_adapter(model, base_name, folder, stacked)
                 added.append(folder)
         return own + added
+
+    def updates(self) -> dict[str, LowRank] | None:
+        """The last adapter's updates of ``base``, or None if it can only be merged.
+
+        That is so unless it changes only the matrices of mixers and of dense FFNs.
+        """
+        from harness.formats.peft import read_updates
+
+        if len(self.paths) == 1:
+            return None
+        try:
+            updates = read_updates(self.paths[-1], self.base.config)
+        except CheckpointError:  # It holds whole tensors too.
+            return None
+        specs = self.base.config.tensor_specs()
+        needs_merging = any(
+            specs[name].role != "matrix" or "experts." in name or "ple_" in name for name in updates
+        )
+        return None if needs_merging else updates
+
+    def without_last_adapter(self) -> ModelFiles:
+        """The files of ``base``, but with this model's tokenizer."""
+        files = copy.copy(self)
+        files.checkpoint, files.config, files.paths = self.base, self.base.config, self.paths[:-1]
+        return files
+
+    @property
+    def is_tuned_on_chats(self) -> bool:
+        return any(map(runs.is_tuned_on_chats, self.paths))
 
     @property
     def tokenizer(self) -> Tokenizer:

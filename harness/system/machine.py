@@ -165,3 +165,12 @@ def zeroed_pages(size: int, purpose: str, huge: bool = False) -> mmap.mmap:
         with suppress(AttributeError, OSError):  # only a hint
             pages.madvise(mmap.MADV_HUGEPAGE)
     return pages
+
+
+def trim_heap() -> None:
+    """Give the C heap's free pages back to the system. Only glibc keeps them, and has this call."""
+    if sys.platform == "linux":
+        import ctypes
+
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from itertools import zip_longest
-from typing import Self
+from typing import NamedTuple, Self
 
-from harness.errors import UsageError
+from harness.errors import TokenizerError, UsageError
 from harness.tokenizer.config import (
     CONTROL_PIECE,
     END_OF_TURN,
+    GEMMA4_END_OF_TURN,
     SENTENCEPIECE_SPECIALS,
     AddedToken,
     TokenizerConfig,
@@ -79,8 +80,26 @@ class Vocabulary:
         }
 
 
+class SpecialFrame(NamedTuple):
+    """The special tokens around a text that is embedded, or around a pair of texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    second_type: int = 0  # the token type of the second text, and of what comes after it
+
+
 class Tokenizer(ABC):
-    """Turns text into token ids and back. Subclasses encode the text between added tokens."""
+    """Turns text into token ids and back. A model's own is ``Model.tokenizer``.
+
+    Attributes:
+        vocab_size: The number of tokens, including the added ones.
+        bos_id: The id of the beginning-of-sequence token (BOS), or None.
+        eos_id: The id of the end-of-sequence token (EOS), or None.
+        adds_bos: Whether ``encode`` puts BOS first by default.
+        stop_ids: The ids of the tokens that end generation.
+        chat_template: The Jinja source of the model's chat template, or None.
+    """
 
     def __init__(
         self,
@@ -110,7 +129,9 @@ class Tokenizer(ABC):
 
         # Generating any of these ends the text. Some may be padding rows of the embedding.
         eos_token_ids = ids(*config.eos_tokens) or ids(default_eos)
-        extra_stops = ids(END_OF_TURN, self.bos_id if config.stops_at_bos else None)
+        extra_stops = ids(
+            END_OF_TURN, GEMMA4_END_OF_TURN, self.bos_id if config.stops_at_bos else None
+        )
         self.stop_ids = frozenset(eos_token_ids + extra_stops)
 
         self.added = {
@@ -127,7 +148,10 @@ class Tokenizer(ABC):
 
     @property
     def special_tokens(self) -> Mapping[str, int]:
-        """The tokens that are matched in a chat template's own text, including BOS and EOS."""
+        """The id of each special token by its spelling, including BOS and EOS.
+
+        These are the tokens that are matched in a chat template's own text.
+        """
         bos_and_eos = {self.piece(it): it for it in (self.bos_id, self.eos_id) if it is not None}
         return bos_and_eos | self.added_ids(special=True)
 
@@ -153,12 +177,27 @@ class Tokenizer(ABC):
         return {it.piece: token for token, it in self.added.items() if it.special == special}
 
     def encode(self, text: str, bos: bool | None = None) -> list[int]:
-        """Encode a raw prompt. ``bos`` says whether to prepend BOS, and defaults to adds_bos."""
+        """Return the token ids of a raw prompt.
+
+        ``bos`` says whether to put BOS first, and defaults to ``adds_bos``. Control tokens such as
+        ``<|im_start|>`` get their own ids, but ``<s>``, ``</s>`` and ``<unk>`` stay text.
+        """
         ids = self.encode_parts(self.split(text))
         wants_bos = self.adds_bos if bos is None else bos
         if wants_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
         return ids
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Encode texts to embed. Special tokens in them are matched, and none is added."""
+        return [self.encode(text, bos=False) for text in texts]
+
+    def special_frame(self, pair: bool) -> SpecialFrame:
+        if pair:
+            raise TokenizerError(f"The tokenizer cannot join a pair of texts. {PASS_TOKENIZER}")
+        bos = [self.bos_id] if self.adds_bos and self.bos_id is not None else []
+        eos = [self.eos_id] if self.config.add_eos and self.eos_id is not None else []
+        return SpecialFrame(bos, [], eos)
 
     def split(self, text: str) -> list[str | int]:
         """Split a raw prompt into plain text and the ids of the control tokens in it."""
@@ -181,7 +220,7 @@ class Tokenizer(ABC):
             if following in self.added and self.added[following].lstrip:
                 run = run.rstrip()
             if run:
-                _require_unicode(run)
+                require_unicode(run)
                 ids += self._encode_plain(run, after)
         return ids[1:] if continues else ids
 
@@ -300,7 +339,7 @@ def any_of(spellings: Iterable[str]) -> str:
     return "|".join(map(re.escape, longest_first)) or "(?!)"
 
 
-def _require_unicode(text: str) -> None:
+def require_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

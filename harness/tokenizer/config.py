@@ -19,7 +19,7 @@ from harness.files.reading import parse_json, read_text
 MAX_TOKENS = LIMITS["vocab_size"]
 
 CONTROL_PIECE = re.compile(r"<\|[^\s|]+\|>")  # Such a token is special, whatever its file says.
-END_OF_TURN = "<|im_end|>"
+END_OF_TURN, GEMMA4_END_OF_TURN = "<|im_end|>", "<turn|>"  # These always stop generation.
 # These are special, but a prompt that is not a chat encodes them as ordinary text.
 SENTENCEPIECE_SPECIALS = frozenset({"<s>", "</s>", "<unk>"})
 CONFIG, TEMPLATE_FILE = "tokenizer_config.json", "chat_template.jinja"
@@ -69,6 +69,7 @@ class TokenizerConfig:
     special_tokens_map: Mapping[str, str | list[str]] = field(default_factory=dict)
     added_tokens: Mapping[int, AddedToken] = field(default_factory=dict)
     add_bos: bool | None = None
+    add_eos: bool = False  # It applies only to a text that is embedded.
     stops_at_bos: bool = False  # Generating BOS ends the text, as in llama2.c.
     spacing: Spacing = "first"
     tokenizer_class: str | None = None
@@ -140,12 +141,14 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig | None:
     if "added_tokens_decoder" not in config.fields:
         token_maps.insert(0, _JsonFile(folder / _TOKENS_MAP, texts.get(_TOKENS_MAP)))
 
+    id_files = [generation, model, model.section("text_config")]  # A multimodal model has one.
+
     def piece(key: str) -> str | None:
         return next(filter(None, (file.piece(key) for file in token_maps)), None)
 
     def candidates(role: str) -> list[str | int]:
         """Return every piece and id that the files give for "bos" or "eos", the piece first."""
-        ids = (token for file in (generation, model) for token in file.ids(f"{role}_token_id"))
+        ids = (token for file in id_files for token in file.ids(f"{role}_token_id"))
         return [*filter(None, [piece(f"{role}_token")]), *ids]
 
     named: dict[str, Any] = {key: piece(key) for key in _TOKEN_KEYS if piece(key)}
@@ -161,6 +164,7 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig | None:
         special_tokens_map=named | ({"additional_special_tokens": listed} if listed else {}),
         added_tokens=_added_tokens(added, config, special),
         add_bos=config.get("add_bos_token", bool),
+        add_eos=config.fields.get("add_eos_token") is True,
         stops_at_bos=not is_hugging_face,
         spacing="never" if config.get("add_prefix_space", bool) is False else spacing,
         tokenizer_class=config.get("tokenizer_class", str),
@@ -193,6 +197,12 @@ class _JsonFile:
             wanted = {bool: "true or false", str: "text", dict: "a JSON object"}[kind]
             raise self.invalid(key, value, wanted)
         return value
+
+    def section(self, key: str) -> _JsonFile:
+        """Return the fields of a nested object, which may be absent."""
+        nested = _JsonFile(self.path, None)
+        nested.fields = self.get(key, dict) or {}
+        return nested
 
     def piece(self, key: str) -> str | None:
         value = self.fields.get(key)

@@ -13,6 +13,7 @@ from harness.tokenizer.base import (
     BYTE_PIECES,
     MAX_PIECE_LENGTH,
     PASS_TOKENIZER,
+    SPACE_MARK,
     Tokenizer,
     TokenType,
     Vocabulary,
@@ -22,6 +23,7 @@ from harness.tokenizer.config import (
     CONFIG,
     CONTROL_PIECE,
     END_OF_TURN,
+    GEMMA4_END_OF_TURN,
     REPETITION_WINDOW,
     SAMPLING_KEYS,
     TEMPLATE_FILE,
@@ -31,7 +33,15 @@ from harness.tokenizer.config import (
     as_json,
 )
 from harness.tokenizer.llama2c import FIXED_KINDS
-from harness.tokenizer.saving import FAST_CONFIG, Json, bpe_pipeline, byte_level_step
+from harness.tokenizer.saving import (
+    FAST_CONFIG,
+    MARK_SPACES,
+    SCORED_DECODERS,
+    Json,
+    bpe_pipeline,
+    byte_level_step,
+)
+from harness.tokenizer.wordpiece import SUBWORD_PREFIX, wordpiece_pipeline
 
 PREFIX, TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
 UNUSED = 5  # the token type of an embedding's padding rows
@@ -39,10 +49,17 @@ EOS_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 SPECIAL_TOKEN_KEYS = {"unk_token": "unknown_token_id", "pad_token": "padding_token_id"}
 # A repetition window that covers any context. Newer versions of llama.cpp no longer take -1.
 WHOLE_CONTEXT = 1 << 20
+_GEMMA4_RESULT = "<|tool_response>"  # The model writes it after its calls, to wait for results.
+# These are special in Gemma 4's tokenizer.json. GGUF calls them user-defined, so that they decode.
+GEMMA4_REPLY_TAGS = frozenset(
+    {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'}
+    | {_GEMMA4_RESULT, "<tool_response|>"}
+)
 # llama.cpp stops at these whatever the file says.
 _EOS_PIECES = (
     *(END_OF_TURN, "<|endoftext|>", "<|end|>", "<|eot_id|>", "<|eot|>", "<|eom_id|>"),
     *("<|end_of_text|>", "</s>", "<eos>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>"),
+    *(GEMMA4_END_OF_TURN, _GEMMA4_RESULT),
     *("[EOT]", "[EOS]", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
     *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
@@ -52,6 +69,8 @@ _MALFORMED = (LookupError, TypeError, ValueError)
 
 _CONTRACTIONS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _LETTERS = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+"
+_MARKED_LETTERS = rf"{_CONTRACTIONS}|{_LEAD}[\p{{L}}\p{{M}}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 # llama.cpp distinguishes upper from lower case only in ASCII.
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
 _CASED = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
@@ -77,9 +96,9 @@ def _splits(*patterns: str) -> list[Json]:
     return [*map(_isolate, patterns), byte_level_step(use_regex=False)]
 
 
-def _words(letters: str, digits: str, after_punctuation: str = "") -> list[Json]:
-    punctuation = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_punctuation}]*"
-    return _splits(rf"{letters}|{digits}|{punctuation}|\s*[\r\n]+|\s+(?!\S)|\s+")
+def _words(letters: str, digits: str, after_punctuation: str = "", marks: str = "") -> list[Json]:
+    punctuation = rf" ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n{after_punctuation}]*"
+    return _splits(rf"{letters}|{digits}|{punctuation}|{_SPACES}")
 
 
 _FAMILIES = {
@@ -87,9 +106,12 @@ _FAMILIES = {
     "smollm starcoder refact command-r exaone codeshell minerva-7b": PreTokenizer(
         [{"type": "Digits", "individual_digits": True}, byte_level_step(True)]
     ),
-    "llama-bpe llama3 llama-v3 falcon3": PreTokenizer(_words(_LETTERS, r"\p{N}{1,3}"), True, True),
-    "smaug-bpe dbrx": PreTokenizer(_words(_LETTERS, r"\p{N}{1,3}")),
+    "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer(
+        _words(_LETTERS, r"\p{N}{1,3}"), True, True
+    ),
+    "dbrx smaug-bpe": PreTokenizer(_words(_LETTERS, r"\p{N}{1,3}")),
     "qwen2 deepseek-r1-qwen stablelm2 megrez": PreTokenizer(_words(_LETTERS, r"\p{N}")),
+    "qwen35": PreTokenizer(_words(_MARKED_LETTERS, r"\p{N}", marks=r"\p{M}")),
     "tekken pixtral": PreTokenizer(_words(_CASED, r"\p{N}", "/"), True, True),
     "falcon": PreTokenizer(
         [_isolate(f"[{_PUNCTUATION}`]+"), byte_level_step(True), _isolate(_THREE_DIGITS)]
@@ -128,6 +150,10 @@ def tokenizer_from_metadata(path: Path, metadata: Mapping[str, Any]) -> Tokenize
                 return _sentencepiece(path, fields)
             case "gpt2":
                 return _byte_level(path, fields)
+            case "gemma4":
+                return _gemma4(path, fields)
+            case "bert":
+                return _wordpiece(path, fields)
             case None | "no_vocab" | "none":
                 reason = "holds no tokenizer"
             case other:
@@ -163,7 +189,7 @@ def pre_tokenizer_name(pipeline: Json) -> str | None:
 def byte_level_pipeline(
     pieces: Sequence[str],
     added: Mapping[int, AddedToken],
-    merges: Sequence[Sequence[str]],
+    merges: Sequence[str | Sequence[str]],
     pre_tokenizer: PreTokenizer,
     bos: int | None,
 ) -> Json:
@@ -181,10 +207,7 @@ def _sentencepiece(path: Path, fields: Mapping[str, Any]) -> Tokenizer:
     scores = list(map(float, _array(fields, "scores", float, int)[: len(vocabulary)]))
     if len(scores) != len(vocabulary) or any(map(math.isnan, scores)):
         raise ValueError("the scores")
-    if vocabulary.ids_of(TokenType.BYTE).keys() != set(BYTE_PIECES):
-        raise TokenizerError(
-            f"{path} has a SentencePiece vocabulary without the 256 bytes. {PASS_TOKENIZER}"
-        )
+    _require_bytes(path, vocabulary)
     config = _config(fields, vocabulary)
     eos = (
         2 if vocabulary.pieces[2] == "</s>" else int(config.eos_tokens[0])
@@ -204,12 +227,56 @@ def _byte_level(path: Path, fields: Mapping[str, Any]) -> Tokenizer:
         )
     vocabulary = _vocabulary(fields)
     config = _config(fields, vocabulary)
-    merges = [tuple(merge.split(" ")) for merge in _array(fields, "merges", str)]
     bos = int(config.bos_tokens[0]) if config.add_bos else None
     spec = byte_level_pipeline(
-        vocabulary.pieces, vocabulary.added(), merges, PRE_TOKENIZERS[name], bos
+        vocabulary.pieces,
+        vocabulary.added(),
+        _array(fields, "merges", str),
+        PRE_TOKENIZERS[name],
+        bos,
     )
     return HuggingFaceTokenizer(path, config, spec)
+
+
+def _gemma4(path: Path, fields: Mapping[str, Any]) -> Tokenizer:
+    """SentencePiece's pieces with ranked merges, and no prefix space. No merge crosses a line."""
+    from harness.tokenizer.huggingface import HuggingFaceTokenizer
+
+    vocabulary = _vocabulary(fields)
+    _require_bytes(path, vocabulary)
+    config, pieces = _config(fields, vocabulary), vocabulary.pieces
+    vocab = dict(zip(pieces, range(len(pieces)), strict=True))
+    model = {"vocab": vocab, "merges": _array(fields, "merges", str), "byte_fallback": True}
+    bos = int(config.bos_tokens[0]) if config.add_bos else None
+    spec = bpe_pipeline(pieces, vocabulary.added(), bos, model) | {
+        "normalizer": MARK_SPACES,
+        "pre_tokenizer": _isolate(r"\n+"),
+        "decoder": {"type": "Sequence", "decoders": list(SCORED_DECODERS)},
+    }
+    return HuggingFaceTokenizer(path, config, spec)
+
+
+def _require_bytes(path: Path, vocabulary: Vocabulary) -> None:
+    if vocabulary.ids_of(TokenType.BYTE).keys() != set(BYTE_PIECES):
+        raise TokenizerError(
+            f"{path} has a SentencePiece vocabulary without the 256 bytes. {PASS_TOKENIZER}"
+        )
+
+
+def _wordpiece(path: Path, fields: Mapping[str, Any]) -> Tokenizer:
+    """GGUF marks the pieces that start a word, where WordPiece marks those that continue one."""
+    from harness.tokenizer.huggingface import HuggingFaceTokenizer
+
+    def original(piece: str) -> str:
+        if len(piece) > 1 and piece[0] == SPACE_MARK:
+            return piece[1:]
+        return piece if piece[:1] + piece[-1:] == "[]" else SUBWORD_PREFIX + piece
+
+    pieces = list(map(original, _vocabulary(fields).pieces))
+    # Older files do not say whether to lowercase, but an uncased vocabulary has no capital.
+    lowercase = fields.get("normalizer.lowercase", "A" not in pieces)
+    pipeline = wordpiece_pipeline(pieces, lowercase, fields.get("normalizer.strip_accents"))
+    return HuggingFaceTokenizer(path, TokenizerConfig(), pipeline)
 
 
 def _vocabulary(fields: Mapping[str, Any]) -> Vocabulary:
@@ -237,7 +304,7 @@ def _vocabulary(fields: Mapping[str, Any]) -> Vocabulary:
         elif piece[0] == "<" and CONTROL_PIECE.fullmatch(piece):
             if fields.get("model") == "llama":  # Converters disagree on such a token's type.
                 kinds[token] = user_defined
-        elif kinds[token] is user_defined and piece in _EOS_PIECES:
+        elif kinds[token] is user_defined and (piece in _EOS_PIECES or piece in GEMMA4_REPLY_TAGS):
             kinds[token] = TokenType.CONTROL
     return Vocabulary(pieces, [], kinds)
 
@@ -250,10 +317,14 @@ def _config(fields: Mapping[str, Any], vocabulary: Vocabulary) -> TokenizerConfi
             ids[key] = fields[key]
     eos_token_ids = [ids[key] for key in EOS_KEYS if key in ids]
     present = set(_EOS_PIECES).intersection(pieces)
+    if _GEMMA4_RESULT in present:
+        present.discard("</s>")  # There it is HTML's tag.
     eos_token_ids += [pieces.index(piece) for piece in _EOS_PIECES if piece in present]
     bos, pre_tokenizer = ids.get("bos_token_id"), PRE_TOKENIZERS.get(str(fields.get("pre")))
     default_adds_bos = is_sentencepiece or (pre_tokenizer and pre_tokenizer.adds_bos)
-    adds_bos = bool(fields.get("add_bos_token", default_adds_bos)) and bos is not None
+    is_gemma4 = fields.get("model") == "gemma4"  # llama.cpp then ignores the file's two flags.
+    adds_bos = bool(is_gemma4 or fields.get("add_bos_token", default_adds_bos)) and bos is not None
+    adds_space = not is_gemma4 and fields.get("add_space_prefix", True)
     named = {name: pieces[ids[key]] for name, key in SPECIAL_TOKEN_KEYS.items() if key in ids}
     generation = _sampling_defaults(fields)
     if "padding_token_id" in ids:
@@ -269,8 +340,9 @@ def _config(fields: Mapping[str, Any], vocabulary: Vocabulary) -> TokenizerConfi
         eos_tokens=eos_token_ids,
         special_tokens_map=named,
         add_bos=adds_bos,
+        add_eos=fields.get("add_eos_token") is True,
         stops_at_bos=is_sentencepiece,
-        spacing="llama.cpp" if fields.get("add_space_prefix", True) else "never",
+        spacing="llama.cpp" if adds_space else "never",
         chat_template=fields.get(TEMPLATE_KEY) or None,
         chat_adds_bos=adds_bos,
         generation=generation,
@@ -327,6 +399,12 @@ def _canonical(step: Json) -> Json:
     if step.get("type") == "ByteLevel":
         spaced = {"add_prefix_space": step.get("add_prefix_space")}
         return byte_level_step(step.get("use_regex", True)) | spaced
+    if regex := step.get("pattern", {}).get("Regex"):
+        # tiktoken's spellings, which LFM2.5's larger vocabulary has
+        regex = regex.replace("'(?i:[sdmt]|ll|ve|re)", _CONTRACTIONS)
+        if regex.endswith(short := r"|\s*[\r\n]|\s+(?!\S)|\s"):
+            regex = f"{regex.removesuffix(short)}|{_SPACES}"
+        step = step | {"pattern": {"Regex": regex}}
     if (step.get("behavior"), step.get("invert")) == ("Removed", True):  # all text matches
         return step | {"behavior": "Isolated", "invert": False}
     return step

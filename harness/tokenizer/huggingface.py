@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -19,15 +19,19 @@ import tokenizers
 
 from harness.errors import TokenizerError
 from harness.files.reading import parse_json, read_text
+from harness.system.machine import trim_heap
 from harness.tokenizer.base import (
     BYTE_PIECES,
     MAX_FILE_BYTES,
     MAX_PIECE_LENGTH,
     SPACE_MARK,
     TO_LATIN_1,
+    SpecialFrame,
     Tokenizer,
     TokenType,
+    any_of,
     piece_bytes,
+    require_unicode,
 )
 from harness.tokenizer.config import (
     AddedToken,
@@ -35,13 +39,20 @@ from harness.tokenizer.config import (
     is_always_special,
 )
 from harness.tokenizer.saving import FAST_CLASS, TOKENIZER_JSON, added_token, metaspace_step
+from harness.tokenizer.wordpiece import SUBWORD_PREFIX
 
 MAX_STEPS, MAX_GROWTH = 256, 64
+LARGE = 1 << 16  # Above this many tokens, building spends some time to save memory.
 _SEQUENCES = ("normalizers", "pretokenizers", "processors", "decoders")
 _BPE_OPTIONS = (
     *("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix"),
     *("fuse_unk", "byte_fallback", "ignore_merges"),
 )
+_BERT_OPTIONS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 # The most characters that each of these steps can turn one character into.
 _STANDARD_GROWTH = {"NFC": 3, "NFD": 4, "NFKC": 18, "NFKD": 18, "Precompiled": 18, "Lowercase": 2}
 _STANDARD_GROWTH |= {"BertNormalizer": 4, "ByteLevel": 5, "Metaspace": 2, "Nmt": 1}
@@ -50,30 +61,41 @@ _MAY_MATCH_NOTHING = re.compile(r"[*?$]|\{0*[,}]|(?<!\[)\^|\\[AbBGKyYzZ]|(^|[(|]
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """A SentencePiece-style or byte-level tokenizer."""
+    """A SentencePiece-style, byte-level or WordPiece tokenizer."""
 
     def __init__(
         self, path: Path, config: TokenizerConfig, contents: str | dict[str, Any] | None = None
     ) -> None:
-        """``contents`` is the file's text if it has been read, or a GGUF file's pipeline."""
+        """``contents`` is the file's text if it has been read, or a GGUF file's pipeline.
+
+        Such a pipeline is left without its BPE's vocabulary and merges.
+        """
         if contents is None:
             contents = read_text(path, TokenizerError, MAX_FILE_BYTES)
-        self._path, self._contents = path, contents
+        self._path = path
+        self._original: bytes | dict[str, Any]  # what is saved, without the config's edits
         if isinstance(contents, str):
             self._spec = parse_json(contents, path, TokenizerError)
-        else:  # The config edits the added tokens, and the original is what is saved.
+            self._original = contents.encode()  # As text, it may take four bytes a character.
+        else:
             self._spec = contents | {"added_tokens": list(map(dict, contents["added_tokens"]))}
+            self._original = contents
         with self._library_errors():
             _apply_config(self._spec, config)
-            self._library = library = _build(self._spec)
+            _require_bounded(self._spec)
+            self._model, size = _take_model(self._spec)
+            self._library = library = _build(self._spec, self._model)
             prepended_bos = _post_processor_bos(library)
             decoders = {step["type"]: step for step in _steps(self._spec.get("decoder"))}
-        if not decoders.keys() & {"ByteLevel", "ByteFallback", "Metaspace", "Replace"}:
+        if size > LARGE:
+            trim_heap()
+        if not decoders.keys() & {"ByteLevel", "ByteFallback", "Metaspace", "Replace", "WordPiece"}:
             raise TokenizerError(
                 f"{path} is neither a SentencePiece-style nor a byte-level tokenizer, "
-                "the two kinds that Llama models use. Give the model's own tokenizer."
+                "nor BERT's WordPiece. Give the model's own tokenizer."
             )
         self._byte_level = "ByteLevel" in decoders
+        self._word_pieces = "WordPiece" in decoders
         self._byte_pieces = frozenset(BYTE_PIECES if "ByteFallback" in decoders else ())
         self._adds_space = "Strip" in decoders or (
             "Metaspace" in decoders and decoders["Metaspace"].get("prepend_scheme") != "never"
@@ -85,29 +107,67 @@ class HuggingFaceTokenizer(Tokenizer):
             token: AddedToken(each.content, each.special, each.lstrip, each.rstrip)
             for token, each in library.get_added_tokens_decoder().items()
         }
-        vocab = self._spec["model"]["vocab"]  # The library has checked it.
-        ids = list(vocab.values() if isinstance(vocab, dict) else range(len(vocab)))
-        ids += [token for token in added if token < (config.embedding_rows or token + 1)]
-        if not ids:
+        rows = config.embedding_rows
+        size = max([size, *(token + 1 for token in added if token < (rows or token + 1))])
+        if not size:
             raise TokenizerError(f"{path} holds no tokens. Download or export it again.")
-        size, lookup = max(ids) + 1, library.token_to_id
-        bos = lookup("<s>") if prepended_bos is None else prepended_bos
+        lookup = library.token_to_id
+        # In Qwen's byte-level vocabulary, <s> and </s> are ordinary pieces of HTML.
+        ends = (lookup("<s>"), lookup("</s>"))
+        bos, eos = (it if it in added or not self._byte_level else None for it in ends)
+        bos = bos if prepended_bos is None else prepended_bos
         config, adds_bos = replace(config, stops_at_bos=False), prepended_bos is not None
-        super().__init__(config, size, added, lookup, bos, lookup("</s>"), adds_bos)
+        super().__init__(config, size, added, lookup, bos, eos, adds_bos)
         # The library must not produce an added token for which the embedding has no row.
         if dropped := {each.piece for token, each in added.items() if token >= size}:
             listed = self._spec["added_tokens"]
             listed[:] = (entry for entry in listed if entry["content"] not in dropped)
-            self._library = _build(self._spec)
+            self._library = _build(self._spec, self._model)
 
     @cached_property
     def files(self) -> Mapping[str, bytes]:
         config_files = self.config.files({"tokenizer_class": FAST_CLASS})
-        text = self._contents if isinstance(self._contents, str) else json.dumps(self._contents)
-        return config_files | {TOKENIZER_JSON: text.encode()}
+        contents = self._original
+        if isinstance(contents, dict):
+            model = json.loads(self._library.to_str())["model"]
+            contents = json.dumps(contents | {"model": model}).encode()
+        return config_files | {TOKENIZER_JSON: contents}
 
     def has_prefix_space(self, token: int) -> bool:
+        if self._word_pieces:
+            return not self.piece(token).startswith(SUBWORD_PREFIX)
         return self._adds_space and self.piece(token).startswith(SPACE_MARK)
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        joined = "\n".join(texts)
+        require_unicode(joined)
+        with self._library_errors():
+            has_special = self._special_pattern.search(joined)
+            library = self._matching_library if has_special else self._library
+            return [it.ids for it in library.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def special_frame(self, pair: bool) -> SpecialFrame:
+        """The post-processor decides, so it is shown a text and its additions are read off."""
+        with self._library_errors():
+            text = self._library.encode("a", add_special_tokens=False)
+            framed = self._library.post_process(text, text if pair else None)
+        ids, places = framed.ids, [at for at, it in enumerate(framed.special_tokens_mask) if not it]
+        if len(places) == len(ids) or not places:
+            return super().special_frame(pair)
+        between = ids[places[0] + len(text) : places[-len(text)]]
+        after = ids[places[-1] + 1 :] or super().special_frame(pair=False).after
+        return SpecialFrame(ids[: places[0]], between, after, framed.type_ids[-1])
+
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        return re.compile(any_of(self.added_ids(special=True)))
+
+    @cached_property
+    def _matching_library(self) -> Any:
+        """A library tokenizer that matches special tokens. Few texts need it, so it is lazy."""
+        library = _build(self._spec, self._model)
+        library.encode_special_tokens = False
+        return library
 
     def _split_added(self, part: str | int) -> list[str | int]:
         return [part]  # The library matches added tokens itself.
@@ -153,7 +213,7 @@ class HuggingFaceTokenizer(Tokenizer):
                     step["add_prefix_space"] = False
             same = all(stage == self._spec.get(key) for key, stage in stages.items())
             self._continuations[after_added] = (
-                self._library if same else _build(self._spec | stages)
+                self._library if same else _build(self._spec | stages, self._model)
             )
         return self._continuations[after_added]
 
@@ -167,8 +227,11 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _decode_one(self, token: int) -> bytes:
         piece = self._piece(token)
-        if piece in ("<s>", "</s>") or (self.adds_bos and token == self.bos_id):
+        is_special = token in self.added or token in (self.bos_id, self.eos_id)
+        if (is_special and piece in ("<s>", "</s>")) or (self.adds_bos and token == self.bos_id):
             return piece_bytes(piece, TokenType.CONTROL)
+        if self._word_pieces:
+            return (piece[2:] if piece.startswith(SUBWORD_PREFIX) else f" {piece}").encode()
         if piece in self._byte_pieces:
             return piece_bytes(piece, TokenType.BYTE)
         if not self._byte_level:
@@ -195,6 +258,12 @@ def _apply_config(spec: dict[str, Any], config: TokenizerConfig) -> None:
         for piece, entry in known.items():
             if is_always_special(piece):
                 entry["special"] = True
+    # transformers takes BERT's normaliser from tokenizer_config.json.
+    if config.tokenizer_class in ("BertTokenizer", "BertTokenizerFast"):
+        stated = config.config_json
+        for step in _steps(spec.get("normalizer")):
+            if step["type"] == "BertNormalizer":
+                step |= {name: stated[key] for key, name in _BERT_OPTIONS.items() if key in stated}
     # Older Llama files put a space after every special token, which transformers overrides.
     is_llama = config.tokenizer_class in ("LlamaTokenizer", "LlamaTokenizerFast")
     if is_llama and any(step["type"] == "Prepend" for step in _steps(spec.get("normalizer"))):
@@ -203,29 +272,43 @@ def _apply_config(spec: dict[str, Any], config: TokenizerConfig) -> None:
         spec["pre_tokenizer"] = metaspace_step(SPACE_MARK, scheme)
 
 
-def _build(spec: dict[str, Any]) -> Any:
-    _require_bounded(spec)
-    if spec["model"].get("type") == "BPE":
-        library = _build_bpe(spec)
+def _take_model(spec: dict[str, Any]) -> tuple[Any, int]:
+    """Build the library's model, and return it with its number of ids.
+
+    A BPE's vocabulary and merges are taken out of ``spec``, where they would hold up to 150 MB.
+    They go to the library as Python objects, which is quicker than through JSON.
+    """
+    fields = spec["model"]
+    vocab = fields["vocab"]
+    if fields.get("type") == "BPE":
+        merges = fields["merges"]
+        fields |= {"vocab": {}, "merges": []}
+        parsed = tokenizers.Tokenizer.from_str(json.dumps({"model": fields})).model
+        options = {key: value for key in _BPE_OPTIONS if (value := getattr(parsed, key))}
+        if merges and isinstance(merges[0], str):  # GGUF and older files have "left right".
+            merges = (merge.split(" ") for merge in merges if not merge.startswith("#version"))
+        merges = _sharing_strings(merges, vocab) if len(vocab) > LARGE else list(map(tuple, merges))
+        model = tokenizers.models.BPE(vocab, merges, **options)
     else:
-        library = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    library.encode_special_tokens = True  # Encode them as text: Tokenizer.split matches them.
-    return library
+        model = tokenizers.Tokenizer.from_str(json.dumps({"model": fields})).model
+    return model, max(vocab.values(), default=-1) + 1 if isinstance(vocab, dict) else len(vocab)
 
 
-def _build_bpe(spec: dict[str, Any]) -> Any:
-    """Pass the vocabulary and merges as Python objects, which is quicker than through JSON."""
-    model = spec["model"]
-    bare = spec | {"model": model | {"vocab": {}, "merges": []}}
-    parsed = tokenizers.Tokenizer.from_str(json.dumps(bare))
-    options = {key: value for key in _BPE_OPTIONS if (value := getattr(parsed.model, key))}
-    merges = model["merges"]
-    if merges and isinstance(merges[0], str):  # Older files have "left right".
-        merges = (merge.split(" ") for merge in merges if not merge.startswith("#version"))
+def _sharing_strings(merges: Iterable[Sequence[str]], vocab: Iterable[str]) -> list[Any]:
+    """Return merges that refer to the vocabulary's own strings, so that their copies are freed."""
+    own = {piece: piece for piece in vocab}.get
+    return [(own(left, left), own(right, right)) for left, right in merges]
+
+
+def _build(spec: dict[str, Any], model: Any) -> Any:
+    """Return a library tokenizer with the steps and added tokens of ``spec``, around ``model``."""
+    bare = spec | {"model": {"type": "BPE", "vocab": {}, "merges": []}}
+    added = tokenizers.Tokenizer.from_str(json.dumps(bare)).get_added_tokens_decoder()
     # An added token's id depends on the vocabulary, so those are added last.
     library = tokenizers.Tokenizer.from_str(json.dumps(bare | {"added_tokens": []}))
-    library.model = tokenizers.models.BPE(model["vocab"], list(map(tuple, merges)), **options)
-    library.add_tokens([token for _, token in sorted(parsed.get_added_tokens_decoder().items())])
+    library.model = model
+    library.add_tokens([token for _, token in sorted(added.items())])
+    library.encode_special_tokens = True  # Encode them as text: Tokenizer.split matches them.
     return library
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -30,6 +32,9 @@ TOKENIZER_FILES = (TOKENIZER_JSON, "tokenizer.model")  # in a Hugging Face folde
 
 Builder = Callable[[], Tokenizer]
 Metadata = Mapping[str, Any]
+
+# Each LoRA run has a copy of its base's tokenizer, which takes tens of megabytes once it is built.
+_in_use: weakref.WeakValueDictionary[bytes, Tokenizer] = weakref.WeakValueDictionary()
 
 
 def load_tokenizer(
@@ -189,7 +194,10 @@ def _read(path: Path, config: TokenizerConfig) -> Builder:
 def _from_json(path: Path, config: TokenizerConfig, text: str) -> Tokenizer:
     from harness.tokenizer.huggingface import HuggingFaceTokenizer
 
-    return HuggingFaceTokenizer(path, config, text)
+    key = hashlib.sha256(ascii(config).encode() + text.encode()).digest()
+    if (tokenizer := _in_use.get(key)) is None:
+        tokenizer = _in_use[key] = HuggingFaceTokenizer(path, config, text)
+    return tokenizer
 
 
 def _load_native(folder: Path, config: TokenizerConfig) -> Tokenizer | None:

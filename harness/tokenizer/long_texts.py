@@ -11,6 +11,8 @@ from harness.tokenizer.base import Tokenizer
 
 BLOCK = 1 << 16  # characters
 MARGIN = 256  # characters on each side of a cut that are encoded to test it
+# A text is refused if so many times the usual characters still do not fill a limit of tokens.
+MAX_SPARSE_GROWTH = 63
 TO_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)  # No token spans the gap between two words.
 _BREAK = re.compile(r"(?<=\S)(?=\s)|(?<=\w)(?=\W)")
 
@@ -53,3 +55,29 @@ def _safe_cut(tokenizer: Tokenizer, text: str, start: int) -> int:
             if ids(left, cut) + ids(cut, right) == ids(left, right):
                 return cut
     return len(text)
+
+
+def encode_starts(tokenizer: Tokenizer, texts: list[str], limit: int) -> list[list[int]]:
+    """As ``tokenizer.encode_batch``, but a text of over ``limit`` tokens may lose later ones.
+
+    Only as much of a huge text is encoded as it takes to pass the limit.
+    """
+
+    def start(text: str, size: int) -> str:
+        """Cut at the end of a word, if one is near, since all of a word decides its tokens."""
+        space = text.find(" ", size, size + BLOCK)
+        return text[: size + BLOCK if space < 0 else space]
+
+    size = 8 * (limit + MARGIN)
+    encoded = tokenizer.encode_batch([it if len(it) <= size else start(it, size) for it in texts])
+    for index, text in enumerate(texts):
+        end = size
+        while end < len(text) and len(encoded[index]) <= limit + MARGIN:
+            if end > MAX_SPARSE_GROWTH * size:
+                raise PromptTooLong(
+                    f"A text is {len(text):,} characters long, and its first {end:,} hold almost "
+                    "no tokens. Remove its padding or binary data."
+                )
+            end *= 4
+            [encoded[index]] = tokenizer.encode_batch([start(text, end)])
+    return encoded

@@ -40,6 +40,14 @@ FAST_CONFIG = {
 
 Json = dict[str, Any]
 
+# The steps that turn text into SentencePiece's spelling, and back.
+MARK_SPACES: Json = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
+SCORED_DECODERS: tuple[Json, ...] = (
+    {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+)
+
 
 def save_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     """Write into an existing folder. tokenizer_config.json is last, so it marks a whole save."""
@@ -150,8 +158,7 @@ def _scored_pipeline(vocabulary: Vocabulary, tokenizer: Tokenizer) -> Json:
     """Return a tokenizer.json that gives the same ids as a scored vocabulary."""
     spacing, bos = tokenizer.config.spacing, tokenizer.bos_id if tokenizer.adds_bos else None
     pipeline = bpe_pipeline(vocabulary.pieces, tokenizer.added, bos, bpe_arguments(vocabulary))
-    normalizers = [_replace({"String": " "}, SPACE_MARK)]
-    decoders = [_replace({"String": SPACE_MARK}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    normalizers, decoders = [MARK_SPACES], list(SCORED_DECODERS)
     control_tokens = [
         it for it in pipeline["added_tokens"] if it["content"] not in SENTENCEPIECE_SPECIALS
     ]
@@ -164,7 +171,7 @@ def _scored_pipeline(vocabulary: Vocabulary, tokenizer: Tokenizer) -> Json:
         for entry in control_tokens:
             entry |= {"normalized": True, "special": False}
         others = "|".join(re.escape(entry["content"]) for entry in control_tokens)
-        normalizers.insert(0, _replace({"Regex": rf"\A(?!{others})"}, SPACE_MARK))
+        normalizers.insert(0, MARK_SPACES | {"pattern": {"Regex": rf"\A(?!{others})"}})
     elif spacing != "never":  # A normaliser runs on each text between added tokens.
         normalizers.insert(0, {"type": "Prepend", "prepend": SPACE_MARK})
     if spacing != "never":
@@ -185,10 +192,6 @@ def _bos_processor(piece: str, token: int) -> Json:
         "pair": [start, first, start, second],
         "special_tokens": {piece: {"id": piece, "ids": [token], "tokens": [piece]}},
     }
-
-
-def _replace(pattern: Json, content: str) -> Json:
-    return {"type": "Replace", "pattern": pattern, "content": content}
 
 
 def metaspace_step(mark: str, scheme: str) -> Json:

@@ -35,15 +35,25 @@ _FILE_NAME = re.compile(r".{1,1000}\.(txt|md|jsonl?|ndjson|[ct]sv|parquet|gz)")
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingResult(os.PathLike[str]):
-    """It stands for its folder, so ``harness.load(result)`` opens the run's model."""
+    """The result of ``train``. It can be used as a path, so ``harness.load(result)`` works.
+
+    Attributes:
+        folder: The run's folder.
+        step: The number of steps taken.
+        total_steps: The number of steps planned. It is more if the run paused or stopped early.
+        start_val_loss: The validation loss before training, or None if there is no validation.
+        best_val_loss: The validation loss of the best checkpoint, or None.
+        best_step: The step of the best checkpoint.
+        notes: Notices about the run, such as how the data was read.
+    """
 
     folder: Path
     step: int
     total_steps: int
-    start_val_loss: float | None  # The losses are None if nothing was held out.
+    start_val_loss: float | None
     best_val_loss: float | None
     best_step: int | None
-    notes: list[str]  # on how the data was read
+    notes: list[str]
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -59,11 +69,20 @@ def train(
     on_step: Callable[[Measurement], object] | None = None,
     **settings: Any,
 ) -> TrainingResult | None:
-    """Train or fine-tune. The keywords are the settings of ``harness train``, such as ``lora=16``.
+    """Train a new model, or fine-tune one. Under MPI, every rank but 0 gets None.
 
-    ``dataset`` is a path, several, or an iterable of strings or dicts. ``on_step`` gets each step's
-    measurement. An interrupt, or an exception in it, saves the run before it is raised.
-    Under MPI, only rank 0 gets a result.
+    After Ctrl-C, or an exception in ``on_step``, the run is saved before the exception is raised.
+
+    Args:
+        dataset: A path, a list of paths, or an iterable of strings or dicts, such as a Hugging Face
+            dataset.
+        out: The run's folder. The default is a new one under ``runs/``.
+        resume: The folder of a run to continue.
+        pause_at: Save and return after this step.
+        threads: The most threads to use.
+        on_step: It is called with a ``Measurement`` after each step.
+        settings: The other flags of ``harness train``, with underscores, such as
+            ``init_from="smollm2-135m"`` and ``lora=16``.
     """
     with open_run(settings | {"dataset": dataset}, out, resume, threads) as run:
         if run is None:

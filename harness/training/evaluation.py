@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, compress, zip_longest
@@ -20,18 +19,23 @@ from harness import plugins
 from harness.chat.template import ChatTemplate
 from harness.contracts import Backend, CacheType
 from harness.data.documents import START_ID, DocumentEncoder, document_blocks, plain_tokens
-from harness.data.readers import ignore
+from harness.data.readers import DataFile, ignore
+from harness.data.records import Columns, named_fields, quoted
+from harness.engine.options import checked_options
 from harness.errors import CheckpointError, HarnessError, UsageError
 from harness.files.paths import expand_user
-from harness.model import Model, load_files
+from harness.formats.labels import LabelRecord
+from harness.loading import load_files
+from harness.model import Model
 from harness.perplexity import Score, Window, joined_windows, windows
 from harness.sampling import POSITIVE_COUNT
 from harness.sources import runs
 from harness.sources.model_files import ModelFiles, PathLike
 from harness.training.api import Dataset, as_paths
-from harness.training.data.conversations import END_OF_REASONING, Conversations, reasoning_notes
-from harness.training.data.corpus import Corpus, reply_indices
+from harness.training.data.conversations import Conversations, reasoning_notes
+from harness.training.data.corpus import Corpus
 from harness.training.data.versions import RULES
+from harness.training.replies import Questions
 from harness.training.run_folder import Progress, read_run
 from harness.training.settings import DataSettings, TrainingSettings
 
@@ -39,9 +43,6 @@ OnProgress = Callable[[int, int | None], None]  # It gets the work done, and the
 StoredRun = tuple[TrainingSettings, Progress]
 
 DEFAULT_CONTEXT = 1024
-REPLIES_AT_ONCE = 64
-GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1}  # whatever the model asks for
-CALL_TOKENS, REASONING_TOKENS = 32, 1024  # room for a tool call's tags and keys, and for thinking
 
 
 def evaluate(
@@ -50,6 +51,7 @@ def evaluate(
     *,
     against: PathLike | Backend | None = None,
     generate: bool = False,
+    choices: Iterable[str] | None = None,
     adapter: PathLike | Iterable[PathLike] | None = None,
     backend: plugins.BackendChoice | None = None,
     tokenizer: PathLike | None = None,
@@ -65,11 +67,21 @@ def evaluate(
     system: str | None = None,
     progress: OnProgress = ignore,
 ) -> dict[str, Any]:
-    """The loss on text, or on the replies of conversations: what ``harness eval --json`` prints.
+    """Measure a model's loss on text, or on the replies of conversations.
 
-    ``against`` is a backend or another model. Its figures per token are given only if it reads
-    the same tokens; ``bits_per_byte`` can always be compared. ``generate`` also answers each
-    conversation greedily, and compares that with its last reply.
+    The result is the dict that ``harness eval --json`` prints, with keys such as ``loss``,
+    ``perplexity`` and ``bits_per_byte``. Keywords not listed here are that command's flags.
+
+    Args:
+        model: The name or path of a model, as for ``load``.
+        data: The path of one file, or an iterable of strings or dicts.
+        against: A backend or another model to compare with. If it tokenises the text differently,
+            only ``bits_per_byte`` is compared, and no figures per token.
+        generate: Also answer each conversation greedily, and count the answers that match its last
+            reply exactly.
+        choices: Also classify each conversation among these labels, and add ``classification`` to
+            the result. A tuned classifier supplies its own labels, columns and system prompt.
+        progress: It is called with the work done, and the total or None.
     """
     registry = plugins.installed()
     registry.backend(backend)  # A mistyped name is refused before any download.
@@ -94,15 +106,15 @@ def evaluate(
             encoding=encoding,
             template=template,
         )
-        if generate:
-            for it in subjects:
-                with load_files(it.files, it.backend, threads, it.cache) as loaded:
-                    it.result |= _exact_matches(loaded, settings, progress)
+        if files.label_record:
+            settings = _as_trained(settings, files.label_record)
+        notes = _answer(subjects, settings, generate, choices, progress)
         text = _EvalText(settings, files, _run_of(files), context, max_tokens)
         if len(subjects) == 1 or _same_tokens(text, subjects[1].files):
-            notes = _score(subjects, text, progress)
+            notes += _score(subjects, text, progress)
         else:  # The reference reads as much of the text as the model did, in tokens of its own.
-            reference, notes = subjects[1], _score(subjects[:1], text, progress)
+            notes += _score(subjects[:1], text, progress)
+            reference = subjects[1]
             other, max_bytes = reference.files, text.n_bytes if text.is_cut_short else math.inf
             text = _EvalText(settings, other, _run_of(other), context, None, max_bytes)
             notes += _score([reference], text, progress)
@@ -154,6 +166,52 @@ def _as_file(data: Dataset) -> Iterator[str]:
             with path.open("rb") as pipe, copy.open("wb") as file:
                 shutil.copyfileobj(pipe, file)
             yield str(copy)
+
+
+def _as_trained(settings: DataSettings, record: LabelRecord) -> DataSettings:
+    """Fill in what the user left out as the classifier was trained, if the file has replies."""
+    if settings.documents:
+        return settings
+    columns = replace(settings.columns, defaults=Columns(*record.prompting))
+    file = DataFile(expand_user(str(settings.dataset)), settings.encoding, columns)
+    first = None if file.kind == "text" else next(file.records(), None)
+    columns = columns.for_fields(named_fields(first) if first else ())
+    trained = replace(settings, input_column=columns.input, output_column=columns.output)
+    has_replies = Corpus(trained.dataset, trained).holds_chats()
+    return replace(trained, system=columns.system) if has_replies else settings
+
+
+def _answer(
+    subjects: list[_Subject],
+    settings: DataSettings,
+    generate: bool,
+    choices: Iterable[str] | None,
+    progress: OnProgress,
+) -> list[str]:
+    """Add exact matches and classification to each subject's result, and return the notes."""
+    labels: Sequence[str] = () if choices is None else checked_options(choices)
+    record = subjects[0].files.label_record
+    if record and not labels and Corpus(settings.dataset, settings).holds_chats():
+        labels = record.labels
+    if not (generate or labels):
+        return []
+    questions, notes = Questions(settings, "--generate" if generate else "--choices"), []
+    if labels and (unknown := questions.outside(labels)):
+        examples = quoted(dict.fromkeys(unknown), 3)
+        if len(unknown) < len(questions):
+            notes = [f"Replies that are no label count as misses: {len(unknown):,} ({examples})."]
+        else:
+            fault = f"No reply ({examples}) is among the labels ({quoted(labels, 3)})"
+            if choices is not None:
+                raise UsageError(f"{fault}. Check --choices and --output-column.")
+            labels, notes = (), [f"{fault}, so there is no accuracy. Check --output-column."]
+    for it in subjects if generate or labels else ():
+        with load_files(it.files, it.backend, it.threads, it.cache) as model:
+            if labels:
+                it.result["classification"] = questions.classify(model, labels, progress)
+            if generate:
+                it.result |= questions.exact_matches(model, progress)
+    return notes
 
 
 def _run_of(model: ModelFiles) -> StoredRun | None:
@@ -315,59 +373,3 @@ class _EvalText:
             if not tokens_left or self.n_bytes >= self.max_bytes:
                 self.is_cut_short = True
                 return
-
-
-def _exact_matches(model: Model, settings: DataSettings, progress: OnProgress) -> dict[str, Any]:
-    """Generate the last reply of each conversation greedily, and compare it with the data's."""
-    corpus, tokenizer = Corpus(settings.dataset, settings), model.tokenizer
-    if not corpus.holds_chats():
-        raise UsageError(f"{corpus.name} has no replies to compare with. Leave out --generate.")
-    rows: list[tuple[str, dict[str, Any]]] = [
-        (record.place, {"messages": messages[: reply_indices(messages)[-1] + 1], "tools": tools})
-        for record, (messages, tools) in corpus.conversations()
-    ]
-    if not rows:
-        raise UsageError(
-            " ".join([f"{corpus.name} has no reply to compare with.", *corpus.notes()])
-        )
-    misses, may_think = [], "think" in (tokenizer.chat_template or "").lower()
-    for start in range(0, len(rows), REPLIES_AT_ONCE):
-        places, chats = zip(*rows[start : start + REPLIES_AT_ONCE], strict=True)
-        answers = [chat["messages"][-1] for chat in chats]  # stream_batch holds these back.
-        expected = [_comparable(it["content"], it.get("tool_calls", [])) for it in answers]
-        # A longer reply could not match, even if it were spelt in a few more tokens.
-        limit = 16 + max(
-            2 * len(tokenizer.encode(text)) + CALL_TOKENS * len(answer.get("tool_calls", []))
-            for text, answer in zip(expected, answers, strict=True)
-        )
-        if may_think:
-            limit += REASONING_TOKENS
-        replies = model.stream_batch(chats, template=settings.template, max_tokens=limit, **GREEDY)
-        for index, reply in enumerate(replies):
-            got = _comparable(reply.text, reply.tool_calls)
-            if reply.error or reply.finish_reason != "stop" or got != expected[index]:
-                miss = {
-                    "place": places[index],
-                    "prompt_text": chats[index]["messages"][-2]["content"],
-                }
-                misses.append(
-                    miss | {"expected": expected[index], "got": got, "error": reply.error}
-                )
-            progress(start + index + 1, len(rows))
-    matches = len(rows) - len(misses)
-    return {
-        "examples": len(rows),
-        "matches": matches,
-        "exact_match": matches / len(rows),
-        "misses": misses,
-    }
-
-
-def _comparable(text: str, calls: list[Any]) -> str:
-    """Return a reply without its reasoning, and with its tool calls in one canonical spelling."""
-    lines = [text.rpartition(END_OF_REASONING)[2].strip()]
-    for function in (call["function"] for call in calls):
-        given = function["arguments"]
-        arguments = json.loads(given) if isinstance(given, str) else given
-        lines.append(function["name"] + json.dumps(arguments, ensure_ascii=False, sort_keys=True))
-    return "\n".join(filter(None, lines))

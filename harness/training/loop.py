@@ -187,7 +187,7 @@ class Run:
         if progress.saved_step != progress.step:
             # Weights that have diverged must not replace the last good ones.
             _finite(self.trainer.loss(*self.data.batch(progress.step, 1)))
-            self.folder.write_step(progress.step, self.trainer, self.data.tokenizer, self.base)
+            self.folder.write_step(progress.step, self.trainer, self.data, self.base)
         if not self.data.validates:
             progress.best_step = progress.step
         progress.saved_step, progress.optimizer = progress.step, self.optimizer.state()

@@ -37,7 +37,7 @@ def prepare_adapters(
         values = getattr(updates.get(matrix), part, None)
         if values is None or values.shape != view.shape:
             raise CheckpointError(f"{saved} is not this run's adapter. Restore it.")
-        view[:] = values
+        view[:] = values.float32()
     return record
 
 

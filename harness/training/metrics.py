@@ -20,7 +20,17 @@ MAX_POINTS = 256  # A curve's most bins. It must be even, since bins are merged 
 
 @dataclass
 class Measurement:
-    """One step's line of metrics.jsonl."""
+    """The figures of one training step, which are also a line of ``metrics.jsonl``.
+
+    Attributes:
+        step: The step's number, counting from 1.
+        loss: The mean training loss of its batch, in nats per token.
+        lr: The learning rate that the schedule gave.
+        gradient_norm: The gradient's norm before clipping.
+        tokens_per_s: The step's speed, not counting padding.
+        val_loss: The validation loss, if it was measured after this step.
+        start_val_loss: The validation loss before training. Only the first step has it.
+    """
 
     step: int
     loss: float
@@ -28,7 +38,7 @@ class Measurement:
     gradient_norm: float = 0.0
     tokens_per_s: float = 0.0
     val_loss: float | None = None
-    start_val_loss: float | None = None  # Only the first step has it: the loss before that step.
+    start_val_loss: float | None = None
 
 
 class MetricsLog:

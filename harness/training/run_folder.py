@@ -36,9 +36,9 @@ from harness.formats.huggingface import family_of, write_model
 from harness.formats.peft import write_adapter
 from harness.sources import runs
 from harness.system.files import is_link, locked, relink, remove, sync
-from harness.tokenizer.base import Tokenizer
 from harness.tokenizer.saving import save_tokenizer
 from harness.trainer import Buffer, Trainer
+from harness.training.data.batches import Data
 from harness.training.settings import TrainingSettings, Whole
 
 # Saves write these, and may delete them. Anything else in the folder may be the user's.
@@ -163,9 +163,7 @@ class RunFolder:
     def model(self, step: int) -> Path:
         return runs.checkpoint_folder(self.path, step)
 
-    def write_step(
-        self, step: int, trainer: Trainer, tokenizer: Tokenizer, base: BaseRecord | None
-    ) -> None:
+    def write_step(self, step: int, trainer: Trainer, data: Data, base: BaseRecord | None) -> None:
         """Write the files of a save. It counts only after ``commit``."""
         model, moments = self.model(step), self._moments_file(step)
         try:
@@ -174,9 +172,11 @@ class RunFolder:
                 values = trainer.named(trainer.parameters)
                 write_adapter(model, trainer.config, base.name, trainer.adapters, values)
                 base.write(model)
-                save_tokenizer(model, tokenizer)
+                save_tokenizer(model, data.tokenizer)
             else:
-                write_model(model, trainer.checkpoint(), tokenizer)
+                write_model(model, trainer.checkpoint(), data.tokenizer)
+            if data.label_record:
+                data.label_record.write(model)
             safetensors.numpy.save_file(_moments(trainer), moments)
             for path in (moments, moments.parent, model, model.parent):
                 sync(path)

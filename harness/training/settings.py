@@ -61,19 +61,28 @@ class DataSettings:
     """How to read the data, in training and in evaluation."""
 
     dataset: Paths = _option(
-        None, "Text, or examples as JSON, CSV or Parquet; a file or a folder. May be repeated."
+        None,
+        "The training data: a file or folder of plain text, JSON, CSV or Parquet. May be repeated.",
     )
-    val_dataset: Paths = _option(None, "Validation text.", "blocks from all over the data")
+    val_dataset: Paths = _option(
+        None, "Separate data for validation.", "a part of --dataset is held out"
+    )
     no_holdout: bool = _option(False, "Train on all of the data, and measure no validation loss.")
     input_column: str | None = None
     output_column: str | None = None
     system: str | None = None  # for conversations that have no system message
-    documents: str | None = _option(None, "What one sample is.", "by the text")
-    encoding: str = _option("utf-8", "The text's encoding.")
-    tokenizer: str = _option("char", "`char`, `bpe:SIZE`, or the path of an existing one.")
+    documents: str | None = _option(
+        None, "How to divide plain text into documents.", "guessed from its layout"
+    )
+    encoding: str = _option("utf-8", "The text encoding of the data.")
+    tokenizer: str = _option(
+        "char", "`char` or `bpe:SIZE` to learn a tokenizer, or the path of an existing one."
+    )
     template: str | None = None  # a chat template, in place of the tokenizer's
     order: Literal["random", "even"] = _option(
-        "random", "Whether windows of a text may repeat before all is seen."
+        "random",
+        "How training windows are drawn from plain text: at random, or spread evenly so that "
+        "few repeat before all of it is seen.",
     )
     data_rules: Literal[1, 2, 3] = 3  # A run keeps the version it began with: see data/versions.py.
 
@@ -101,31 +110,41 @@ class TrainingSettings(DataSettings):
 
     init_from: str | None = _option(
         None,
-        "Fine-tune this model, with its shape and tokenizer. The defaults become adamw, "
-        "--batch 4, --lr 1e-4 (5e-4 with --lora), --ctx 512 at most, --order even, and three "
-        "passes over the data.",
+        "Fine-tune this model, with its shape and tokenizer. The defaults become --optimizer "
+        "adamw, --batch 4, --lr 1e-4 (5e-4 with --lora), --ctx 512 at most, --order even, and "
+        "three epochs.",
     )
     lora: LoraRank | None = _option(None, "Train only LoRA adapters of this rank, such as 16.")
-    lora_alpha: Positive | None = _option(None, "Their scale, times the rank.", "twice the rank")
+    lora_alpha: Positive | None = _option(
+        None, "LoRA's alpha. Adapters are scaled by alpha / rank.", "twice the rank"
+    )
     dim: Count = _option(288, "The model's width.")
-    layers: Count = _option(6, "Its depth.")
-    heads: Count = _option(6, "Query heads.")
-    kv_heads: Count | None = _option(None, "Key/value heads.", "as many as --heads")
-    multiple_of: Count = _option(32, "The feed-forward width is 8/3 of --dim, rounded up to this.")
-    ctx: Count = _option(256, "The context, in tokens.")
-    tied: bool = _option(False, "Use the embedding as the classifier.")
+    layers: Count = _option(6, "The number of layers.")
+    heads: Count = _option(6, "The number of attention (query) heads.")
+    kv_heads: Count | None = _option(None, "The number of key/value heads.", "as many as --heads")
+    multiple_of: Count = _option(
+        32, "The feed-forward width is 8/3 of --dim, rounded up to a multiple of this."
+    )
+    ctx: Count = _option(256, "The context length in tokens. In a fine-tune, the longest example.")
+    tied: bool = _option(False, "Tie the output projection to the input embedding.")
 
     steps: Count | None = _option(
-        None, "Take exactly this many.", f"up to {MOST_STEPS:,}, or {MUON['most_steps']} with Muon"
+        None,
+        "Train for exactly this many steps.",
+        f"up to {MOST_STEPS:,}, or {MUON['most_steps']} with Muon",
     )
-    epochs: Positive | None = _option(None, "Or go through the data this many times.")
+    epochs: Positive | None = _option(None, "Train for this many passes over the data.")
     most_steps: Count = MOST_STEPS  # the limit for a run that is given no length
     minutes: Positive | None = _option(
-        None, "A time limit. Without --steps, the schedule is fitted to it."
+        None,
+        "Stop after this many minutes. Without --steps or --epochs, the learning-rate "
+        "schedule is fitted to the time.",
     )
     batch: Count = _option(1, "Sequences in a batch, over all MPI ranks together.")
-    accumulate: Count = _option(1, "Batches in a step.")
-    seed: Whole = _option(0, "Decides the first weights, the batches and the validation blocks.")
+    accumulate: Count = _option(1, "Accumulate gradients over this many batches in each step.")
+    seed: Whole = _option(
+        0, "The random seed for initial weights, batches and the validation split."
+    )
 
     optimizer: Literal["chuck", "adamw", "muon"] = _option(
         "chuck",
@@ -133,27 +152,35 @@ class TrainingSettings(DataSettings):
         "muon for 200 kB of data or more, else chuck",
     )
     lr: Positive = _option(LR, "The peak learning rate.", f"{LR}, or {MUON_LR} with Muon")
-    schedule: Literal["cosine", "linear"] = _option("cosine", "How it falls: to a tenth, or to 0.")
-    init: Literal["xavier", "scaled"] = _option("xavier", "A new model's first weights.")
-    warmup: Whole | None = _option(None, "Steps of warm-up.", "a tenth of the steps")
-    clip: NotNegative = _option(1.0, "The largest gradient norm; 0 is off.")
+    schedule: Literal["cosine", "linear"] = _option(
+        "cosine", "How the learning rate decays: cosine to a tenth of its peak, or linear to 0."
+    )
+    init: Literal["xavier", "scaled"] = _option(
+        "xavier", "How a new model is initialised. `scaled` starts each layer's output small."
+    )
+    warmup: Whole | None = _option(
+        None, "The steps of learning-rate warm-up.", "a tenth of the steps"
+    )
+    clip: NotNegative = _option(1.0, "Clip the gradient to this norm. 0 turns clipping off.")
     weight_decay: NotNegative = _option(0.1, "Weight decay, for AdamW and Muon.")
     chuck_freeze: bool = _option(
-        False, "Freeze tensors with small gradients for good, as the original does."
+        False, "Let Chuck freeze tensors with small gradients for good, as llama2-notorch does."
     )
     chuck_noise: bool = _option(
-        False, "Add noise to the weights when the loss is flat, as the original does."
+        False, "Let Chuck add noise to the weights when the loss is flat, as llama2-notorch does."
     )
 
     backend: str | None = None
     precision: Literal[TrainingPrecision, "auto"] = _option(
-        "float32", "Of the inputs of matrix products. auto is bf16 where the CPU has it."
+        "float32",
+        "The precision of the inputs of matrix products. auto is bf16 where the CPU and "
+        "backend support it.",
     )
     eval_every: Count | None = _option(None, "Steps between validations.", "50 to 250")
     save_every: Count = _option(
         1000, "Steps between saves and samples. A new best is always saved."
     )
-    log_every: Count = _option(100, "Steps between printed lines.")
+    log_every: Count = _option(100, "Steps between lines of progress.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -129,8 +129,10 @@ def test_a_run_never_executes_the_file_that_it_stores(tiny_model):
     harness("run", "run", "-i", "one", "--max-tokens", 1)
     harness("eval", "run", "text.txt", "--max-tokens", 8)
     assert events() == []
-    harness("train", "--resume", "run", "--backend", "mine.py", "--pause-at", 2)
+    paused = harness("train", "--resume", "run", "--backend", "mine.py", "--pause-at", 2)
     assert events()[:2] == ["import", "trainer"]
+    hint = paused.output.partition("harness train --resume")[2]
+    assert "--backend" in hint and str(Path("mine.py").absolute()) in hint
 
 
 def test_the_library_takes_an_instance(tiny_model):

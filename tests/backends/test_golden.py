@@ -4,9 +4,9 @@ import pytest
 import harness
 from harness.conformance import check_backend
 from harness.conformance.ablations import ABLATED_MODELS
-from harness.conformance.golden_models import GOLDEN_MODELS
+from harness.conformance.golden_models import GOLDEN_ENCODERS, GOLDEN_MODELS, LAYER_MODELS
 from support.backends import BACKENDS, INT8, select_backend
-from support.oracle import transformers_logits
+from support.oracle import transformers_encoding, transformers_logits
 
 
 @pytest.mark.parametrize("parameter", [*BACKENDS, *INT8])
@@ -17,9 +17,16 @@ def test_every_backend_passes_on_every_kernel_set(parameter, monkeypatch):
 
 @pytest.mark.lengthy
 def test_the_recorded_logits_are_what_transformers_gives_today():
+    pytest.importorskip("transformers")
+    from support.grafts import grafted_logits
+
     for golden in (GOLDEN_MODELS | ABLATED_MODELS).values():
+        oracle = grafted_logits if golden.name in LAYER_MODELS else transformers_logits
         # In float32, the oracle's own rounding depends on the CPU.
-        fresh = transformers_logits(golden.checkpoint(), golden.tokens(), "float64")
+        fresh = oracle(golden.checkpoint(), golden.tokens(), "float64")
+        np.testing.assert_allclose(golden.logits(), fresh, rtol=0, atol=2e-5)
+    for golden in GOLDEN_ENCODERS.values():
+        fresh = transformers_encoding(golden.checkpoint(), golden.texts(), "float64")
         np.testing.assert_allclose(golden.logits(), fresh, rtol=0, atol=2e-5)
 
 

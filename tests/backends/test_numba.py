@@ -43,6 +43,7 @@ def python(code, *arguments, **variables):
     return done.stdout.split()
 
 
+@pytest.mark.lengthy
 def test_a_pool_gives_the_logits_of_transformers():
     expected = transformers_logits(seeded_checkpoint(CONFIG), TOKENS)
     np.testing.assert_allclose(in_chunks(load(2), 100), expected, rtol=0, atol=1e-4)
@@ -130,6 +131,7 @@ def test_no_helper_goes_on_alone_when_the_caller_is_interrupted():
     assert entered == [0]
 
 
+@pytest.mark.lengthy
 def test_without_c_it_is_the_default_and_a_second_start_compiles_nothing(tiny_model):
     load(1)  # the first start, on another shape
     code = """

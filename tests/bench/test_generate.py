@@ -32,6 +32,7 @@ http.server.HTTPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever(
 
 
 @pytest.mark.needs_c
+@pytest.mark.lengthy
 def test_each_prompt_gives_a_sample_and_random_weights_give_none():
     arguments = ["--workload", "generate", "--backend", "c_ref", "--task", "questions", "-t", "0.8"]
     output = harness(

@@ -37,6 +37,7 @@ def sleepy_beside_a_busy_core():
 
 
 @pytest.mark.needs_c
+@pytest.mark.lengthy
 def test_warm_up_is_reported_apart(sleepy_beside_a_busy_core):
     cell = sleepy_beside_a_busy_core
     assert cell.warmup_s >= 1
@@ -46,6 +47,7 @@ def test_warm_up_is_reported_apart(sleepy_beside_a_busy_core):
 
 
 @pytest.mark.needs_c
+@pytest.mark.lengthy
 def test_another_process_on_a_core_marks_the_cell(sleepy_beside_a_busy_core):
     assert sleepy_beside_a_busy_core.contended
 
@@ -93,6 +95,7 @@ def test_a_named_setting_narrows_only_the_peers_that_have_it():
 
 
 @pytest.mark.needs_c
+@pytest.mark.lengthy
 def test_cells_are_shortened_or_skipped_to_fit_time_and_memory(monkeypatch):
     monkeypatch.setattr("harness.bench.runner.available_bytes", lambda: 10**10)
     peers = [
@@ -142,3 +145,11 @@ def test_rounding_is_allowed_only_to_a_peer_that_rounds_on_bf16_weights(
     peer = LlamaCpp("peer", "float32")
     peer.rounds_inputs = rounds_inputs
     assert (output_check.error(off, peer.arithmetic(checkpoint)) is None) == passes
+
+
+@pytest.mark.needs_c
+@pytest.mark.parametrize(("speed", "depth"), [("2000", 0), ("500", 4)])
+def test_no_share_is_shown_above_the_limit_or_where_it_does_not_apply(speed, depth):
+    probe = SimpleNamespace(read_bandwidth=lambda size, _: size * 1e3, peak_flops=lambda _: 1e15)
+    cell = run([Clocked("peer", (speed,))], [probe], repeats=2, depth=depth)["peer", "decode"]
+    assert cell.tokens_per_s == pytest.approx(int(speed)) and cell.share is None

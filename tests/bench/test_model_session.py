@@ -6,6 +6,7 @@ from harness.contracts import Options
 from harness.formats.seeded import seeded_checkpoint
 from harness_backends.c_ref import CRef
 from support.contenders import TIMED, FaultyEngine
+from support.hybrids import HYBRIDS
 
 pytestmark = pytest.mark.needs_c
 
@@ -35,11 +36,13 @@ class Recording(CRef):
         (Workload("batch", 2, depth=20, batch=3), [[(at, 1)] * 3 for at in (20, 21)]),
         (Workload("prefill", 30), [[(0, 30)]]),
         (Workload("prefill", 9, depth=20), [[(20, 9)]]),
+        (Workload("prefill", 40, depth=20), [[(20, 40)]]),
     ],
 )
-def test_every_sample_times_the_whole_workload_and_no_more(workload, passes):
+@pytest.mark.parametrize("config", [TIMED, HYBRIDS["qwen3_5"]], ids=["llama", "recurrent"])
+def test_every_sample_times_the_whole_workload_and_no_more(config, workload, passes):
     backend = Recording()
-    session = ModelSession(backend, seeded_checkpoint(TIMED), Options())
+    session = ModelSession(backend, seeded_checkpoint(config), Options())
     for _ in range(3):
         session.ready(workload)
         backend.passes.clear()

@@ -249,6 +249,15 @@ def test_llama_bench_is_checked_through_the_server_beside_it(subject, options, b
         )
 
 
+def test_a_build_that_lacks_the_architecture_is_skipped(subject):
+    _, int8 = fake(subject, f"USAGE = {IK!r}" + BENCH, "llama-bench")
+    body = """sys.exit("error loading model: unknown model architecture: 'lfm3'")"""
+    (server := subject.scratch / "my programs/llama-server").write_text(PREAMBLE + body)
+    server.chmod(0o755)
+    with pytest.raises(Unsupported, match="does not know the architecture lfm3"):
+        start(int8, subject).greedy(3)
+
+
 @pytest.mark.parametrize(
     ("spec", "message"),
     [

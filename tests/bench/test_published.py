@@ -14,17 +14,25 @@ def publish(monkeypatch):
     return runpy.run_path(str(ROOT / "results/publish.py"))
 
 
-def test_all_results_come_from_one_cpu():
-    files = ROOT.glob("results/*.json")
-    machines = [json.loads(path.read_text(encoding="utf-8"))["machine"] for path in files]
+def test_all_speeds_come_from_one_cpu_and_every_file_is_used(publish):
+    files = {path.stem: path for path in ROOT.glob("results/*.json")}
+    assert set(files) == {*publish["RUNS"], *publish["OTHER_RESULTS"]}
+    del files["quality"]  # It holds no speed.
+    machines = [json.loads(it.read_text(encoding="utf-8"))["machine"] for it in files.values()]
     assert len({machine["cpu"] for machine in machines}) == 1
 
 
-def test_each_ratio_is_between_checked_contenders_that_took_turns(publish):
+def test_the_chart_is_that_of_the_stored_results(publish):
+    shown = publish["chart_text"]().encode()
+    assert shown in (ROOT / "results/speed.png").read_bytes(), "Run python results/publish.py"
+
+
+def test_each_ratio_is_between_contenders_that_took_turns_and_says_if_one_is_unchecked(publish):
     found = publish["matchups"](publish["RUNS"])
     assert found
     for each in found:
-        assert each.ours.checked and each.peer.checked, each.model
+        assert each.ours.checked, each.model
+        assert each.peer.checked or "unchecked" in each.columns()[1], each.model
         assert each.ours.group == each.peer.group, each.model
         assert not each.ours.contended and not each.peer.contended, each.model
 

@@ -11,7 +11,7 @@ import pytest
 from harness.errors import UsageError
 from support.call_templates import CALLS, FORMATS, TEXT, THINK, TOOLS, template
 from support.chats import chat
-from support.replies import RuledOut, assistant, calls_of, load_chat_model, say, tool
+from support.replies import RuledOut, assistant, calls_of, load_chat_model, say, saying, tool
 
 HERMES = FORMATS["hermes"]
 CALL = '<tool_call>\n{"name": "note_all", "arguments": {}}\n</tool_call>'
@@ -55,6 +55,40 @@ def test_calls_are_parsed_and_render_as_they_were_written(model_with, name, spec
     assert spelt in prompt_of(model, [*chat("Hi"), returned], tools=TOOLS)
 
 
+def streamed_arguments(reply):
+    """The first call's arguments after each token. No token may take any of a call back."""
+    seen = [reply.streamed_calls for _ in reply.deltas()]
+    assert list(seen[-1]) == reply.tool_calls
+    for calls in seen:
+        for call, final in zip(calls, reply.tool_calls, strict=False):
+            assert (call["id"], call["function"]["name"]) == (
+                final["id"],
+                final["function"]["name"],
+            )
+            assert final["function"]["arguments"].startswith(call["function"]["arguments"])
+    return [calls[0]["function"]["arguments"] for calls in seen if calls]
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"list with ids"}))  # Its ids come last.
+def test_arguments_stream_as_they_are_made(model_with, name):
+    source, tokens, spelt = FORMATS[name]
+    model, words = model_with(source, tokens), "one, 2, 三, " + "and more, " * 6
+    sampler = saying(model.tokenizer, spelt.replace("12", words))
+    reply = model.chat(chat("Hi"), tools=TOOLS, samplers=[sampler])
+    steps = streamed_arguments(reply)
+    assert calls_of(reply)[0][1]["text"] == words
+    assert len({it.count("more") for it in steps}) > 4
+
+
+def test_an_escape_is_never_streamed_in_halves(hermes):
+    call = CALL.replace(
+        '_all", "arguments": {}', r'", "arguments": {"text": "a\n\"b\" \\ \u0001 c"}'
+    )
+    reply = hermes.chat(chat("Hi"), tools=TOOLS, samplers=[saying(hermes.tokenizer, call)])
+    assert len(set(streamed_arguments(reply))) > 4
+    assert calls_of(reply) == [("note", {"text": 'a\n"b" \\ \x01 c'})]
+
+
 def any_allowed_token(seed):
     random = np.random.default_rng(seed)
     return lambda logits, _: np.where(logits > -np.inf, random.gumbel(size=len(logits)), -np.inf)
@@ -79,6 +113,7 @@ BOUNDED = {
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.lengthy
 def test_whatever_the_constraint_allows_is_a_valid_call(model_with, name):
     model = model_with(*FORMATS[name][:2])
     tools = [{"name": "f", "parameters": BOUNDED}]
@@ -86,7 +121,8 @@ def test_whatever_the_constraint_allows_is_a_valid_call(model_with, name):
         keywords = {"samplers": [any_allowed_token(seed)], "temperature": 0}
         keywords |= {"regex": "never"} if name == "hermes" else {}
         messages = chat("Hi", "<think>a</think>") if name == "hermes" else chat("Hi")
-        list(reply := model.chat(messages, tools=tools, tool_choice="required", **keywords))
+        reply = model.chat(messages, tools=tools, tool_choice="required", **keywords)
+        streamed_arguments(reply)
         [(called, arguments)] = calls_of(reply)
         jsonschema.validate(arguments, BOUNDED)
         assert (called, reply.text) == ("f", "")
@@ -450,3 +486,80 @@ def test_a_template_gets_the_optional_fields_that_it_needs(model_with):
     )
     silent = [*chat("Hi"), {"role": "assistant", "content": None}, *chat("Hello?")]
     assert prompt_of(model, silent, tools=[{"name": "f"}]).startswith("object")
+
+
+GEMMA4_TOKENS = ["<|channel>", "<channel|>"]
+
+
+@pytest.mark.parametrize("prompt", ["", "<|channel>thought\n"])
+def test_gemma_4s_thought_channel_is_known_to_a_template_that_only_strips_it(model_with, prompt):
+    source = template(system="{% set thought_end = '<channel|>' %}", prompt=prompt)
+    thought = "<|channel>thought\nHm\n<channel|>".removeprefix(prompt)
+    reply = say(model_with(source, GEMMA4_TOKENS), thought + "yes", regex="yes|no")
+    assert (reply.reasoning, reply.text) == ("Hm", "yes")
+
+
+def test_text_beside_a_call_is_left_out_if_it_would_end_the_turn(model_with):
+    """As in Gemma 4, calls, results and the answer share one turn, which any text ends."""
+    source = (
+        "{{ tools | tojson }}{% for m in messages if m.role != 'tool' %}<|im_start|>"
+        "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+        "{{ messages[-1].content if m.tool_calls and messages[-1].role == 'tool' }}"
+        "{{ m.content + '<|im_end|>' if m.content }}{% endfor %}"
+    )
+    result = {"role": "tool", "tool_call_id": "callid000", "content": "R0"}
+    messages = [*chat("Hi"), assistant(("note_all", {}), content="Let me see."), result]
+    assert prompt_of(model_with(source), messages, tools=TOOLS).endswith("</tool_call>R0")
+    assert "Let me see." in prompt_of(model_with(source), [*messages, *chat("?")], tools=TOOLS)
+    assert "Let me see." in prompt_of(model_with(HERMES.template), messages, tools=TOOLS)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"tools": TOOLS}])
+def test_a_template_that_takes_one_system_message_gets_one(model_with, hermes, keywords):
+    refusal = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('No') }}"
+    strict = model_with(refusal + "{% endfor %}" + HERMES.template)
+    a, b, c = ({"role": "system", "content": it} for it in "ABC")
+    assert prompt_of(strict, [a, b, *chat("Hi"), c], **keywords).endswith(
+        "<|im_start|>system\nA\n\nB<|im_end|><|im_start|>user\nHi<|im_end|>"
+        "<|im_start|>user\nC<|im_end|><|im_start|>assistant\n"
+    )
+    assert prompt_of(hermes, [a, b, *chat("Hi"), c], **keywords).count("system") == 3
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("'it's the dogs' bone'", "it's the dogs' bone"),
+        ('"say "hi""', 'say "hi"'),
+        ("'one\ntwo'", "one\ntwo"),
+        ("''", ""),
+        (r"'f(\'a\')\n\\ \d \xe9\u00e9'", "f('a')\n\\ \\d éé"),
+    ],
+)
+def test_a_template_that_escapes_nothing_lets_strings_hold_quotes(model_with, written, meant):
+    model = model_with(*FORMATS["python, unescaped"][:2])
+    call = f"<|tool_call_start|>[note(text={written}, tags=[{written}])]<|tool_call_end|>"
+    reply = model.chat(chat("Hi"), tools=TOOLS, samplers=[saying(model.tokenizer, call)])
+    streamed_arguments(reply)
+    assert calls_of(reply) == [("note", {"text": meant, "tags": [meant]})]
+
+
+def test_reasoning_is_continued_although_the_template_keeps_it_only_before_calls(model_with):
+    kept = "{% if m.tool_calls %}<|channel>thought\n{{ m.reasoning_content }}<channel|>{% endif %}"
+    source = template(reasoning=kept, prompt="<|channel>thought\n<channel|>")
+    model = model_with(source, GEMMA4_TOKENS)
+    reply = say(model, " so<channel|>No", [*chat("Hi"), assistant(reasoning_content="Hm,")])
+    assert model.tokenizer.decode(reply.prompt_tokens).endswith("assistant\n<|channel>thought\nHm,")
+    assert (reply.reasoning, reply.text) == (" so", "No")
+
+
+@pytest.mark.parametrize("keywords", [{}, {"tool_choice": "required"}, {"regex": "yes"}])
+def test_granite_3_may_open_its_calls_with_plain_text(model_with, keywords):
+    source, tokens, spelt = FORMATS["described, not written"]
+    model, asked = model_with(source, tokens), {"tools": TOOLS, "parallel_tool_calls": True}
+    before = "" if keywords else "Let me see."
+    reply = say(model, before + spelt.replace(tokens[0], "<tool_call>"), **asked, **keywords)
+    assert (reply.text, calls_of(reply)) == (before, CALLS)
+    for opening in ("<tool_call>", tokens[0]):
+        with pytest.raises(RuledOut):
+            say(model, f'{before}{opening}[{{"name": "other"', **asked, **keywords)

@@ -32,6 +32,7 @@ def test_llama2c_output_is_reproduced_byte_for_byte(backend, data, case):
 
 
 @pytest.mark.parametrize("prompt", SMOLLM2_GREEDY)
+@pytest.mark.lengthy
 def test_smollm2_gives_the_greedy_text_of_transformers(smollm2, prompt):
     result = harness("run", "smollm2-135m", "-t", 0, "--max-tokens", 48, "-i", prompt)
     assert result.stdout == prompt + SMOLLM2_GREEDY[prompt] + "\n"

@@ -35,3 +35,18 @@ print(early, harness.rope.__name__, harness.load.__name__, "Model" in dir(harnes
 assert not hasattr(harness, "absent") and not hasattr(harness, "__main__")
 """
     assert python(program) == "False harness.rope load True"
+
+
+def test_the_version_is_read_from_the_installed_metadata_on_first_use(tmp_path):
+    installed = tmp_path / "llama_harness-9.8.7.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text("Name: llama-harness\nVersion: 9.8.7\n")
+    program = """
+import os, sys
+before = set(sys.modules)
+import harness
+early = "importlib.metadata" in set(sys.modules) - before
+sys.path.insert(0, os.environ["INSTALLED"])
+print(early, harness.__version__)
+"""
+    assert python(program, INSTALLED=str(tmp_path)) == "False 9.8.7"

@@ -55,6 +55,7 @@ def registry(tmp_path, monkeypatch):
     return registry
 
 
+@pytest.mark.lengthy
 def test_a_dying_backend_fails_one_case_and_the_other_backends_are_checked(registry):
     del registry.backends["hangs"]
     result = harness("check", status=1)

@@ -8,8 +8,10 @@ import pytest
 from harness.checkpoint import Packed
 from harness.diff.compare import diff
 from harness.diff.report import as_json
+from harness.numpy_pass.steps import steps_of
 from harness.sources.model_files import ModelFiles
 from support.faulty_port import model_of, run_port, write_dump
+from support.hybrids import HYBRIDS
 from support.oracle import transformers_logits
 
 TOKENS = [(7 + 37 * index) % 200 for index in range(16)]
@@ -60,9 +62,47 @@ FAULTS = [
     ("granite", "usual scale", "layers.0.attention", "attention_scale"),
     ("granite", "no residual scale", "layers.0.attention_residual", "residual_scale"),
     ("granite", "no logit divisor", "logits", "logit_scale"),
+    ("lfm2_moe", "taps reversed", "layers.0.conv", "conv_taps"),
+    ("lfm2_moe", "no conv state", "layers.0.conv", "conv_taps"),
+    ("lfm2_moe", "C before B", "layers.0.conv", "conv_order"),
+    ("lfm2_moe", "conv activation", "layers.0.conv", "conv_activation"),
+    ("lfm2_moe", "bias in weights", "layers.1.expert_weights", "expert_bias"),
+    ("lfm2_moe", "no expert bias", "layers.1.expert_weights", "expert_bias"),
+    ("lfm2_moe", "no renormalising", "layers.1.expert_weights", "expert_weights"),
+    ("lfm2_moe", "no routed scale", "layers.1.expert_weights", "expert_weights"),
+    ("lfm3", "taps transposed", "layers.0.conv", "conv_taps"),
+    ("lfm3", "no gate", "layers.1.attention_gated", "attention_gate"),
+    ("granitemoe", "softmax first", "layers.0.expert_weights", "expert_weights"),
+    ("granitemoe", "activated up", "layers.0.ffn_out", "gate_up_swapped"),
+    ("qwen3_5", "taps late", "layers.0.delta_conv", "conv_taps"),
+    ("qwen3_5", "conv activation", "layers.0.delta_conv", "conv_activation"),
+    ("qwen3_5", "decay last", "layers.0.delta", "delta_update"),
+    ("qwen3_5", "recall first", "layers.0.delta", "delta_update"),
+    ("qwen3_5", "no recall", "layers.0.delta", "delta_update"),
+    ("qwen3_5", "exp twice", "layers.0.delta", "delta_gates"),
+    ("qwen3_5", "no dt_bias", "layers.0.delta", "delta_gates"),
+    ("qwen3_5", "no query scale", "layers.0.delta", "delta_scale"),
+    ("qwen3_5", "long keys", "layers.0.delta", "delta_scale"),
+    ("qwen3_5", "key head", "layers.0.delta", "value_head_order"),
+    ("qwen3_5", "gate before norm", "layers.0.delta_gated", "gated_norm"),
+    ("qwen3_5", "SiLU gate", "layers.1.attention_gated", "attention_gate"),
+    ("qwen3_5", "whole head", "layers.1.q_rope", "rope_fraction"),
+    ("qwen3_5", "pairing", "layers.1.q_rope", "rope_pairing"),
+    ("gemma4", "whole head", "layers.2.q_rope", "rope_fraction"),
+    ("gemma4", "partial RoPE", "layers.2.q_rope", "rope_fraction"),
+    ("gemma4", "base 10000", "layers.2.q_rope", "rope_base"),
+    ("gemma4", "no v_norm", "layers.0.v_norm", "missing_norm"),
+    ("gemma4", "first cache", "layers.3.attention", "shared_kv_layer"),
+    ("gemma4", "first input", "layers.1.ple_hidden", "per_layer_embeddings"),
+    ("gemma4", "no ple scale", "ple_embedding", "per_layer_embeddings"),
+    ("gemma4", "no layer scale", "layers.0.out", "layer_scale"),
+    ("gemma4", "no softcap", "logits", "logit_softcap"),
 ]
-# Attention sees only differences of positions, so this shows only in RoPE's own output.
-UNSEEN_LATER = ("qwen3", "position from 1", "layers.0.q_rope", "rope_position")
+# These show only in their own step: attention sees differences of positions, and a norm no scale.
+UNSEEN_LATER = [
+    ("qwen3", "position from 1", "layers.0.q_rope", "rope_position"),
+    ("gemma4", "no root 2", "ple_inputs", "per_layer_embeddings"),
+]
 PRECISIONS = ["float32", "float16", "bf16", "int8"]
 
 
@@ -86,7 +126,7 @@ def test_the_port_without_faults_computes_what_transformers_does(family):
         *(pytest.param(*it, marks=pytest.mark.lengthy) for it in [("bf16", True), ("int8", False)]),
     ],
 )
-@pytest.mark.parametrize(("family", "fault", "step", "cause"), [*FAULTS, UNSEEN_LATER])
+@pytest.mark.parametrize(("family", "fault", "step", "cause"), FAULTS + UNSEEN_LATER)
 def test_a_fault_is_located_and_named(tmp_path, family, fault, step, cause, precision, halves):
     found = judged(tmp_path, model_of(family), fault=fault, precision=precision, halves=halves)
     assert (found["first_wrong"], found["cause"], found["precision"]) == (step, cause, precision)
@@ -97,7 +137,7 @@ def test_a_fault_is_located_and_named(tmp_path, family, fault, step, cause, prec
 @pytest.mark.parametrize(("family", "fault", "step", "cause"), FAULTS)
 def test_a_fault_is_named_from_a_partial_dump(tmp_path, family, fault, step, cause, kinds):
     found = judged(tmp_path, model_of(family), kinds, fault=fault)
-    layer = "layers.1" if step.startswith("layers.1") else "layers.0"
+    layer = step.rpartition(".")[0] or "layers.0"
     first = "logits" if step == "logits" or "out" not in kinds else f"{layer}.out"
     assert (found["first_wrong"], found["cause"], found["precision"]) == (first, cause, "float32")
     assert step in found["cause_steps"] or fault == "w1 and w3"  # It equals "activated up".
@@ -117,6 +157,21 @@ def test_a_right_port_passes(tmp_path, family, precision, seed):
         found = judged(tmp_path / name, checkpoint, kinds, tokens, precision=precision)
         assert found["first_wrong"] is None and found["doubtful"] is None
         assert bool(found["add"]) == (precision != "float32")
+
+
+@pytest.mark.parametrize(
+    "precision",
+    ["float32", *(pytest.param(it, marks=pytest.mark.lengthy) for it in PRECISIONS[1:])],
+)
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_right_port_of_a_newer_family_passes(tmp_path, family, precision):
+    checkpoint = model_of(family)
+    found = judged(tmp_path, checkpoint, precision=precision, halves=True)
+    assert (found["first_wrong"], found["precision"]) == (None, precision)
+    assert len(found["steps"]) == len(steps_of(checkpoint))
+    assert (
+        judged(tmp_path / "layers", checkpoint, {"out"}, precision=precision)["first_wrong"] is None
+    )
 
 
 def test_inherited_error_is_not_blamed(tmp_path):
@@ -166,6 +221,11 @@ def test_a_tensor_dumped_with_its_heads_first_is_named(tmp_path):
     tensors["layers.0.q_rope"] = tensors["layers.0.q_rope"].reshape(16, 6, 16).swapaxes(0, 1)
     found = as_json(diff(model_of("llama"), write_dump(tmp_path, TOKENS, tensors)))
     assert (found["first_wrong"], found["cause"]) == ("layers.0.q_rope", "transposed_heads")
+
+
+def test_a_q_proj_that_is_split_in_two_is_named(tmp_path):
+    found = judged(tmp_path, model_of("qwen3_5"), fault="q_proj in two", halves=True)
+    assert (found["first_wrong"], found["cause"]) == ("layers.1.q", "attention_gate")
 
 
 def test_the_order_of_nibbles_is_suspected_only_in_q4_0(tmp_path):

@@ -71,7 +71,7 @@ def alone(model, prompt, **settings):
 def bytes_in_caches(model):
     """What the engine has really allocated, whatever the scheduler believes."""
     caches = [cache for cache in model._engine._caches if not cache._closed]
-    return sum(len(cache._state) for cache in caches)
+    return sum(len(cache._state.cache) for cache in caches)
 
 
 def test_decoding_goes_on_during_a_long_prefill(model, passes):
@@ -341,6 +341,7 @@ def test_an_unforeseen_error_ends_only_its_own_request(model, monkeypatch):
         assert isinstance(bad, ZeroDivisionError) and good == alone(model, [5, 6])
 
 
+@pytest.mark.lengthy
 def test_ctrl_c_at_any_line_of_a_step_spares_other_requests_and_leaks_nothing(model):
     prompt, expected = [5, 6, 7], alone(model, [5, 6, 8], max_tokens=2)
 

@@ -87,6 +87,7 @@ def test_a_reply_loses_its_prefix_space(model, tmp_path):
     assert more == " " + reply
 
 
+@pytest.mark.lengthy
 def test_opening_and_dropping_ten_thousand_sequences_leaves_memory_flat(model):
     def memory_after(count):
         for _ in range(count):

@@ -116,8 +116,8 @@ ENDINGS = st.sampled_from(
     ("backend", "source"),
     [
         ("c_ref", "copy"),
-        ("c_ref", "wrong"),
-        ("c_ref", "model"),
+        pytest.param("c_ref", "wrong", marks=pytest.mark.lengthy),
+        pytest.param("c_ref", "model", marks=pytest.mark.lengthy),
         ("quant_int8", "n-grams"),
         pytest.param("quant_int8", "copy", marks=pytest.mark.lengthy),
         ("quant_int8", "corpus"),

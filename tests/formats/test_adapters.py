@@ -304,6 +304,7 @@ def test_a_stored_copy_of_the_embedding_is_tied_as_in_transformers(flag, stored)
 
 
 @pytest.mark.parametrize("run", ["lora", "full", "unsaved"])
+@pytest.mark.lengthy
 def test_a_run_from_when_such_a_base_was_untied_opens_and_resumes(run):
     """Version 0.2.0 wrote these, and ``expected.json`` has the losses with which it went on."""
     shutil.copytree(STORED, ".", dirs_exist_ok=True)

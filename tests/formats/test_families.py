@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -20,62 +21,22 @@ from harness.formats.seeded import seeded_checkpoint
 from harness.plugins import installed, open_engine, open_trainer
 from support.checkpoints import hf_arrays
 from support.commands import harness
+from support.families import (
+    FAMILIES,
+    FULL,
+    LINEAR,
+    LLAMA_LIKE,
+    SHAPE,
+    TOKENS,
+    llama_cpp_logits,
+    logits_of,
+    make,
+    ours,
+    reloaded,
+)
 from support.scripted import TINY
 
-SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4, "vocab_size": 64}
-SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
-SHAPE |= {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
-FAMILIES = {
-    "mistral": {"sliding_window": 5},
-    "qwen2": {"tie_word_embeddings": True},
-    "qwen3": {"head_dim": 16},
-    "gemma3_text": {
-        **{"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 5},
-        **{"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
-    },
-    "smollm3": {},
-    "granite": {
-        **{"embedding_multiplier": 3.0, "attention_multiplier": 0.125},
-        **{"residual_multiplier": 0.25, "logits_scaling": 2.0},
-    },
-}
-TOKENS = np.random.default_rng(0).integers(64, size=20).tolist()
 BACKENDS = [name for name, it in installed().backends.items() if not it.unavailable()]
-
-
-def make(folder, family, **settings):
-    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
-    config = transformers.AutoConfig.for_model(family, **SHAPE | FAMILIES[family] | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        # Blocks write less the more there are, as in real models, or rounding would snowball.
-        writes = "o_proj" in name or "down_proj" in name
-        noise = torch.randn_like(weight) / (2 * config.num_hidden_layers) ** (writes / 2)
-        weight.data = weight + noise / 4 if weight.ndim == 1 else noise / weight.shape[1] ** 0.5
-    model.save_pretrained(folder, max_shard_size="60KB")
-    return model.eval()
-
-
-def logits_of(model):
-    return model(pytest.importorskip("torch").tensor([TOKENS])).logits[0].detach().numpy()
-
-
-def reloaded(folder):
-    return pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(folder)
-
-
-def ours(path, count=None):
-    with library.load(path, "c_ref") as model:
-        return model.logits(TOKENS[:count])
-
-
-def llama_cpp_logits(path):
-    llama_cpp = pytest.importorskip("llama_cpp")
-    f32 = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
-    model = llama_cpp.Llama(str(path), n_ctx=64, n_threads=1, logits_all=True, verbose=False, **f32)
-    model.eval(TOKENS)
-    return np.array(model.scores[: len(TOKENS)]), llama_cpp.llama_model_n_ctx_train(model.model)
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -88,14 +49,17 @@ def made(request, tmp_path_factory):
 @pytest.mark.parametrize("name", BACKENDS)
 def test_logits_are_those_of_transformers_in_chunks(made, name):
     folder, _, expected = made
-    backend = installed().backend(name)
-    with open_engine(backend, read_checkpoint(folder), Options()) as engine:
+    backend, checkpoint = installed().backend(name), read_checkpoint(folder)
+    if name == "numba" and not checkpoint.config.features <= backend.features:
+        pytest.skip("numba declines this family")
+    with open_engine(backend, checkpoint, Options()) as engine:
         cache, parts = engine.new_cache(), np.split(np.array(TOKENS), [7, 8, 9])
         logits = np.concatenate([engine.forward([(cache, part, "all")]) for part in parts])
     assert first_wrong_row(expected, logits, backend.precision) is None
 
 
 @pytest.mark.parametrize("name", [it for it in BACKENDS if installed().backend(it).trains])
+@pytest.mark.parametrize("made", LLAMA_LIKE, indirect=True)
 def test_gradients_are_those_of_transformers(made, name):
     folder, model, _ = made
     ids = pytest.importorskip("torch").tensor([TOKENS[:9]])
@@ -105,6 +69,11 @@ def test_gradients_are_those_of_transformers(made, name):
         trainer.backward([TOKENS[:8]], [TOKENS[1:9]])
         named = {n: Tensor.from_array(n, it) for n, it in trainer.named(trainer.gradients).items()}
         gradients = hf_arrays(Checkpoint(trainer.config, named))
+    for n in range(trainer.config.n_layers):  # Granite 4 has other names, and fuses two.
+        mlp, shared = f"model.layers.{n}.mlp.", f"model.layers.{n}.shared_mlp."
+        gate, up, down = (gradients[f"{mlp}{it}_proj.weight"] for it in ("gate", "up", "down"))
+        gradients[shared + "input_linear.weight"] = np.concatenate([gate, up])
+        gradients[shared + "output_linear.weight"] = down
     for key, weight in model.named_parameters():
         np.testing.assert_allclose(gradients[key], weight.grad, atol=2e-5, rtol=1e-3, err_msg=key)
 
@@ -120,7 +89,8 @@ def test_it_survives_gguf_and_a_folder_of_ours(made, tmp_path):
     harness("convert", folder, tmp_path / "a.gguf")
     harness("convert", tmp_path / "a.gguf", tmp_path / "again")
     theirs, count = reloaded(tmp_path / "again"), through_gguf(model)
-    assert type(theirs) is type(model)
+    in_gguf = {"granitemoehybrid": "granite"}.get(model.config.model_type, model.config.model_type)
+    assert theirs.config.model_type == in_gguf
     np.testing.assert_allclose(logits_of(theirs), expected, atol=1e-4)
     for name in ("a.gguf", "again"):
         np.testing.assert_allclose(ours(tmp_path / name, count), expected[:count], atol=1e-4)
@@ -160,6 +130,19 @@ LLAMA3 |= {"original_max_position_embeddings": 16, "rope_theta": 1e4}
         ("smollm3", {"no_rope_layer_interval": 2}, "rope_pattern"),
         ("gemma3_text", {"query_pre_attn_scalar": 40}, "attention.scale"),
         ("gemma3_text", {"num_hidden_layers": 62}, "attention.scale"),  # It assumes the 27B's.
+        ("granitemoe", {"rope_scaling": LLAMA3}, 64),
+        ("lfm2", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, 64),
+        ("lfm2", {"head_dim": 16}, "head size"),
+        ("lfm2_moe", {"routed_scaling_factor": 2.0}, "routed_scaling_factor"),
+        ("lfm2_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("lfm2_moe", {"use_expert_bias": False}, "use_expert_bias"),
+        ("lfm3", {"use_sandwich_norm": False}, 64),
+        ("lfm3", {"use_attention_gate": False}, "use_attention_gate"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 0, "final_logit_softcapping": None}, 64),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("qwen3_5_text", {"layer_types": [LINEAR, FULL, FULL, LINEAR]}, 64),
+        ("qwen3_5_text", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, 64),
+        ("qwen3_5_text", {"linear_value_head_dim": 8}, "linear_value_head_dim"),
     ],
 )
 def test_a_gguf_file_is_right_in_llama_cpp_or_is_not_written(tmp_path, family, settings, outcome):
@@ -195,13 +178,24 @@ def test_a_file_from_the_converter_of_llama_cpp_matches_here(made, tmp_path):
     folder, model, expected = made
     if not (source := os.environ.get("HARNESS_LLAMA_CPP_SOURCE")):
         pytest.skip("set HARNESS_LLAMA_CPP_SOURCE to a checkout of llama.cpp")
+    folder = shutil.copytree(folder, tmp_path / "m")
+    if model.config.model_type == "granitemoehybrid":  # It knows only the published spelling.
+        text = (folder / "config.json").read_text()
+        (folder / "config.json").write_text(text.replace(FULL, "attention"))
     vocabulary = {"model": {"vocab": dict.fromkeys(map(str, range(64)))}, "added_tokens": []}
     (folder / "tokenizer.json").write_text(json.dumps(vocabulary))  # which it counts
-    arguments = [folder, "--outfile", tmp_path / "a.gguf", "--outtype", "f32", type(model).__name__]
-    subprocess.run(
-        [sys.executable, "-c", CONVERT_WITHOUT_VOCABULARY, *arguments], cwd=source, check=True
-    )
-    (folder / "tokenizer.json").unlink()
+    arguments = [
+        folder,
+        "--outfile",
+        tmp_path / "a.gguf",
+        "--outtype",
+        "f32",
+    ]
+    if model.config.model_type == "qwen3_5_text":
+        arguments.append("--no-mtp")
+    command = [sys.executable, "-c", CONVERT_WITHOUT_VOCABULARY, *arguments, type(model).__name__]
+    gguf_py = {"PYTHONPATH": str(Path(source, "gguf-py"))}  # The installed gguf may be older.
+    subprocess.run(command, cwd=source, check=True, env=os.environ | gguf_py)
     rows = slice(5 if model.config.model_type == "mistral" else None)
     np.testing.assert_allclose(ours(tmp_path / "a.gguf")[rows], expected[rows], atol=1e-4)
 
@@ -218,6 +212,15 @@ def test_a_file_from_the_converter_of_llama_cpp_matches_here(made, tmp_path):
             "gemma3_text",
             {"query_pre_attn_scalar": 40, "rope_local_base_freq": 50, "sliding_window_pattern": 3},
         ),
+        ("granitemoehybrid", {"shared_intermediate_size": 48}),
+        ("lfm2", {"layer_types": None, "full_attn_idxs": [2], "block_ff_dim": 100}),
+        ("lfm2", {"tie_embedding": False, "block_ffn_dim_multiplier": 1.7, "norm_eps": 0.01}),
+        ("lfm2_moe", {"routed_scaling_factor": 2.0, "norm_topk_prob": False}),
+        ("lfm2_moe", {"use_expert_bias": False, "num_dense_layers": 0}),
+        ("lfm3", {"layer_types": None, "num_hidden_layers": 5, "use_attention_gate": False}),
+        ("gemma4_text", {"num_kv_shared_layers": 1, "use_bidirectional_attention": "vision"}),
+        ("gemma4_text", {"rope_parameters": None}),
+        ("qwen3_5_text", {"full_attention_interval": 2, "linear_value_head_dim": 8}),
     ],
 )
 def test_a_config_of_transformers_4_means_the_same(tmp_path, family, settings):

@@ -43,7 +43,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def transformers():
-    return pytest.importorskip("transformers", reason="transformers is the oracle")
+    return pytest.importorskip("transformers")
 
 
 def save(folder, tokenizer):

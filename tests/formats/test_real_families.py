@@ -46,3 +46,21 @@ def test_prompts_and_greedy_replies_are_those_of_transformers(name, variable):
     [ids] = theirs.generate(**inputs, do_sample=False, max_new_tokens=24, use_cache=True).tolist()
     stop = [tokenizer.eos_token_id] * (reply.finish_reason == "stop")
     assert reply.prompt_tokens + reply.tokens + stop == ids
+
+
+@pytest.mark.needs_c
+@pytest.mark.parametrize("name", ["granite-4.0-350m", "granite-3.1-1b-a400m-instruct"])
+def test_granite_4_and_granite_moe_reply_as_in_transformers(name):
+    transformers = pytest.importorskip("transformers")
+    folder = locate_model(f"ibm-granite/{name}").weights
+    asked = chat("Hi", "Hello.", "Explain why the sky is blue.")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    with harness.load(folder, "c_ref") as model:
+        reply = model.chat(asked, temperature=0, max_tokens=40)
+        print("".join(reply))
+    gc.collect()
+    inputs = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    [ids] = theirs.generate(**inputs, do_sample=False, max_new_tokens=40, use_cache=True).tolist()
+    stop = [tokenizer.eos_token_id] * (reply.finish_reason == "stop")
+    assert reply.prompt_tokens + reply.tokens + stop == ids

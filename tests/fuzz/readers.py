@@ -14,6 +14,7 @@ from fuzz.mutations import INTEGERS, damage_json, damage_text
 
 from harness.chat import template
 from harness.checkpoint import Config
+from harness.formats.labels import LABELS_FILE, LabelRecord
 from harness.formats.seeded import seeded_checkpoint
 from harness.tokenizer.base import BYTE_PIECES, BYTE_TO_UNICODE, TokenType, Vocabulary
 from harness.tokenizer.config import TokenizerConfig
@@ -22,6 +23,7 @@ from harness.tokenizer.loading import load_tokenizer
 from harness.tokenizer.saving import byte_files
 from harness.training.data.corpus import Corpus
 from harness.training.settings import DataSettings
+from support import encoders
 from support.checkpoints import write_hf
 
 TESTS = Path(__file__).parents[1]
@@ -95,6 +97,11 @@ def config(folder):
     return [_model(_hugging_face(folder) / "config.json", damage)]
 
 
+def labels(folder):
+    LabelRecord(("yes", "no"), "text", "label", "Sort.").write(_hugging_face(folder))
+    return [_model(folder / LABELS_FILE, damage_json, folder)]
+
+
 def gguf_weights(folder):
     shape = {"embedding_length": 32, "feed_forward_length": 32, "block_count": 1}
     shape |= {"attention.head_count": 2, "attention.head_count_kv": 1, "context_length": 8}
@@ -119,6 +126,69 @@ def gguf_weights(folder):
         file = {"settings": settings, "tensors": tensors, "extras": extras}
         damage = partial(binary.damage_gguf, **file, words=["none", "yarn", "llama"])
         seeds.append(_model(_write(folder, {name: data}) / name, damage))
+    return seeds
+
+
+def _encoder(path, damage, opened):
+    return Seed(path, damage, lambda rng: uses.encoder(opened))
+
+
+def bert_folder(folder):
+    embedder = encoders.write_bert(folder / "embedder")
+    reranker = encoders.write_bert(folder / "reranker", reranker=True)
+    extras = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "type_vocab_size": 2}
+    extras |= {"position_embedding_type": "absolute", "num_labels": 1, "is_decoder": False}
+    config = partial(damage_json, extras=extras, words=["llama", "BertModel", "BertForMaskedLM"])
+    extras = {"do_lower_case": False, "strip_accents": True, "tokenize_chinese_chars": False}
+    extras |= {"model_max_length": 8, "truncation_side": "right"}
+    damages = {"config.json": config, "tokenizer_config.json": partial(damage_json, extras=extras)}
+    damages |= {"tokenizer.json": damage_json, "model.safetensors": binary.damage_safetensors}
+    return [
+        _encoder(each / name, damage, each)
+        for name, damage in damages.items()
+        for each in (embedder, reranker)
+    ]
+
+
+def sentence_transformers(folder):
+    pooling = {"pooling_mode": ["cls", "max"], "include_prompt": False}
+    prompts = {"prompts": {"query": "the "}, "default_prompt_name": "query", "truncate_dim": 8}
+    files = {"1_Pooling/config.json": pooling, "config_sentence_transformers.json": prompts}
+    files["sentence_bert_config.json"] = {"max_seq_length": 16, "do_lower_case": True}
+    _write(encoders.write_bert(folder), {name: as_json(it) for name, it in files.items()})
+    extras = {"pooling_mode_mean_tokens": True, "modality_config": {"text": {}}}
+    words = ["weightedmean", "lasttoken", "document", "sentence_transformers.models.Pooling"]
+    damage = partial(damage_json, extras=extras, words=words)
+    return [_encoder(folder / name, damage, folder) for name in ["modules.json", *files]]
+
+
+def bert_gguf(folder):
+    shape = {"embedding_length": 32, "feed_forward_length": 32, "block_count": 1}
+    shape |= {"attention.head_count": 2, "context_length": 8, "attention.layer_norm_epsilon": 1e-5}
+    settings = {"general.architecture": "bert"} | {f"bert.{k}": v for k, v in shape.items()}
+    pieces = [*encoders.SPECIALS, "▁a", "b", "▁ab"]
+    fields = {"model": "bert", "tokens": pieces, "token_type": [3] * 5 + [1] * 3}
+    settings |= {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    extras = {"bert.pooling_type": 2, "bert.attention.causal": False}
+    extras |= {f"tokenizer.ggml.normalizer.{key}": True for key in ("lowercase", "strip_accents")}
+    # Each one's extents and type. All but the three tables have a bias.
+    tables = {"token_embd": [32, 8, 8], "position_embd": [32, 8, 0], "token_types": [32, 2, 0]}
+    layer = {"attn_qkv": [32, 96, 8], "attn_output": [32, 32, 1], "attn_output_norm": [32, 0]}
+    layer |= {"ffn_up": [32, 32, 2], "ffn_down": [32, 32, 1], "layer_output_norm": [32, 0]}
+    body = {f"blk.0.{name}": entry for name, entry in layer.items()} | {"token_embd_norm": [32, 0]}
+    head = {"cls": [32, 32, 1], "cls.output": [32, 1, 0]}
+    seeds = []
+    for name, modules in {"embedder.gguf": body, "reranker.gguf": body | head}.items():
+        named = {f"{key}.weight": entry for key, entry in (tables | modules).items()}
+        named |= {f"{key}.bias": [entry[-2], 0] for key, entry in modules.items()}
+        tensors, offset = {}, 0
+        for key, entry in named.items():
+            tensors[key] = [*entry, offset]
+            offset += 4096 if len(entry) == 3 else 384
+        path = _write(folder, {name: binary.gguf(settings, tensors)}) / name
+        file = {"settings": settings, "tensors": tensors, "extras": extras}
+        damage = partial(binary.damage_gguf, **file, words=["llama", "gpt2", "[CLS]", "A"])
+        seeds.append(_encoder(path, damage, path))
     return seeds
 
 
@@ -288,7 +358,8 @@ READERS = {
         for reader in (
             *(notorch, safetensors, sharded_index, config, gguf_weights, gguf_tokenizer),
             *(tokenizer_bin, sentencepiece, tokenizer_json, generation_config, tokenizer_config),
-            *(chat_template, bench_results, run_record, records),
+            *(chat_template, bench_results, run_record, records, labels),
+            *(bert_folder, bert_gguf, sentence_transformers),
         )
     },
 }

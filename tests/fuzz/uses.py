@@ -1,7 +1,7 @@
 """What a user does with a file once it opens. Each raises HarnessError or sees it work."""
 
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -27,6 +27,12 @@ def model(path):
     with harness.load(path, "c_ref", threads=1) as loaded:
         assert loaded.logits([0]).shape == (1, loaded.config.vocab_size)
         assert np.isfinite(ModelFiles(path).checkpoint.rope_tables()).all()
+
+
+def encoder(path):
+    with harness.load(path, "c_ref", threads=1) as loaded:
+        use = partial(loaded.rerank, "ab") if loaded.task == "rerank" else loaded.embed
+        assert len(use(TEXTS, truncate=True)) == len(TEXTS)
 
 
 def tokenizer(path, rng):

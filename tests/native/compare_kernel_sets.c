@@ -6,8 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../../backends/native/attention.h"
-#include "../../backends/native/linear.h"
+#include "../../backends/native/forward.h"
 
 /* A remainder in every tile, and two spans of attention. */
 enum {
@@ -27,6 +26,7 @@ typedef struct {
     WeightFormat weights;
     NumberType cache;
     double tolerance; /* relative RMS; where values are rounded, a last bit can tip the rounding */
+    bool hybrid;
 } Format;
 
 static const Format formats[] = {
@@ -35,6 +35,7 @@ static const Format formats[] = {
     {.name = "bfloat16", .weights = W_BF16, .cache = FLOAT32, .tolerance = 1e-5},
     {.name = "float16 cache", .weights = W_F32, .cache = FLOAT16, .tolerance = 1e-3},
     {.name = "int8", .weights = W_INT8_OWN, .cache = FLOAT32, .tolerance = 2e-2},
+    {.name = "hybrid", .weights = W_F32, .cache = FLOAT32, .tolerance = 1e-5, .hybrid = true},
 };
 
 static char arena[16 << 20] __attribute__((aligned(64)));
@@ -97,21 +98,49 @@ static Shape shape_with(NumberType cache) {
                    .cache_type = cache};
 }
 
+static FeedForward random_ffn(Runtime *runtime, Format format) {
+    FeedForward ffn = {.gate_up = random_matrix(runtime, format, 2 * padded(HIDDEN), DIM)};
+    ffn.gate_up.paired = true;
+    ffn.down = random_matrix(runtime, format, DIM, HIDDEN);
+    return ffn;
+}
+
+/* The first layer becomes a convolution, and the second a delta rule with experts. */
+static void make_hybrid(Runtime *runtime, Format format, Model *model) {
+    enum { TAPS = 4, KEY_DIM = 32, VALUE_DIM = 48, DELTA_HEADS = 2, N_EXPERTS = 5 };
+    enum { CHANNELS = DELTA_HEADS * (2 * KEY_DIM + VALUE_DIM), VALUES = DELTA_HEADS * VALUE_DIM };
+    model->conv_taps = TAPS, model->logit_softcap = 3;
+    model->delta = (DeltaShape){DELTA_HEADS, DELTA_HEADS, KEY_DIM, VALUE_DIM,
+                                random_floats(2 * KEY_DIM, 1 / sqrtf(KEY_DIM), 0)};
+    model->routing = (Routing){.count = N_EXPERTS, .used = 2, .scale = 1};
+    Layer *conv = model->layers, *delta = conv + 1;
+    conv->mixer = CONV_MIXER, delta->mixer = DELTA_MIXER;
+    conv->conv = delta->conv = random_floats(TAPS * CHANNELS, 0, 1);
+    conv->qkv[0] = random_matrix(runtime, format, 3 * DIM, DIM);
+    delta->qkv[0] = random_matrix(runtime, format, CHANNELS + VALUES + 2 * PANEL, DIM);
+    delta->wo = random_matrix(runtime, format, DIM, VALUES);
+    delta->delta_rate = delta->delta_alpha_bias = random_floats(DELTA_HEADS, -0.5f, 0.4f);
+    delta->delta_norm = random_floats(VALUE_DIM, 1, 0.5f);
+    delta->router = random_matrix(runtime, format, N_EXPERTS, DIM);
+    FeedForward *experts = zeros(N_EXPERTS * sizeof(FeedForward));
+    for (int i = 0; i < N_EXPERTS; i++) experts[i] = random_ffn(runtime, format);
+    delta->experts = experts;
+}
+
 static void run_model(int set, Format format, int threads, int chunk, float *logits) {
     start_again();
     Runtime *runtime = runtime_create(set, threads);
     Layer layers[LAYERS];
     for (Layer *layer = layers; layer < layers + LAYERS; layer++) {
         *layer = (Layer){.rope_cos = rope_table(cosf), .rope_sin = rope_table(sinf)};
+        layer->shape = shape_with(format.cache), layer->rope_stride = HEAD_DIM / 2;
         layer->window = layer == layers ? TOKENS : TOKENS / 3;
         layer->attention_norm = layer->ffn_norm = random_floats(DIM, 1, 0.5f);
         layer->n_qkv = 1;
         layer->qkv[0] =
             random_matrix(runtime, format, padded(DIM) + 2 * padded(KV_HEADS * HEAD_DIM), DIM);
         layer->wo = random_matrix(runtime, format, DIM, DIM);
-        layer->gate_up = random_matrix(runtime, format, 2 * padded(HIDDEN), DIM);
-        layer->gate_up.paired = true;
-        layer->down = random_matrix(runtime, format, DIM, HIDDEN);
+        layer->ffn = random_ffn(runtime, format);
     }
     Matrix embedding = random_matrix(runtime, format, VOCAB, DIM);
     Model model = {
@@ -121,14 +150,19 @@ static void run_model(int set, Format format, int threads, int chunk, float *log
         .layers = layers,
         .final_norm = random_floats(DIM, 1, 0.5f),
     };
-    char *cache = zeros(cache_bytes(&model.shape, TOKENS));
+    if (format.hybrid) make_hybrid(runtime, format, &model);
+    lay_out(&model);
+    char *cache = zeros(cache_bytes(layers->span_bytes, TOKENS));
     Row rows[TOKENS];
     for (int i = 0; i < TOKENS; i++)
         rows[i] =
             (Row){.cache = cache, .token = i * 7 % VOCAB, .position = i, .wants_logits = true};
-    for (int i = 0; i < TOKENS; i += chunk)
+    float *state = zeros(delta_state_bytes(&model)), *history = zeros(delta_history_bytes(&model));
+    for (int i = 0; i < TOKENS; i += chunk) {
+        rows[i].recurrence = &(Recurrence){state, state, i, history};
         if (!forward(runtime, &model, rows + i, min_int(chunk, TOKENS - i), logits + i * VOCAB))
             abort();
+    }
     runtime_destroy(runtime);
 }
 
@@ -141,24 +175,25 @@ static void run_attention(int set, NumberType cache_type, int window, int thread
                           float *out) {
     start_again();
     Runtime *runtime = runtime_create(set, threads);
-    Layer layer = {.window = window};
+    Layer layer = {.shape = shape_with(cache_type), .window = window, .n_qkv = 1};
     layer.q_norm = layer.k_norm = random_floats(WIDE_HEAD_DIM, 1, 0.5f);
-    Model model = {.shape = shape_with(cache_type), .layers = &layer};
-    Shape *shape = &model.shape;
+    Shape *shape = &layer.shape;
     shape->n_layers = 1, shape->n_heads = WIDE_HEADS, shape->head_dim = WIDE_HEAD_DIM;
+    layer.qkv->n_panels = (q_width(shape) + 2 * kv_width(shape)) / PANEL;
+    lay_out(&(Model){.shape = *shape, .layers = &layer});
     if (!thread_scratch_reserve(runtime, attention_thread_bytes(shape))) abort();
-    char *cache = zeros(cache_bytes(shape, POSITIONS));
-    float *qkv = random_floats(POSITIONS * qkv_width(shape), 0, 1);
+    char *cache = zeros(cache_bytes(layer.span_bytes, POSITIONS));
+    float *qkv = random_floats(POSITIONS * layer.qkv_width, 0, 1);
     float *partials = zeros(attention_partial_bytes(runtime, shape, POSITIONS - 1));
     Row rows[POSITIONS];
     Tile tiles[POSITIONS];
     for (int i = 0; i < POSITIONS; i++) rows[i] = (Row){.cache = cache, .position = i};
     for (int i = 0, n = 1; i < POSITIONS; i += n, n = n % most_rows + 1)
         attend(&(Attention){.runtime = runtime,
-                            .model = &model,
+                            .layer = &layer,
                             .rows = rows + i,
                             .n_rows = min_int(n, POSITIONS - i),
-                            .qkv = qkv + i * qkv_width(shape),
+                            .qkv = qkv + i * layer.qkv_width,
                             .out = out + i * q_width(shape),
                             .tiles = tiles,
                             .partials = partials});

@@ -84,6 +84,7 @@ assert trainer.gradients.any() and (trainer.gradients == other.gradients).all()
     run(code, "c_ref")
 
 
+@pytest.mark.lengthy
 def test_a_numba_engine_survives_running_out():
     code = """
 expected = logits(backend.load(wide, Options(threads=1)))

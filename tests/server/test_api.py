@@ -25,6 +25,8 @@ TOOLS = [
     {"type": "function", "function": {"name": "paint", "parameters": PAINT}},
     {"type": "function", "function": {"name": "rest"}},
 ]
+# The client warns of every call to /v1/completions.
+uses_completions = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +103,7 @@ def test_a_tool_round_trip(smollm2_client):
     assert reply.usage.prompt_tokens_details.cached_tokens > 100
 
 
+@uses_completions
 def test_echo_scores_a_token_array_as_transformers_does(client):
     from harness.sources.model_files import ModelFiles
 
@@ -120,6 +123,7 @@ def test_echo_scores_a_token_array_as_transformers_does(client):
 
 
 @pytest.mark.parametrize(("most", "bias", "entries"), [(0, {}, 0), (1, {"2": 100}, 1)])
+@uses_completions
 def test_echo_has_an_entry_for_each_step_even_a_stop(client, model, most, bias, entries):
     text = "The naïve list"
     [choice] = client.completions.create(
@@ -186,11 +190,11 @@ def test_a_bad_request_gets_a_400_that_names_its_fault(client, fields, named, st
 
 
 def test_other_routes_get_a_clear_404(client):
-    for ask in (client.embeddings.create, client.responses.create):
-        with pytest.raises(openai.NotFoundError, match="This server has /v1/models"):
-            ask(model="", input="a")
+    with pytest.raises(openai.NotFoundError, match="This server has /v1/models"):
+        client.moderations.create(model="", input="a")
 
 
+@uses_completions
 def test_a_prompt_past_the_context_has_the_code_that_clients_look_for(client):
     with pytest.raises(openai.BadRequestError) as refused:
         client.completions.create(model="any", prompt="word " * 9999)

@@ -141,7 +141,8 @@ def test_other_weights_do_not_pass(server, check, tmp_path, size, verdict, passe
 
 @lengthy
 def test_text_alone_tells_the_model_from_another(server, altered, check, tmp_path):
-    url = altered(server, editing(without("logprobs", "top_logprobs"), without("usage")))
+    bare = editing(without("logprobs", "top_logprobs"), without("usage"))
+    url = altered(server, lambda path, *rest: NOT_FOUND if "token" in path else bare(path, *rest))
     passed, report = check(url)
     assert passed and "prompts: not offered" in report and "logprobs: not offered" in report
     tokenizer = ModelFiles("demo").own_tokenizer.located

@@ -43,6 +43,7 @@ def behind_nginx(folder, *flags):
                 process.terminate()
 
 
+@pytest.mark.lengthy
 def test_the_nginx_example_spreads_conversations_and_survives_a_burst_and_a_kill(tmp_path, endless):
     with behind_nginx(tmp_path, endless, "--parallel", 1, "--queue", 0) as (front, *servers):
 

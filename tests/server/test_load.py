@@ -14,10 +14,17 @@ import psutil
 import pytest
 
 from harness.chat.template import ChatTemplate
+from harness.checkpoint import Config
 from harness.constraints.matcher import Constraint
-from harness.server import openai
+from harness.formats.seeded import seeded_checkpoint
+from harness.server.app import PROTOCOLS
+from harness.server.fields import MAX_MESSAGES, ChatRequest, CompletionRequest
 from support.chats import chat
+from support.checkpoints import write_hf, write_random_adapter
+from support.encoders import write_bert
+from support.scripted import TINY
 from support.servers import JSON, begin, serving
+from support.vocabularies import write_tokenizer
 
 ROUTE, SHORT = "/v1/completions", {"prompt": "a", "max_tokens": 1}
 CHAT = "/v1/chat/completions"
@@ -68,6 +75,7 @@ def test_sigterm_ends_a_server_whose_client_reads_nothing(endless):
         assert server.process.wait() == 0
 
 
+@pytest.mark.lengthy
 def test_connections_that_go_silent_are_dropped(endless):
     setup = limits(HEADER_SECONDS=0.3, KEEP_ALIVE_SECONDS=0.3, UNREAD_SECONDS=0.3)
     with serving(endless, setup=setup) as server, ExitStack() as stack:
@@ -125,7 +133,8 @@ def test_the_memory_budget_bounds_the_caches_and_the_context(endless):
         assert refused.status == 400 and "--memory" in refused.body["error"]["message"]
         many = {"prompt": [5] * (context // 2), "n": 8, "max_tokens": 3, "ignore_eos": True}
         assert server.ask(ROUTE, many).body["usage"]["completion_tokens"] == 24
-        assert 0 < server.metric("kv_cache_bytes") <= server.metric("kv_cache_budget") == 1e6
+        assert 0 < server.metric("kv_cache_bytes") <= server.metric("kv_cache_budget") < 1e6
+        assert server.metric("memory_reserved_bytes") == 1e6
 
 
 def test_choices_share_one_rendering_and_one_compiled_constraint(model, monkeypatch):
@@ -138,8 +147,8 @@ def test_choices_share_one_rendering_and_one_compiled_constraint(model, monkeypa
 
         monkeypatch.setattr(owner, name, counting)
     fields = {"n": 3, "seed": 5, "regex": "[a-z]{9}", "top_p": 1}
-    replies = [*openai.ChatRequest(messages=chat("Hi"), **fields).streams(model)]
-    texts = [*openai.CompletionRequest(prompt=["A", "B"], **fields).streams(model)]
+    replies = [*ChatRequest(messages=chat("Hi"), **fields).streams(model)]
+    texts = [*CompletionRequest(prompt=["A", "B"], **fields).streams(model)]
     assert calls == {"prompt": 1, "__init__": 2}
     settings = {"regex": "[a-z]{9}", "top_p": 1}
     expected = [model.chat(chat("Hi"), seed=seed, **settings) for seed in (5, 6, 7)]
@@ -176,7 +185,7 @@ def test_slow_preparation_delays_no_plain_request_and_is_cancelled_with_its_clie
 
 
 def test_too_many_messages_are_refused(server):
-    messages = [{"role": "user", "content": ""}] * (openai.MAX_MESSAGES + 1)
+    messages = [{"role": "user", "content": ""}] * (MAX_MESSAGES + 1)
     refused = server.ask(CHAT, {"messages": messages})
     assert (refused.status, refused.body["error"]["param"]) == (400, "messages")
 
@@ -248,3 +257,66 @@ def test_ten_thousand_mixed_requests_stay_within_the_budget(name, request):
         assert max(held) <= budget and max(resident) <= at_start + budget
         assert when_idle[-1] < when_idle[1] * 1.05
         assert server.ask(ROUTE, SHORT).status == 200
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.needs_c
+def test_every_route_stays_within_the_budget_while_models_come_and_go(tmp_path):
+    """Random weights of 90 MB each. The budget holds one base, so a second would show."""
+    shape = Config(512, 1536, 7, 8, 2, TINY.vocab_size, 256)
+    for name in "abc":
+        write_hf(tmp_path / name, seeded_checkpoint(shape, seed=ord(name)))
+        write_tokenizer(tmp_path / name / "tokenizer.bin", shape.vocab_size)
+    for seed in (1, 2):
+        write_random_adapter(tmp_path / f"lora{seed}", tmp_path / "a", seed)
+    write_bert(tmp_path / "embedder")
+    write_bert(tmp_path / "reranker", reranker=True)
+    generators = ["a", "lora1", "lora2", "b", "c"]
+    questions = [{"type": "predicate", "instructions": "Is it?"}]
+    routes = {
+        CHAT: lambda text: {"messages": chat(text), "max_tokens": 3},
+        ROUTE: lambda text: {"prompt": text, "max_tokens": 3},
+        "/v1/responses": lambda text: {"input": text, "max_output_tokens": 3},
+        "/v1/messages": lambda text: {"messages": chat(text), "max_tokens": 3},
+        "/v1/messages/count_tokens": lambda text: {"messages": chat(text)},
+        "/v1/decisions": lambda text: {"input": text, "questions": questions},
+        "/v1/embeddings": lambda text: {"input": [text] * 3, "model": "embedder"},
+        "/v1/rerank": lambda text: {"query": text, "documents": [text], "model": "reranker"},
+        "/tokenize": lambda text: {"content": text},
+        "/detokenize": lambda text: {"tokens": [*text.encode()]},
+    }
+    assert routes.keys() == PROTOCOLS.keys()
+
+    def one(number):
+        draw = random.Random(number)
+        route, [kind] = draw.choice([*routes]), draw.choices(["plain", "leaves", "bad"], [8, 1, 1])
+        model = draw.choice(generators) if draw.random() < 0.1 else generators[number // 40 % 5]
+        body = {"model": model, "stream": draw.random() < 0.5, "temperature": 0}
+        body |= routes[route](text := f"Item {number % 3}")
+        with server.connect() as connection:
+            connection.request(
+                "POST", route, json.dumps(body)[: -1 if kind == "bad" else None], JSON
+            )
+            if kind == "leaves":
+                return time.sleep(draw.random() * 0.05)
+            response = connection.getresponse()
+            reply = response.read()
+        assert response.status == (400 if kind == "bad" else 200), reply
+        assert kind == "bad" or b'"error":{' not in reply
+        if (route, kind, body["stream"]) == (ROUTE, "plain", False):
+            said = json.loads(reply)["choices"][0]["text"]
+            assert texts.setdefault((model, text), said) == said
+        resident.append(process.memory_info().rss)
+
+    paths = [tmp_path / name for name in (*generators, "embedder", "reranker")]
+    with serving(*paths, "--memory", 180, "-j", 2) as server, ThreadPoolExecutor(8) as pool:
+        process, texts, resident, when_idle = psutil.Process(server.process.pid), {}, [], []
+        at_start = process.memory_info().rss
+        for start in range(0, 3000, 750):
+            list(pool.map(one, range(start, start + 750)))
+            server.wait_for("active_choices", 0)
+            when_idle.append(process.memory_info().rss)
+        loads = server.metric("model_loads")
+        print(f"{loads=} {at_start=} {max(resident)=} {when_idle=}")
+        assert loads > 100 and max(resident) <= at_start + 180e6

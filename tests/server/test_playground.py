@@ -11,7 +11,7 @@ from support.proxy import proxying
 from support.scripted import BOS, EOS, byte_tokens, write_scripted
 from support.servers import serving
 
-playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
+playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 pytestmark = pytest.mark.lengthy
 
@@ -713,3 +713,16 @@ def test_an_invalid_setting_stops_the_send_and_keeps_the_message(page, proxy):
     expect(page.get_by_label("Seed")).to_be_focused()
     expect(page.locator("#prompt")).to_have_value("Hi")
     expect_chat(page)
+
+
+def test_the_picker_chooses_among_models_and_survives_a_reload(context, tiny_model):
+    with serving("demo", tiny_model) as server:
+        (page := context.new_page()).goto(home_of(server))
+        expect(page.locator("#models option")).to_have_text(["demo", "tiny.bin"])
+        page.get_by_label("Model", exact=False).first.select_option("tiny.bin")
+        page.reload()
+        expect(page.locator("#models")).to_have_value("tiny.bin")
+        page.get_by_label("Completion").check()
+        send(page, "a")
+        server.wait_for('requests_total{status="200"}', 1)
+        assert [it["loaded"] for it in server.ask("/v1/models").body["data"]] == [False, True]

@@ -124,4 +124,15 @@ FORMATS = {
         "<|tool_call_start|>[note(tags=['a, b', 'ü'], text=\"12\", urgent=True, "
         "where={'unit': 'km', 'x': 1.5}), note_all()]<|tool_call_end|>",
     ),
+    "python, unescaped": Format(
+        template(
+            "{{ '<|tool_call_start|>[' if loop.first else ', ' }}{{ f.name }}("
+            "{% for k, v in f.arguments.items() %}{{ ', ' if not loop.first }}{{ k }}="
+            "{% if v is string %}'{{ v }}'{% else %}{{ v }}{% endif %}{% endfor %})"
+            "{{ ']<|tool_call_end|>' if loop.last }}"
+        ),
+        ["<|tool_call_start|>", "<|tool_call_end|>"],
+        "<|tool_call_start|>[note(tags=['a, b', 'ü'], text='12', urgent=True, "
+        "where={'unit': 'km', 'x': 1.5}), note_all()]<|tool_call_end|>",
+    ),
 }

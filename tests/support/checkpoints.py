@@ -8,6 +8,10 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from harness.adapters import Adapters
+from harness.formats import read_checkpoint
+from harness.formats.base_record import BaseRecord
+from harness.formats.peft import write_adapter
 from harness.rope import LinearScaling
 
 
@@ -120,3 +124,18 @@ def hf_arrays(checkpoint):
             values = np.concatenate([heads[:, 0::2], heads[:, 1::2]], axis=1).reshape(values.shape)
         arrays[theirs] = values
     return arrays
+
+
+def write_random_adapter(folder, base, seed, rank=4):
+    """A LoRA adapter of random weights on every matrix of the model at the path ``base``."""
+    config, adapters, draw = (
+        read_checkpoint(base).config,
+        Adapters(rank, rank),
+        np.random.default_rng(seed),
+    )
+    specs = adapters.tensor_specs(config).items()
+    values = {name: draw.normal(0, 0.1, it.shape).astype(np.float32) for name, it in specs}
+    folder.mkdir()
+    write_adapter(folder, config, str(base), adapters, values)
+    BaseRecord.of(read_checkpoint(base), str(base)).write(folder)
+    return folder

@@ -30,6 +30,9 @@ class FaultyEngine(Engine):
     def copy_prefix(self, source, target, length):
         self.inner.copy_prefix(source, target, length)
 
+    def resume_point(self, state, length):
+        return self.inner.resume_point(state, length)
+
     def compute(self, steps):
         logits = np.frombuffer(self.inner.compute(steps), np.float32)
         if self.fault == "sleepy":

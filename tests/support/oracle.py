@@ -7,6 +7,21 @@ from harness.checkpoint import Checkpoint, Tensor
 from harness.conformance import golden_training
 from support.checkpoints import hf_arrays, hf_config
 
+BERT_MODULES = {
+    "embedding": "word_embeddings",
+    "position_embedding": "position_embeddings",
+    "token_type_embedding": "token_type_embeddings",
+    "embedding_norm": "LayerNorm",
+    "wq": "attention.self.query",
+    "wk": "attention.self.key",
+    "wv": "attention.self.value",
+    "wo": "attention.output.dense",
+    "attention_out_norm": "attention.output.LayerNorm",
+    "up": "intermediate.dense",
+    "down": "output.dense",
+    "ffn_out_norm": "output.LayerNorm",
+}
+
 
 def transformers_model(checkpoint):
     torch = pytest.importorskip("torch")
@@ -80,6 +95,37 @@ def transformers_hidden_states(checkpoint, tokens):
     with torch.no_grad():
         output = transformers_model(checkpoint)(torch.tensor([tokens]), output_hidden_states=True)
     return torch.cat(output.hidden_states).numpy()
+
+
+def transformers_encoding(checkpoint, texts, dtype="float32"):
+    """The last hidden state of transformers' BertModel for each text in turn, (tokens, dim)."""
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    config = checkpoint.config
+    settings = transformers.BertConfig(
+        vocab_size=config.vocab_size,
+        hidden_size=config.dim,
+        intermediate_size=config.hidden_dim,
+        num_hidden_layers=config.n_layers,
+        num_attention_heads=config.n_heads,
+        max_position_embeddings=config.seq_len,
+        type_vocab_size=config.encoder.n_token_types,
+        layer_norm_eps=config.norm_eps,
+    )
+    state = {}
+    for name, tensor in checkpoint.tensors.items():
+        layer, _, own = name.removesuffix("_bias").rpartition(".")
+        prefix = "encoder." + layer.replace("layers", "layer") if layer else "embeddings"
+        suffix = "bias" if name.endswith("_bias") else "weight"
+        state[f"{prefix}.{BERT_MODULES[own]}.{suffix}"] = torch.tensor(tensor.float32())
+    model = transformers.BertModel(settings, add_pooling_layer=False).eval()
+    model.load_state_dict(state)
+    model, outputs = model.to(getattr(torch, dtype)), []
+    with torch.no_grad():
+        for tokens, types in texts:
+            types = torch.tensor([types or [0] * len(tokens)])
+            outputs.append(model(torch.tensor([tokens]), token_type_ids=types).last_hidden_state[0])
+    return torch.cat(outputs).numpy()
 
 
 class Autograd:

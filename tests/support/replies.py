@@ -43,9 +43,8 @@ class RuledOut(Exception):
     """The constraint does not let the model say the text. The argument is what it had said."""
 
 
-def say(model, text, messages=({"role": "user", "content": "Hi"},), **keywords):
-    """The finished stream of a reply in which the model writes ``text``, and then stops."""
-    tokenizer = model.tokenizer
+def saying(tokenizer, text):
+    """A sampler that makes the model write ``text``, and then stop."""
     ids = tokenizer.encode(text, bos=False) if isinstance(text, str) else text
     script, said = iter([*ids, tokenizer.control_tokens[END]]), []
 
@@ -55,7 +54,12 @@ def say(model, text, messages=({"role": "user", "content": "Hi"},), **keywords):
         said.append(token)
         return np.where(np.arange(len(logits)) == token, 0, -np.inf)
 
-    stream = model.chat(list(messages), samplers=[next_token], **keywords)
+    return next_token
+
+
+def say(model, text, messages=({"role": "user", "content": "Hi"},), **keywords):
+    """The finished stream of a reply in which the model writes ``text``, and then stops."""
+    stream = model.chat(list(messages), samplers=[saying(model.tokenizer, text)], **keywords)
     list(stream)
     return stream
 

@@ -16,6 +16,7 @@ JSON = {"Content-Type": "application/json"}
 class Server:
     def __init__(self, process, url):
         self.process, self.url, self.port = process, url, urlsplit(url).port
+        self.headers = {}  # of every request
 
     def connect(self):
         return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60))
@@ -25,12 +26,22 @@ class Server:
         data = json.dumps(body) if isinstance(body, dict) else body
         method = method or ("GET" if body is None else "POST")
         with self.connect() as connection:
-            connection.request(method, path, data, JSON | (headers or {}))
+            connection.request(method, path, data, JSON | self.headers | (headers or {}))
             response = connection.getresponse()
             response.body = response.read()
         if response.getheader("content-type", "").startswith("application/json"):
             response.body = json.loads(response.body)
         return response
+
+    def events(self, path, body):
+        """The data of each event of a streamed reply. Any that has a name has that as its type."""
+        events = []
+        for event in filter(None, self.ask(path, body | {"stream": True}).body.split(b"\n\n")):
+            fields = dict(line.split(": ", 1) for line in event.decode().split("\n"))
+            if fields["data"] != "[DONE]":
+                events.append(json.loads(fields["data"]))
+                assert fields.get("event") == events[-1].get("type")
+        return events
 
     def metric(self, name):
         lines = self.ask("/metrics").body.decode().splitlines()

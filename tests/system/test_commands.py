@@ -8,12 +8,14 @@ import threading
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from harness.sources.resolve import demo_folder
 from harness.system.processes import act_on_tree
 from harness.system.terminal import join_words
 from support.commands import HARNESS
+from support.encoders import DIM, write_bert
 from support.hub import Hub
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -137,6 +139,14 @@ def test_fine_tune_convert_and_evaluate():
         harness("convert", Path("run", "latest").absolute(), name)
     harness("convert", "run", "tuned", "--force")
     assert "1 of 1" in harness("eval", "tuned.gguf", "pairs.csv", "--generate")
+
+
+@pytest.mark.needs_c
+def test_embed_writes_a_unit_vector_for_each_line():
+    harness("embed", write_bert(Path("random bert")), "text é.txt", "--out", "vectors.npy")
+    vectors = np.load("vectors.npy")
+    assert vectors.shape == (300, DIM)
+    np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, rtol=1e-5)
 
 
 @pytest.mark.needs_c

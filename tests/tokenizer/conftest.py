@@ -47,7 +47,7 @@ def exported(oracle):
 @pytest.fixture(scope="session")
 def tinyllama(llama2, tmp_path_factory):
     """Llama 2's vocabulary with TinyLlama-Chat-v0.2's added tokens, in every format."""
-    transformers = pytest.importorskip("transformers", reason="transformers is the oracle")
+    transformers = pytest.importorskip("transformers")
     folder = tmp_path_factory.mktemp("tinyllama")
     shutil.copy(llama2 / "tokenizer.model", folder)
     oracle = transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=True)

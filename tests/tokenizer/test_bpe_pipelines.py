@@ -5,7 +5,7 @@ import json
 import pytest
 import tokenizers
 
-from harness.tokenizer.huggingface import _build
+from harness.tokenizer.huggingface import _build, _take_model
 from harness.tokenizer.saving import added_token, byte_level_step
 
 ADDED = [
@@ -25,7 +25,8 @@ ADDED = [
         {"merges": [], "continuing_subword_prefix": "##", "end_of_word_suffix": "</w>"},
     ],
 )
-def test_the_library_holds_the_same_pipeline(model):
+@pytest.mark.parametrize("large", [0, 100])
+def test_the_library_holds_the_same_pipeline(model, large, monkeypatch):
     vocab = {piece: token for token, piece in enumerate(["<unk>", *"abc", "ab", "abc", "Ġ"])}
     spec = {
         "added_tokens": ADDED,
@@ -33,4 +34,7 @@ def test_the_library_holds_the_same_pipeline(model):
         "pre_tokenizer": byte_level_step(use_regex=True),
         "model": {"type": "BPE", "vocab": vocab, "merges": [["a", "b"], ["ab", "c"]]} | model,
     }
-    assert _build(spec).to_str() == tokenizers.Tokenizer.from_str(json.dumps(spec)).to_str()
+    expected = tokenizers.Tokenizer.from_str(json.dumps(spec)).to_str()
+    monkeypatch.setattr("harness.tokenizer.huggingface.LARGE", large)
+    model, size = _take_model(spec)
+    assert (_build(spec, model).to_str(), size) == (expected, len(vocab))

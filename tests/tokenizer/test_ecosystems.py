@@ -24,8 +24,8 @@ from support.tokenizer_sources import (
     write_json,
 )
 
-transformers = pytest.importorskip("transformers", reason="transformers is the oracle")
-llama_cpp = pytest.importorskip("llama_cpp", reason="llama.cpp is the oracle")
+transformers = pytest.importorskip("transformers")
+llama_cpp = pytest.importorskip("llama_cpp")
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n[INST]{{ m.content }}"

@@ -47,6 +47,7 @@ def test_trained_vocabulary_equals_sentencepiece(trained, name):
 
 
 @pytest.mark.parametrize("separator", [" ", ""], ids=["spaced", "one-word"])
+@pytest.mark.lengthy
 def test_a_megabyte_of_text_equals_sentencepiece(llama2, separator):
     """A quadratic encoder would never finish."""
     words = ["once", "upon", "time", "naïve", "東京", "🦙", "\n", "dog.", "1234", "Lily"]

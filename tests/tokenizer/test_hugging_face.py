@@ -44,7 +44,7 @@ def test_tinyllama_special_tokens_follow_transformers_in_every_format(tinyllama,
 
 @pytest.fixture(scope="module")
 def smollm2():
-    transformers = pytest.importorskip("transformers", reason="transformers is the oracle")
+    transformers = pytest.importorskip("transformers")
     from huggingface_hub import snapshot_download
 
     files = ["tokenizer.json", "*config.json"]

@@ -181,7 +181,7 @@ def test_a_conversation_is_held_out_with_all_its_rows_and_copies(load, tokenizer
     assert list(held_out.values()) == [3] * 5
     trained = Counter(learnt(data, data.batch(0, 45 * 3 * copies)))
     assert trained == {f"{n}|": 3 * copies for n in range(50) if f"{n}|" not in held_out}
-    assert f"in {45 * copies} conversations, with {5 * copies} more held out" in data.notes[-1]
+    assert f"in {45 * copies} conversations, with {5 * copies} more held out" in "".join(data.notes)
 
 
 def test_copies_do_not_make_a_small_set_large_enough_to_hold_out(load):

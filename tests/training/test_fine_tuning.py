@@ -42,7 +42,8 @@ def test_a_model_learns_its_replies_and_when_to_stop_in_its_own_template(tiny_mo
     )
     Path("model/tokenizer.bin").unlink()  # which would be loaded in place of the rest
     Path("model/chat_template.jinja").write_text(template)
-    assert "harness chat run" in tune("model", "--lr", 0.01, "--steps", 200).stderr
+    said = tune("model", "--lr", 0.01, "--steps", 200).stderr
+    assert "harness run run --prompts" in said  # Its few replies make it a classifier.
     shutil.rmtree("model")
     assert Path("run/best/chat_template.jinja").read_text() == template
     for question, reply in [("a", "ok"), ("aaa", "ok go go")]:

@@ -218,6 +218,7 @@ def test_a_run_moves_with_its_project_or_without_it(base, moved, run):
     np.testing.assert_array_equal(ours(copy), ours(run))
 
 
+@pytest.mark.lengthy
 def test_the_gain_is_shown_beside_the_base(base):
     said = tune(base, "--steps", 150).stderr
     first = json.loads(Path("run/metrics.jsonl").read_text().partition("\n")[0])
@@ -254,3 +255,62 @@ def test_a_shared_adapter_does_not_spell_out_the_users_home(base, monkeypatch):
     tune(Path(base).rename(home / "secret"), "--steps", 1)
     assert stated_base("run/latest") == "./secret"
     ours("run")
+
+
+UNMERGED = [
+    {"r": 4, "target_modules": "all-linear"},
+    {"r": 3, "lora_alpha": 9, "target_modules": ["q_proj", "v_proj", "up_proj"]},
+    {"r": 20, "use_rslora": True, "target_modules": "all-linear", "rank_pattern": {"k_proj": 2}},
+    {"r": 2, "target_modules": ["down_proj"], "layers_to_transform": [1]},
+]
+
+
+@pytest.fixture
+def unmerged(base):
+    """The logits that PEFT gives with each of several adapters, by its folder."""
+    expected = {}
+    for number, settings in enumerate(UNMERGED):
+        logits = theirs(peft_adapter(base, **settings))
+        expected[Path("adapter").rename(f"adapter{number}")] = logits
+    return expected
+
+
+@pytest.mark.needs_c
+@pytest.mark.parametrize(("name", "tolerance"), [("c_ref", 1e-5), ("quant_int8", 0.05)])
+def test_an_unmerged_adapter_gives_pefts_logits_whatever_its_batch(base, unmerged, name, tolerance):
+    with library.load(base, backend=name) as model:
+        models, tokens = [*map(model.with_adapter, unmerged), model], TOKENS[0, 0]
+        alone = [it.logits(tokens) for it in models]
+        for logits, expected in zip(
+            alone, [*unmerged.values(), theirs(pretrained(base))], strict=True
+        ):
+            assert np.linalg.norm(logits - expected) < tolerance * np.linalg.norm(expected)
+        assert np.linalg.norm(alone[0] - alone[-1]) > 0.2 * np.linalg.norm(alone[-1])
+        draw = np.random.default_rng(0)
+        for size in (2, 3, 5, 9, 17):
+            chosen = draw.integers(len(models), size=size)
+            sequences = [models[at].sequence() for at in chosen]
+            for start, stop in [(0, 7), (7, 8), (8, 10)]:
+                rows = model.step([(it, tokens[start:stop]) for it in sequences])
+                np.testing.assert_array_equal(rows, [alone[at][stop - 1] for at in chosen])
+                sequences = [it.fork() for it in sequences]
+
+
+@pytest.mark.needs_c
+def test_the_prefix_cache_keeps_adapters_apart(base, unmerged):
+    prompt, settings = TOKENS[0, 0].tolist(), {"max_tokens": 20, "temperature": 0}
+    with library.load(base) as model:
+        for folder in [None, *unmerged]:
+            adapted = model.with_adapter(folder) if folder else model
+            list(first := adapted.generate(prompt, **settings))
+            list(second := adapted.generate(prompt, **settings))
+            assert (first.cached_tokens, second.cached_tokens) == (0, len(prompt) - 1)
+            with library.load(base, adapter=folder) as merged:
+                assert first.text == second.text == "".join(merged.generate(prompt, **settings))
+
+
+@pytest.mark.needs_c
+def test_an_adapter_that_cannot_share_weights_is_refused(base):
+    peft_adapter(base, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    with library.load(base) as model, pytest.raises(library.UsageError, match="cannot share"):
+        model.with_adapter("adapter")

@@ -58,6 +58,7 @@ def test_two_ranks_follow_one_ranks_losses():
 
 @needs_mpi
 @pytest.mark.parametrize("lora", [[], ["--lora", 2]])
+@pytest.mark.lengthy
 def test_ranks_with_unequal_targets_or_none_go_on_with_one_ranks_run(lora, tiny_model):
     flags = ["--init-from", tiny_model, "--dataset", "chats.jsonl", "--batch", 2, "--steps", 12]
     flags += lora

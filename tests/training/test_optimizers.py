@@ -69,6 +69,7 @@ def scenarios(data):
         ],
     ],
 )
+@pytest.mark.lengthy
 def test_chuck_follows_the_trace_of_the_original(scenarios, name, backend):
     for chuck, expected in follow(scenarios[name], plugins.installed().backend(backend)):
         state, trainer = chuck.state(), chuck.trainer

@@ -27,7 +27,10 @@ def test_rows_in_memory_on_another_thread_train_as_their_file_does(tiny_model):
     Path("run").rename("moved")
     result = library.train(resume="moved")
     assert weights(result) == weights("cli")
-    assert library.evaluate(result, rows) == library.evaluate("cli", "chats.jsonl")
+    reports = library.evaluate(result, rows), library.evaluate("cli", "chats.jsonl")
+    for miss in (miss for report in reports for miss in report["classification"]["misses"]):
+        del miss["place"]  # It names the file, if there is one.
+    assert reports[0] == reports[1]
     library.convert(result, "tuned.gguf")
     loss = library.evaluate("tuned.gguf", rows)["loss"]
     assert loss == pytest.approx(library.evaluate(result, rows)["loss"], abs=1e-5)

@@ -213,6 +213,7 @@ PUBLISHED = {
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.lengthy
 def test_the_sample_orders_are_the_same_turns(name, data, tokenizer):
     if name.endswith("parquet"):
         pytest.importorskip("pyarrow")
@@ -229,6 +230,7 @@ def test_the_sample_orders_are_the_same_turns(name, data, tokenizer):
         ("names.txt", "Each line is a document"),
     ],
 )
+@pytest.mark.lengthy
 def test_a_dry_run_shows_how_the_other_samples_are_read(name, shown, data):
     shape = ["--dim", 16, "--layers", 1, "--heads", 1, "--ctx", 1024, "--steps", 2]
     said = harness("train", "--dataset", data / "datasets" / name, *shape, "--dry-run").stdout

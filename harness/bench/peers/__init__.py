@@ -16,6 +16,7 @@ INT8_SUFFIX = "-int8"
 @hookimpl
 def harness_peers() -> list[Peer]:
     from harness.bench.peers.libraries import LlamaCpp, Peft, PyTorch, Transformers
+    from harness.bench.peers.onnx_runtime import OnnxRuntime
     from harness.bench.peers.openvino import OpenVino
 
     return [
@@ -23,6 +24,8 @@ def harness_peers() -> list[Peer]:
         LlamaCpp("llama.cpp" + INT8_SUFFIX, "int8"),
         OpenVino("openvino", "float32"),
         OpenVino("openvino" + INT8_SUFFIX, "int8"),
+        OnnxRuntime("onnxruntime", "float32"),
+        OnnxRuntime("onnxruntime" + INT8_SUFFIX, "int8"),
         Transformers(),
         PyTorch(),
         Peft(),

@@ -41,10 +41,12 @@ class LlamaCppSession(Session):
         context = self._contexts.get((depth, batch))
         if context is None or context.capacity < end:
             context = self._contexts[depth, batch] = self._new_context(end, batch)
-            if depth:
-                context.feed(prompt_tokens(self._config, depth), 0)
-                context.fork(batch)
-        context.truncate(depth)
+            kept = 0
+        else:
+            kept = context.truncate(depth)
+        if kept < depth:
+            context.feed(prompt_tokens(self._config, depth), 0)
+            context.fork(batch)
         self._inputs = [prompt_tokens(self._config, end, row)[depth:] for row in range(batch)]
 
     def run(self, workload: Workload) -> None:
@@ -88,8 +90,12 @@ class _Context:
         self._wanted = as_array(self._batch.logits, (room,))
         as_array(self._batch.n_seq_id, (room,)).fill(1)
 
-    def truncate(self, length: int) -> None:
-        llama.llama_memory_seq_rm(self._memory, -1, length, -1)
+    def truncate(self, length: int) -> int:
+        """Return how many tokens are kept: none, if a recurrent state cannot be cut back."""
+        if length and llama.llama_memory_seq_rm(self._memory, -1, length, -1):
+            return length
+        llama.llama_memory_clear(self._memory, False)
+        return 0
 
     def fork(self, sequences: int) -> None:
         """Make the other sequences copies of the first."""

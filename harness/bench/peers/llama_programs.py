@@ -6,6 +6,7 @@ import functools
 import http.client
 import json
 import os
+import re
 import socket
 import subprocess
 import tempfile
@@ -182,7 +183,9 @@ class Server(Session):
                         return
                 time.sleep(0.05)
             log.seek(0)
-            require_success(process.returncode or 1, log.read())
+            if unknown := re.search(r"unknown model architecture: '(\w+)'", said := log.read()):
+                raise Unsupported(f"this build does not know the architecture {unknown[1]}")
+            require_success(process.returncode or 1, said)
 
     def greedy(self, count: int) -> list[int]:
         return self.greedy_after([1], count)

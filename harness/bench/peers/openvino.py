@@ -73,7 +73,7 @@ class OpenVino(Library):
         types = {it.packed.type for it in checkpoint.tensors.values() if it.packed}
         stored_as: Any = "q4_0" if types else "q8_0"  # The first keeps every packed type as it is.
         if self.precision == "float32":
-            if checkpoint.layer(0, "up").dtype not in ("float16", "bfloat16"):
+            if checkpoint.layer(0, "wo").dtype not in ("float16", "bfloat16"):
                 raise Unsupported("it reads no float32 weights from GGUF")
             checkpoint, stored_as = _in_float16(checkpoint), "stored"
         elif unread := types - PACKED_TYPES:

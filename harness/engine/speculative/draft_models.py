@@ -8,7 +8,8 @@ from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
 
-from harness.contracts import Cache, Engine, Precision
+from harness.config import Config
+from harness.contracts import MAX_SELF_DRAFT_SIZE, Cache, Engine, Precision
 from harness.engine.prefix_cache import shared_length
 from harness.engine.request import GenerationRequest
 from harness.engine.speculative.costs import AcceptanceRate, Draft, PassCost
@@ -67,6 +68,13 @@ class SelfDraft(DraftModel):
         super().__init__(None, relative_cost=0.62 if precision == "int8" else 0.45)
         self._build: Callable[[int], Engine | None] | None = build  # None once it has been tried
 
+    @staticmethod
+    def most_bytes(config: Config, weight_bytes: int) -> int:
+        """The most memory that the self-draft of a model takes, beside its weights."""
+        if config.experts:
+            return 0
+        return int(min(config.loaded_parameters * 5.5 / 8, weight_bytes * MAX_SELF_DRAFT_SIZE))
+
     def can_draft(self, request: GenerationRequest) -> bool:
         generated = len(request.output_ids)
         is_long = min(generated, request.max_tokens - generated) >= self.BUILT_AFTER
@@ -92,7 +100,8 @@ class SmallerModel(DraftModel):
 
     def can_draft(self, request: GenerationRequest) -> bool:
         tokens = request.token_ids
-        missing = len(tokens) - 1 - shared_length(self._cache.tokens, tokens)
+        kept = self._cache.resume_point(shared_length(self._cache.tokens, tokens))
+        missing = len(tokens) - 1 - kept
         is_affordable = missing <= self.PREFILL_PER_TOKEN * len(request.output_ids)
         return is_affordable and len(tokens) <= self._cache.capacity
 

@@ -94,6 +94,7 @@ class Drafter:
         self._learn()
         budget = min(
             MAX_DRAFTS // cost.batch_size,
+            cache.max_rewind - 1,
             min(cache.allocated, request.max_context) - len(request.token_ids),
             request.max_tokens - len(request.output_ids) - 1,
         )
@@ -204,7 +205,7 @@ class Drafter:
             return []
         rates, sampler = model.rates(self._temperature), self._request.sampler.for_drafting()
         constraint, stop_ids = sampler.constraint, self._request.stop_ids
-        start, budget = cache.length, min(budget, cache.capacity - cache.length)
+        start, budget = cache.length, min(budget, cache.capacity - cache.length, cache.max_rewind)
         drafts: list[Draft] = []
         token = self._request.token_ids[-1]
         p_all_accepted = 1.0  # the probability that all the drafts so far are accepted

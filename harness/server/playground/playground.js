@@ -128,7 +128,7 @@ function saveConversation(conversation) {
 /** Save the tab's state. Its history entry survives a reload even if storage is blocked or full. */
 function saveTab(tab) {
   const ids = { chat: tab.open.chat.id, completion: tab.open.completion.id };
-  browserStore.write("latest", { mode: tab.mode, settings: tab.settings, ids });
+  browserStore.write("latest", { mode: tab.mode, model: tab.model, settings: tab.settings, ids });
   const isStored = tabStore.write("tab", tab);
   try {
     if (!isStored) history.replaceState({ [STORAGE_PREFIX]: tab }, "");
@@ -141,13 +141,14 @@ function saveTab(tab) {
 /** Return the state that this tab had before a reload, or else the latest that any tab saved. */
 function loadTab() {
   const ownState = history.state?.[STORAGE_PREFIX] ?? tabStore.read("tab");
-  const { mode, settings, open, ids } = ownState ?? browserStore.read("latest") ?? {};
+  const { mode, model, settings, open, ids } = ownState ?? browserStore.read("latest") ?? {};
   const conversationFor = (mode) => {
     const stored = open?.[mode] ?? browserStore.read(storedName(ids?.[mode]));
     return isConversation(stored) ? stored : newConversation(mode);
   };
   return {
     mode: mode === "completion" ? mode : "chat",
+    model,
     settings: settings ?? {},
     open: { chat: conversationFor("chat"), completion: conversationFor("completion") },
   };
@@ -278,6 +279,7 @@ function expandEscapes(text) {
 /** Return the JSON that asks for the reply to a conversation's last turn. */
 function requestBody({ id, mode, system, turns }, { seed, stop, colours, ...numbers }) {
   const body = {
+    model: $("models").value || undefined,
     stream: true,
     stream_options: { include_usage: true },
     prompt_cache_key: id,
@@ -654,7 +656,7 @@ async function streamReply(conversation, view, signal) {
     followLog();
     view.append(reasoning, reply, tokensOf(choice.logprobs));
 
-    $("model").textContent = chunk.model;
+    if ($("picker").hidden) $("model").textContent = chunk.model;
     firstTokenTime ??= performance.now();
     if (!finishReason) showSpeed(view.tokens.length, firstTokenTime);
     if (hasOutput(turn) && performance.now() - lastSaveTime > SAVE_INTERVAL_MS) {
@@ -775,11 +777,20 @@ async function deleteCurrent() {
   openConversation(newConversation(tab.mode));
 }
 
-/** Ask the server for its model's name, and return whether it answered. */
+/** Show the model's name, or a picker if the server has several that generate text. */
+function showModels(models) {
+  const names = models.filter(({ task }) => task === "generate").map(({ id }) => id);
+  const options = names.map((name) => new Option(name, name, false, name === tab.model));
+  $("models").replaceChildren(...options);
+  $("picker").hidden = names.length < 2;
+  $("model").textContent = names.length < 2 ? (names[0] ?? models[0].id) : "";
+}
+
+/** Ask the server for its models, and return whether it answered. */
 async function connect() {
   try {
     const response = await call("models", "application/json");
-    $("model").textContent = (await response.json()).data[0].id;
+    showModels((await response.json()).data);
     $("error").textContent = "";
     return true;
   } catch (error) {
@@ -812,6 +823,10 @@ function addListeners() {
   $("clear").onclick = clear;
   $("delete").onclick = deleteCurrent;
   $("saved").onchange = openSaved;
+  $("models").onchange = () => {
+    tab.model = $("models").value;
+    saveTab(tab);
+  };
 
   $("prompt").oninput = $("system").oninput = () => {
     Object.assign(current(), { draft: $("prompt").value, system: $("system").value });

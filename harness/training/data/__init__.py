@@ -56,7 +56,14 @@ def prepare(
             tokenizer = choice.save(tokenizer, for_chats=True)
             streams = [it.tokenise(folder / name, tokenizer) for name, it in chats.items()]
         notes = [note for corpus in corpora.values() for note in corpus.notes()]
-        return ChatData(tokenizer, streams, context, seed, notes + choice.notes, settings)
+        chat_data = ChatData(tokenizer, streams, context, seed, notes + choice.notes, settings)
+        chat_data.label_record = record = first.label_counter.record(settings)
+        if record:
+            chat_data.notes.append(
+                f"The replies are {len(record.labels):,} labels, which are saved with the model. "
+                "`run --prompts` and `eval` will choose among them."
+            )
+        return chat_data
 
     divides = choice.existing is None or rules.encoder(choice.existing, False).marks_documents
     kind, notes = _document_kind(settings, training, divides)

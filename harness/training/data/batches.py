@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.data.documents import DocumentEncoder
+from harness.formats.labels import LabelRecord
 from harness.tokenizer.base import Tokenizer
 from harness.trainer import IGNORED, Tokens
 from harness.training.data.cache import TokenStream
@@ -39,6 +40,7 @@ class Data(ABC):
     train_tokens: int
     documents: str | None = None  # what a plain text was divided into
     held_out: str | None = None  # how much of the data is kept for validation, in words
+    label_record: LabelRecord | None = None  # set if the replies are a classifier's labels
     _validation: Batch
 
     def __init__(self, tokenizer: Tokenizer, streams: list[TokenStream], notes: list[str]) -> None:

@@ -21,6 +21,7 @@ from harness.errors import UsageError
 from harness.tokenizer.base import Tokenizer
 from harness.training.data.cache import TokenCache, TokenStream
 from harness.training.data.corpus import Corpus, reply_indices
+from harness.training.data.labels import LabelCounter
 
 # Of a prompt's last tokens, this many may change once the reply follows: they merge with its
 # first characters, or they are an opening that the template writes only in a prompt.
@@ -40,7 +41,9 @@ class Conversations:
     def __init__(self, corpus: Corpus, context: int, advance: Advance = ignore) -> None:
         self._corpus, self._context, self._advance = corpus, context, advance
         digest, self.n_characters = hashlib.sha256(f"chats {context}".encode()), 0
+        self.label_counter = LabelCounter()
         for _, (messages, tools) in corpus.conversations(advance):
+            self.label_counter.add(messages)
             digest.update(json.dumps([*messages, *tools]).encode())
             self.n_characters += sum(len(_text(message)) for message in messages)
         if not self.n_characters:

@@ -1,23 +1,25 @@
-"""OpenAI's Chat Completions and Completions protocols: their requests and their choices."""
+"""The fields of a request to generate, and the library call that they stand for.
+
+They are those of OpenAI's Chat Completions and Completions. The other protocols translate to them.
+"""
 
 from __future__ import annotations
 
 import math
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
+from harness.chat.template import ChatTemplate
+from harness.config import LIMITS
 from harness.engine.params import model_defaults
-from harness.engine.request import Logprob
-from harness.engine.stream import Delta, TextStream
+from harness.engine.stream import TextStream
 from harness.model import Model
+from harness.server.exchange import Json
 from harness.server.guards import Refusal
-from harness.tokenizer.base import StreamDecoder, Tokenizer
+from harness.tokenizer.base import Tokenizer
 from harness.tokenizer.config import REPETITION_WINDOW
 
 MAX_CHOICES = 64  # n times the prompts
@@ -26,9 +28,6 @@ MAX_STOPS, MAX_STOP_LENGTH, MAX_ALTERNATIVES, MAX_BIASES = 16, 256, 20, 1024
 COMPLETION_TOKENS = 16  # OpenAI's default for plain completions
 RANDOM_SEEDS = (-1, 2**32 - 1)  # as in llama-server
 
-EMPTY_DELTA = Delta("", "", [])
-
-Json = dict[str, Any]
 Limit = Annotated[int, Meta(ge=-1, le=2**31)]  # -1 is none
 Share = Annotated[float, Meta(ge=0, le=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
@@ -112,6 +111,17 @@ class Request(Struct, kw_only=True):
     @property
     def is_constrained(self) -> bool:
         return any([self.response_format, self.json_schema, self.grammar, self.regex])
+
+    def check(self, fields: Json) -> None:
+        """``fields`` are all those of the request, known or not."""
+        for name in sorted(UNSUPPORTED.keys() & fields.keys()):
+            is_empty = fields[name] in (None, False, "", [])
+            if not (is_empty or fields[name] in UNSUPPORTED[name]):
+                message = f"{name} would change the reply, and is not supported. Leave it out."
+                raise Refusal(400, message, name, "unsupported_parameter")
+        if self.choices > MAX_CHOICES:
+            message = f"The prompts times n are over {MAX_CHOICES}. Divide them among requests."
+            raise Refusal(400, message, "prompt")
 
     def streams(self, model: Model, **defaults: Any) -> Iterator[TextStream]:
         """One for each choice. Each prompt is encoded once, and the constraint compiled once."""
@@ -213,7 +223,24 @@ class ChatRequest(Request, kw_only=True):
             raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         if self.echo:
             raise Refusal(400, "echo is for /v1/completions. Leave it out.", "echo")
-        variables = dict(defaults.pop("variables", None) or {})
+        defaults["variables"] = self._variables(defaults)
+        first = model.chat(
+            self.messages,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            **defaults | self.settings(model),
+        )
+        return self._with_other_choices(first)
+
+    def prompt_ids(self, tokenizer: Tokenizer, defaults: Mapping[str, Any]) -> list[int]:
+        """The prompt that ``streams`` would compute, even if it is longer than the context."""
+        template = ChatTemplate(tokenizer, defaults.get("template"), self._variables(defaults))
+        return template.prompt(self.messages, LIMITS["seq_len"], self.tools, self.tool_choice).ids
+
+    def _variables(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        variables = dict(defaults.get("variables") or {})
         if self.enable_thinking is not None:
             variables |= dict.fromkeys(("enable_thinking", "thinking"), self.enable_thinking)
         if self.reasoning_effort == "none":
@@ -227,16 +254,7 @@ class ChatRequest(Request, kw_only=True):
             variables["add_generation_prompt"] = self.add_generation_prompt is not False
         elif self.add_generation_prompt is False and not self._ends_with_assistant():
             variables["add_generation_prompt"] = False
-        first = model.chat(
-            self.messages,
-            variables=variables | (self.chat_template_kwargs or {}),
-            tools=self.tools,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-            **defaults | self.settings(model),
-        )
-        return self._with_other_choices(first)
+        return variables | (self.chat_template_kwargs or {})
 
     def _ends_with_assistant(self) -> bool:
         return any(
@@ -266,173 +284,3 @@ class CompletionRequest(Request, kw_only=True):
         yield from self._with_other_choices(first)
         for prompt in self.prompts[1:]:
             yield from self._with_other_choices(first.sibling(self._seed(0), prompt))
-
-
-Kind = TypeVar("Kind", bound=Request)
-
-
-def parse(body: bytes, kind: type[Kind]) -> Kind:
-    try:
-        fields = msgspec.json.decode(body, type=dict[str, Any])
-        request = msgspec.convert(fields, kind, str_keys=True)
-    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        named = re.search(r"`\$\.(\w+)|field `(\w+)", str(error))
-        param = named[1] or named[2] if named else None
-        raise Refusal(400, f"The request cannot be read: {error!s:.300}.", param) from None
-    for name in sorted(UNSUPPORTED.keys() & fields.keys()):
-        is_empty = fields[name] in (None, False, "", [])
-        if not (is_empty or fields[name] in UNSUPPORTED[name]):
-            message = f"{name} would change the reply, and is not supported. Leave it out."
-            raise Refusal(400, message, name, "unsupported_parameter")
-    if request.choices > MAX_CHOICES:
-        message = f"The prompts times n are over {MAX_CHOICES}. Divide them among requests."
-        raise Refusal(400, message, "prompt")
-    return request
-
-
-class Choice(ABC):
-    """Writes the output of one stream as one of a response's ``choices``."""
-
-    id_prefix: str
-    objects: tuple[str, str]  # what a whole response is called, and a chunk
-
-    def __init__(self, index: int, stream: TextStream, tokenizer: Tokenizer) -> None:
-        self.index, self.stream, self._tokenizer = index, stream, tokenizer
-        self._begun = False
-
-    def opening(self) -> list[Json]:
-        """Chunks to send before any token."""
-        return []
-
-    @abstractmethod
-    def chunk(self, delta: Delta, last: bool = False) -> Json: ...
-
-    def whole(self) -> Json:
-        stream = self.stream
-        return self.chunk(Delta(stream.text, stream.reasoning, stream.logprobs or []), last=True)
-
-    def _finish_reason(self) -> str:
-        return "stop" if self.stream.finish_reason == "stop" else "length"
-
-    def _bytes(self, token: int) -> bytes:
-        return self._tokenizer.token_bytes(token) or self._tokenizer.piece(token).encode()
-
-    def _name(self, token: int) -> str:
-        r"""The token's text, or OpenAI's ``bytes:\xe4\xbd`` if it is not valid UTF-8 alone."""
-        data = self._bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-class ChatChoice(Choice):
-    id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-
-    def opening(self) -> list[Json]:
-        """The role goes alone: the openai client counts a first chunk's logprobs twice."""
-        return [self.chunk(EMPTY_DELTA)]
-
-    def chunk(self, delta: Delta, last: bool = False) -> Json:
-        fields: Json = {} if self._begun else {"role": "assistant", "content": ""}
-        fields |= {"content": delta.text} if delta.text else {}
-        fields |= {"reasoning_content": delta.reasoning} if delta.reasoning else {}
-        reason, self._begun = self._finish_reason() if last else None, True
-        if last and (calls := self.stream.tool_calls):
-            fields["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
-            reason = "tool_calls" if reason == "stop" else reason
-        asked = self.stream.logprobs is not None and (delta.logprobs or last)
-        logprobs = {"content": list(map(self._entry, delta.logprobs))} if asked else None
-        return {"index": self.index, "delta": fields, "logprobs": logprobs, "finish_reason": reason}
-
-    def whole(self) -> Json:
-        choice = super().whole()
-        message = choice["message"] = choice.pop("delta")
-        for call in message.get("tool_calls", ()):
-            del call["index"]
-            message["content"] = message["content"] or None
-        return choice
-
-    def _entry(self, entry: Logprob) -> Json:
-        def described(token: int, logprob: float) -> Json:
-            return {"token": self._name(token), "logprob": logprob, "bytes": [*self._bytes(token)]}
-
-        alternatives = [described(*pair) for pair in entry["top"]]
-        return described(entry["token"], entry["logprob"]) | {"top_logprobs": alternatives}
-
-
-class TextChoice(Choice):
-    id_prefix, objects = "cmpl", ("text_completion", "text_completion")
-    echo: str | None = None
-    shows_control_tokens = False
-    _offset = _echoed = 0  # of the next token in the text; the prompt's tokens still to be listed
-
-    def chunk(self, delta: Delta, last: bool = False) -> Json:
-        stream, text, entries = self.stream, delta.text, list[Any](delta.logprobs)
-        if self.echo is not None and not self._begun:
-            first = {"token": stream.prompt_tokens[0], "logprob": None, "top": None}
-            text, entries = self.echo + text, [first, *(stream.prompt_logprobs or ()), *entries]
-            self._echoed = len(stream.prompt_tokens)
-        if last and stream.stop_logprob:  # scorers count on an entry for each step
-            entries.append(stream.stop_logprob)
-        self._begun = True
-        return {
-            "index": self.index,
-            "text": text,
-            "logprobs": None if stream.logprobs is None else self._columns(entries),
-            "finish_reason": self._finish_reason() if last else None,
-        }
-
-    @cached_property
-    def _decoder(self) -> StreamDecoder:
-        """A decoder at the start of the returned text, which is after the prompt unless echoed."""
-        decoder = StreamDecoder(self._tokenizer)
-        if self.echo is None:
-            for token in self.stream.prompt_tokens:
-                decoder.push(token)
-        return decoder
-
-    def _columns(self, entries: list[Any]) -> Json:
-        """A token that starts inside a character has the offset of that character."""
-        offsets, control_ids = [], set(self._tokenizer.control_tokens.values())
-        for entry in entries:
-            offsets.append(self._offset)
-            if self._echoed > 0 or self.shows_control_tokens or entry["token"] not in control_ids:
-                self._offset += len(self._decoder.push(entry["token"]))
-            self._echoed -= 1
-        return {
-            "tokens": [self._name(entry["token"]) for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": list(map(self._alternatives, entries)),
-            "text_offset": offsets,
-        }
-
-    def _alternatives(self, entry: Any) -> dict[str, float] | None:
-        """The likeliest tokens and the chosen one, by name.
-
-        Two tokens can have one name, as ``A`` and the byte token ``<0x41>`` do. The chosen or
-        else the likelier one keeps it, and the other is called ``token_id:N``.
-        """
-        if entry["top"] is None:
-            return None
-        owners = {self._name(entry["token"]): entry["token"]}
-        alternatives: dict[str, float] = {}
-        for token, logprob in [*entry["top"], (entry["token"], entry["logprob"])]:
-            name = self._name(token)
-            owns_name = owners.setdefault(name, token) == token
-            alternatives[name if owns_name else f"token_id:{token}"] = logprob
-        return alternatives
-
-
-def choices_for(request: Request, streams: list[TextStream], tokenizer: Tokenizer) -> list[Choice]:
-    choices: list[Choice] = []
-    for index, stream in enumerate(streams):
-        if isinstance(request, ChatRequest):
-            choices.append(ChatChoice(index, stream, tokenizer))
-        elif isinstance(request, CompletionRequest):
-            choices.append(text := TextChoice(index, stream, tokenizer))
-            text.shows_control_tokens = request.skip_special_tokens is False
-            if request.echo:
-                prompt = request.prompts[index // (request.n or 1)]
-                text.echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
-    return choices
