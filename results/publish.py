@@ -20,27 +20,43 @@ from harness.files.atomic import atomic_write
 
 FOLDER = Path(__file__).parent
 OURS = ("c_ref", "quant_int8")
-PEER_NAMES = {"ik": "ik_llama.cpp", "mojo": "llama2.mojo", "pytorch": "PyTorch", "peft": "PEFT"}
+PEER_NAMES = {
+    "ik": "ik_llama.cpp",
+    "mojo": "llama2.mojo",
+    "onnxruntime": "ONNX Runtime",
+    "pytorch": "PyTorch",
+    "peft": "PEFT",
+}
+OUR_LANGUAGES = {"c_ref": "C", "quant_int8": "C, int8", "numba": "Numba", "pure_python": "Python"}
 PAGES = [FOLDER.parent / name for name in ("README.md", "docs/performance.md", "docs/checking.md")]
 PLACE = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end of table -->)", re.DOTALL)
 COLUMNS = ["Ours", "Best peer", "Ratio"]
-SHORT_CONTEXT = (
-    *("standard", "tinyllama-float32", "tinyllama-int8", "tinyllama-ik"),
-    *("gguf-decode", "large-decode", "gguf-prefill", "large-prefill", "granite-prefill"),
+PASSES = "decode", "prefill"
+LLAMAS = "stories", "tinyllama", *(f"smollm2-{it}" for it in PASSES)
+FAMILIES = [f"{name}-{it}" for name in ("granite", "hybrids", "gemma") for it in PASSES]
+RUNS = (
+    *(*LLAMAS, *FAMILIES, "long-context", "replies-bf16", "replies"),
+    *("serve", "start", "embed", "train", "lora"),
 )
-TRAINING = ("train-1", "train-4", "train-8", "lora")
-RUNS = (*SHORT_CONTEXT, "long-context", "replies-135m", "serve", *TRAINING)
+# The results of other programs: `bench --ports`, latency.py, quality.py and scaling.py.
+OTHER_RESULTS = "ports", "latency", "quality", "scaling"
+UNCACHED_BYTES = 128e6  # Smaller weights fit partly in a CPU's cache, so no one bandwidth applies.
 HEADLINES = (
-    ("Plain decoding", "decode", "stories15M int8"),
-    ("Plain decoding", "decode", "stories110M float32"),
-    ("Plain decoding", "decode", "smollm2-360m Q8_0"),
-    ("Whole replies", "generate", "smollm2-135m"),
+    ("Decoding", "decode", "stories110M float32"),
+    ("Decoding", "decode", "smollm2-360m Q8_0"),
+    ("Decoding", "decode", "smollm2-1.7b Q4_0"),
+    ("Decoding", "decode", "qwen3.5-0.8b Q4_0"),
+    ("Whole replies", "generate", "smollm2-135m Q8_0"),
+    ("Whole replies", "generate", "smollm2-135m Q4_0"),
     ("Prefill", "prefill", "smollm2-360m Q8_0"),
-    ("4 bits, decoding", "decode", "smollm2-1.7b Q4_0"),
-    ("4 bits, prefill", "prefill", "smollm2-1.7b Q4_0"),
+    ("Prefill", "prefill", "smollm2-1.7b Q4_0"),
+    ("Prefill", "prefill", "granite-3.1-1b-a400m Q4_0"),
     ("Serving 8 clients", "serve", "smollm2-135m Q8_0"),
+    ("Embedding", "embed", "all-minilm-l6-v2 float32"),
+    ("Embedding", "embed", "all-minilm-l6-v2 int8"),
     ("Training", "train", "stories15M"),
     ("Training LoRA", "train", "smollm2-135m"),
+    ("Start-up", "start", "smollm2-360m Q4_0"),
 )
 
 
@@ -50,33 +66,34 @@ class Matchup(NamedTuple):
     ours: Cell
     peer: Cell
     plain: Cell | None  # ours without speculation
+    weight_bytes: int  # that a token reads, or 0 if no limit was measured
 
     @property
     def ratio(self) -> float:
         return speed(self.ours) / speed(self.peer)
 
     @property
-    def peer_name(self) -> str:
-        name = self.peer.backend.removesuffix("-int8")
-        return PEER_NAMES.get(name, name)
-
-    @property
     def model(self) -> str:
-        cell, name = self.ours, self.ours.model.removesuffix(".gguf")
-        if "-q" in name:
-            name, _, kind = name.rpartition("-q")
-            kind = f"Q{kind.upper()}"
-        elif cell.precision == "float32" and name.startswith("smollm") and not cell.rank:
+        cell, kind = self.ours, self.ours.precision
+        if kind == "float32" and cell.model.startswith("smollm") and not cell.rank:
             kind = "bf16"  # as it is published, and as every contender keeps it
-        else:
-            kind = cell.precision
-        is_random = cell.weights == "random" or name.endswith("-random")
-        label = f"{name.removesuffix('-random')} {kind}"
-        return f"{label}, random weights" if is_random else label
+        return model_label(cell.model, kind, cell.weights == "random")
 
     def columns(self) -> list[str]:
-        peer = f"{tables.figure(speed(self.peer))} {self.peer_name}"
+        peer = f"{tables.figure(speed(self.peer))} {peer_name(self.peer)}"
+        peer += "" if self.peer.checked else " (unchecked)"
         return [tables.figure(speed(self.ours)), peer, f"{self.ratio:.2f}x"]
+
+
+def peer_name(cell: Cell) -> str:
+    name = cell.backend.removesuffix("-int8")
+    return PEER_NAMES.get(name, name)
+
+
+def model_label(name: str, kind: str = "", is_random: bool = False) -> str:
+    if match := re.fullmatch(r"(.*?)(-random)?-(q\d\w+)\.gguf", name):
+        name, is_random, kind = match[1], bool(match[2]), match[3].upper()
+    return f"{name} {kind}, random weights" if is_random else f"{name} {kind}"
 
 
 def pages() -> Iterator[tuple[Path, str]]:
@@ -109,16 +126,70 @@ def headlines() -> list[tuple[str, Matchup]]:
 
     worst = min(found, key=lambda each: each.ratio)
     chosen = [(work, first(*where)) for work, *where in HEADLINES]
-    return [*chosen, (f"Our worst ({worst.ours.workload})", worst)]
+    is_listed = any(each is worst for _, each in chosen)
+    return chosen if is_listed else [*chosen, (f"Our worst ({worst.ours.workload})", worst)]
+
+
+def chart_text() -> str:
+    """What the chart shows. It is stored in the image, so a test can see that it is current."""
+    return "; ".join(f"{work}, {each.model}: {each.ratio:.2f}x" for work, each in headlines())
 
 
 def share(each: Matchup) -> str:
-    return f"{each.ours.share:.0%}" if each.ours.share else ""
+    is_from_memory = each.weight_bytes > UNCACHED_BYTES
+    return f"{each.ours.share:.0%}" if each.ours.share and is_from_memory else ""
 
 
-def inference(workload: str, files: Iterable[str] = SHORT_CONTEXT) -> str:
-    rows = ([each.model, *each.columns(), share(each)] for each in matchups(files, workload))
-    return table(rows, "Model", *COLUMNS, "Of the limit")
+def ratios(workload: str, files: Iterable[str] = RUNS) -> str:
+    return table(([it.model, *it.columns()] for it in matchups(files, workload)), "Model", *COLUMNS)
+
+
+def decoding(files: Iterable[str]) -> str:
+    rows = ([each.model, *each.columns(), share(each)] for each in matchups(files, "decode"))
+    return table(rows, "Model", *COLUMNS, "Share of bandwidth")
+
+
+def prefill(files: Iterable[str]) -> str:
+    rows = ([each.model, each.ours.length, *each.columns()] for each in matchups(files, "prefill"))
+    return table(rows, "Model", "Tokens", *COLUMNS)
+
+
+def embeddings() -> str:
+    rows = ([each.model, each.ours.task, *each.columns()] for each in matchups(RUNS, "embed"))
+    return table(rows, "Model", "Texts", *COLUMNS)
+
+
+def start() -> str:
+    rows = []
+    for cell in (cell for cell in load("start").cells if cell.samples):
+        speeds = cell.settings_tried or {"its defaults": speed(cell)}
+        name = "harness run" if cell.backend in OURS else peer_name(cell)
+        rows.append([name, *(f"{1 / float(it or 0):.2f} s" for it in speeds.values()), ""][:3])
+    return table(rows, "Program", "With no flags", "With no warm-up or repacking, short context")
+
+
+def ports() -> str:
+    """Give each port's and backend's best speed on stories15M, at any thread count."""
+    results, best = load("ports"), dict[str, float]()
+    for cell in sorted(results.cells, key=speed, reverse=True):
+        if cell.model == "stories15M" and cell.samples:
+            best.setdefault(cell.backend, speed(cell))
+    rows = (
+        [
+            f"Our {name}" if name in results.backends else name,
+            OUR_LANGUAGES.get(name) or tables.language(results, name),
+            tables.figure(tokens_per_s),
+            re.sub(r" \(\d+\)", "", tables.verdict(results, name)),
+        ]
+        for name, tokens_per_s in best.items()
+    )
+    return table(rows, "Program", "Language", "Tokens a second", "Our check")
+
+
+def scaling() -> str:
+    saved = stored("scaling")
+    rows = ([name, *(f"{it:.0%}" for it in row)] for name, row in saved["efficiency"].items())
+    return table(rows, "Simulated efficiency", *(f"{n} threads" for n in saved["threads"]))
 
 
 def replies() -> str:
@@ -126,9 +197,9 @@ def replies() -> str:
     for each in matchups(RUNS, "generate"):
         assert each.plain
         ours, plain = each.ours, tables.figure(speed(each.plain))
-        about = each.model, ours.task, f"{ours.temperature:g}"
-        rows.append([*about, f"{ours.guesses_kept / ours.guesses:.0%}", plain, *each.columns()])
-    return table(rows, "Model", "Prompts", "Temperature", "Acceptance", "Plain", *COLUMNS)
+        accepted = f"{ours.guesses_kept / ours.guesses:.0%}" if ours.guesses else ""
+        rows.append([each.model, accepted, plain, *each.columns()])
+    return table(rows, "Model", "Drafts accepted", "Ours, without speculation", *COLUMNS)
 
 
 def serving() -> str:
@@ -144,44 +215,41 @@ def serving() -> str:
 
 def latency() -> str:
     rows = (
-        [row["model"].removesuffix(".gguf"), f"{row['one_client'] / row['library']:.0%}"]
+        [model_label(row["model"])]
         + [f"{1e3 * row[key]:,.0f} ms" for key in ("cold_s", "follow_up_s")]
+        + [f"{row['follow_up_s'] / row['cold_s']:.1%}"]
         for row in stored("latency")["models"]
     )
-    return table(rows, "Model", "One client, of the library's speed", "Cold", "Follow-up")
+    return table(rows, "Model", "First turn", "Follow-up", "Share")
 
 
 def formats() -> str:
-    speeds = {each.ours.model: speed(each.ours) for each in matchups(SHORT_CONTEXT, "decode")}
     rows = []
     for file in stored("quality")["files"]:
-        name = f"{file['model']}-{file['format'].lower()}.gguf"
-        timed = file["format"] == "Q8_0" or file["maker"] == "llama-quantize"
-        pace = tables.figure(speeds[name]) if timed and name in speeds else ""
-        about = file["model"], file["format"], file["maker"], f"{file['bytes'] / 1e6:.0f}", pace
+        about = file["model"], file["format"], file["maker"], f"{file['bytes'] / 1e6:.0f}"
         rows.append([*about, *(f"{kl:.3f}" for kl in file["kl"].values())])
-    return table(rows, "Model", "Format", "Made by", "MB", "Decoding", "KL: prose", "Code", "Chat")
+    return table(rows, "Model", "Format", "Made by", "MB", "KL: prose", "Code", "Chat")
 
 
 def training() -> str:
     rows = (
-        [it.model, it.ours.rank or "", it.ours.batch, *it.columns()] for it in matchups(TRAINING)
+        [it.model, it.ours.rank or "", it.ours.batch, *it.columns()]
+        for it in matchups(RUNS, "train")
     )
     return table(rows, "Model", "LoRA rank", "Batch", *COLUMNS)
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "headline": lambda: table(
-        ([work, each.model, *each.columns()] for work, each in headlines()),
-        *("Work", "Model", *COLUMNS),
-    ),
-    "decode": lambda: inference("decode"),
-    "long-context": lambda: inference("decode", ["long-context"]),
-    "prefill": lambda: table(
-        ([each.model, each.ours.length, *each.columns()] for each in matchups(RUNS, "prefill")),
-        *("Model", "Tokens", *COLUMNS),
-    ),
-    "batch": lambda: inference("batch"),
+    "decode": lambda: decoding(LLAMAS),
+    "long-context": lambda: ratios("decode", ["long-context"]),
+    "prefill": lambda: prefill(LLAMAS),
+    "families-decode": lambda: decoding(FAMILIES),
+    "families-prefill": lambda: prefill(FAMILIES),
+    "batch": lambda: ratios("batch"),
+    "embeddings": embeddings,
+    "start": start,
+    "scaling": scaling,
+    "ports": ports,
     "replies": replies,
     "serving": serving,
     "latency": latency,
@@ -206,7 +274,7 @@ def draw(path: Path) -> None:
     axes, places = figure.subplots(), range(len(rows))
     ratios = [each.ratio for _, each in rows]
     bars = axes.barh(places, ratios, color=["#1f66b0" if it >= 1 else "#e07b18" for it in ratios])
-    texts = [f"{each.ratio:.2f}x {each.peer_name}" for _, each in rows]
+    texts = [f"{each.ratio:.2f}x {peer_name(each.peer)}" for _, each in rows]
     axes.bar_label(bars, texts, padding=4, bbox={"color": "white", "pad": 0})
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_yticks(places, [f"{work}: {each.model}" for work, each in rows])
@@ -216,7 +284,7 @@ def draw(path: Path) -> None:
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.suptitle("Our speed over the fastest peer's, on two CPU cores")
     with atomic_write(path) as file:
-        figure.savefig(file, format="png", dpi=110)
+        figure.savefig(file, format="png", dpi=110, metadata={"Description": chart_text()})
 
 
 def load(name: str) -> Results:
@@ -240,18 +308,13 @@ def matchups_in(file: str) -> Iterator[Matchup]:
         ]
         if peers := [cell for cell in row if cell.backend not in results.backends]:
             plain = next((cell for cell in row if cell.backend.startswith(ours.backend)), None)
-            yield Matchup(ours, max(peers, key=speed), plain)
+            sizes = (it["weight_bytes"] for it in results.limits if it["model"] == ours.model)
+            yield Matchup(ours, max(peers, key=speed), plain, next(sizes, 0))
 
 
 def matchups(files: Iterable[str], workload: str | None = None) -> list[Matchup]:
-    """Where two runs time the same work, the later one counts, whichever way it went."""
-    latest = {
-        (each.ours.key, each.ours.batch, each.ours.depth, each.ours.rank): each
-        for file in files
-        for each in matchups_in(file)
-        if workload in (None, each.ours.workload)
-    }
-    return list(latest.values())
+    found = (each for file in files for each in matchups_in(file))
+    return [each for each in found if workload in (None, each.ours.workload)]
 
 
 if __name__ == "__main__":

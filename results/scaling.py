@@ -2,19 +2,24 @@
 
 A pass is divided into work items as it would be for so many threads. One thread then runs and
 times every item, and the items are replayed on simulated cores by the thread pool's rules. Each
-core keeps the speed that the real one had, so memory bandwidth is unlimited.
+core keeps the speed that the real one had, so memory bandwidth is unlimited. The result goes
+to scaling.json.
 """
 
 import heapq
+import json
 import sys
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
 from harness import plugins
+from harness.bench import results
 from harness.checkpoint import Checkpoint
 from harness.contracts import Options
 from harness.engine.scheduler import chunk_size
+from harness.files.atomic import atomic_write
 from harness.sources.model_files import ModelFiles
 from harness_backends.native._native import ffi
 from harness_backends.native.engine import NativeEngine
@@ -73,8 +78,7 @@ def main(checkpoint: Checkpoint) -> None:
     backend = plugins.installed().backend_for(checkpoint, None)
     engine = backend.load(checkpoint, Options(threads=max(THREADS)))
     assert isinstance(engine, NativeEngine)
-    print("| Simulated efficiency |", " | ".join(f"{n} threads" for n in THREADS), "|")
-    print("|---" * (1 + len(THREADS)) + "|")
+    efficiency = {}
     passes = {"Decoding": (DEPTH, 1), "Prefill": (0, chunk_size(checkpoint.config))}
     for name, shape in passes.items():
         equal, unequal = [], []
@@ -82,9 +86,11 @@ def main(checkpoint: Checkpoint) -> None:
             alone = pass_seconds(record(engine, 1, *shape), [1])
             loops = record(engine, n, *shape)
             for cells, speeds in (equal, [1.0] * n), (unequal, [1, SLOW_SPEED] * (n // 2)):
-                cells.append(f"{alone / pass_seconds(loops, speeds) / sum(speeds):.0%}")
-        print(f"| {name} |", " | ".join(equal), "|")
-        print(f"| {name}, every second core at a third of the speed |", " | ".join(unequal), "|")
+                cells.append(alone / pass_seconds(loops, speeds) / sum(speeds))
+        efficiency |= {name: equal, f"{name}, every second core at a third of the speed": unequal}
+    saved = {"machine": results.describe(), "threads": THREADS, "efficiency": efficiency}
+    with atomic_write(Path(__file__).with_name("scaling.json")) as out:
+        out.write(json.dumps(saved, indent=1).encode())
 
 
 if __name__ == "__main__":
