@@ -34,17 +34,30 @@ class _Entry(NamedTuple):
 
     def reusable(self, request: Request, shared: int) -> int:
         """How many tokens the request may skip, given a common prefix of ``shared`` tokens."""
-        if self.boundaries is not None and self.group is not request.group:
-            if request.boundaries is None:
-                request.boundaries = _boundaries(request, request.prompt_ids)
-            common = set(request.boundaries).intersection(self.boundaries)
-            shared = max(boundary for boundary in common if boundary <= shared)
-        needs_no_logits = request.logits_from
+        shared, needs_no_logits = self._to_boundary(request, shared), request.logits_from
         if self.n_top is not None and self.n_top == request.n_top:
             # A position's logits score the next token, which must be shared too.
             already_scored = min(shared, self.prompt_length) - 1
             needs_no_logits = max(needs_no_logits, already_scored)
         return min(shared, needs_no_logits)
+
+    def resume_point(self, request: Request, length: int) -> int:
+        """The most of ``length`` reusable tokens from which the cache can go on.
+
+        The position of a snapshot depends on all of its sequence, so it too must be a boundary.
+        """
+        while (point := self.cache.resume_point(length)) < length:
+            length = self._to_boundary(request, point)
+        return length
+
+    def _to_boundary(self, request: Request, length: int) -> int:
+        """Round down to a boundary of both requests, if they are isolated from each other."""
+        if self.boundaries is None or self.group is request.group:
+            return length
+        if request.boundaries is None:
+            request.boundaries = _boundaries(request, request.prompt_ids)
+        common = set(request.boundaries).intersection(self.boundaries)
+        return max(boundary for boundary in common if boundary <= length)
 
 
 class PrefixCache:
@@ -80,6 +93,21 @@ class PrefixCache:
         if soon_cached not in source.cache.snapshot_at:
             source.cache.snapshot_at.append(soon_cached)
         return True
+
+    def branch_points(self, request: Request) -> list[int]:
+        """Where later prompts are likely to part from this one, if a cache needs snapshots there.
+
+        Those are the end of its first message, where it parted from an earlier prompt, and just
+        before its end, since a chat template may rewrite the start of a reply.
+        """
+        prompt, margin = request.prompt_ids, self._engine.max_rewind
+        if len(prompt) <= margin:
+            return []
+        first_end = next((at + 1 for at, it in enumerate(prompt) if it in request.stop_ids), 0)
+        last = len(prompt) - margin
+        if self._is_isolated(request):
+            last = _boundaries(request, prompt)[-2]
+        return [at for at in {first_end, request.common_prefix, last} if at >= margin]
 
     def take_over(self, request: Request) -> Cache | None:
         """The cache of a finished request that this one continues, if it is large enough.
@@ -139,6 +167,9 @@ class PrefixCache:
         self._remove(cache)
         cache.close()
 
+    def _is_isolated(self, request: Request) -> bool:
+        return self._isolated and not request.cache_key
+
     def _hand_over(
         self, request: Request, cache: Cache, source: _Entry | None, length: int
     ) -> Cache:
@@ -160,7 +191,7 @@ class PrefixCache:
             cache,
             request.group,
             len(request.prompt_ids),
-            _boundaries(request, tokens) if self._isolated and not request.cache_key else None,
+            _boundaries(request, tokens) if self._is_isolated(request) else None,
             request.n_top if is_scored else None,
             request.prompt_scores,
         )
@@ -182,7 +213,7 @@ class PrefixCache:
         best, most = None, MIN_PREFIX - 1
         middle = bisect_left(self._sorted, (key, tokens))
         # A fixed reach would let an isolated client notice that another's prompt sorts nearby.
-        reach = None if self._isolated and not request.cache_key else NEIGHBOURS
+        reach = None if self._is_isolated(request) else NEIGHBOURS
         # Common prefixes only shorten with distance, so each side ends once it cannot win.
         for side in (range(middle - 1, -1, -1), range(middle, len(self._sorted))):
             for entry in map(self._sorted.__getitem__, side[:reach]):
@@ -195,7 +226,7 @@ class PrefixCache:
                 length = entry.reusable(request, shared)
                 if length <= entry.cache.length:
                     request.common_prefix = max(request.common_prefix, length)
-                    length = entry.cache.resume_point(length)
+                    length = entry.resume_point(request, length)
                 if length > most and entry.cache.capacity >= request.max_length:
                     best, most = entry, length
         return best, most if best else 0

@@ -341,26 +341,12 @@ class Scheduler:
             self.fail(request, error)
             return
         self.running[request] = ready[request] = cache
-        cache.snapshot_at = self._branch_points(request)
+        cache.snapshot_at = self.prefix_cache.branch_points(request)
         request.group.running.append(request)
         self._stop_waiting(request)
         self._update_cache(request, ready)
         if not request.outputs:
             request.cached_tokens = cache.length
-
-    def _branch_points(self, request: Request) -> list[int]:
-        """Where later prompts are likely to part from this one, if a cache needs snapshots there.
-
-        Those are the end of its first message, where it parted from an earlier prompt, and just
-        before its end, since a chat template may rewrite the start of a reply.
-        """
-        prompt, margin = request.prompt_ids, self.engine.max_rewind
-        if len(prompt) <= margin:
-            return []
-        first_end = next((at + 1 for at, it in enumerate(prompt) if it in request.stop_ids), 0)
-        return [
-            at for at in {first_end, request.common_prefix, len(prompt) - margin} if at >= margin
-        ]
 
     def _stop_waiting(self, request: Request) -> None:
         request.group.waiting.remove(request)

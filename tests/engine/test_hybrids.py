@@ -152,6 +152,16 @@ def test_prompts_reuse_the_system_prompt_and_earlier_turns(kind, is_shared, demo
     assert not checked.wrong
 
 
+@pytest.mark.parametrize("secret_length", [3, 9, 14, 60])
+def test_a_snapshot_does_not_reveal_the_length_of_another_clients_prompt(secret_length, demo):
+    checked, [end] = Checked("delta", demo), sorted(demo.tokenizer.stop_ids)[-1:]
+    checked.model.share()
+    system, example = ([*range(start, start + 40), end] for start in (3, 50))
+    checked.generate([*system, *example, *[100] * secret_length, end, 5], 40)
+    probe = checked.generate([*system, *example, 200, 201, end, 5], 1)
+    assert probe.cached_tokens == len(system) and not checked.wrong
+
+
 def test_a_batch_computes_its_common_prefix_once(demo):
     checked, common = Checked("delta", demo), [*range(3, 150)]
     prompts = [[*common, *range(200 + row, 230 + row)] for row in range(6)]
