@@ -57,7 +57,7 @@ class ContenderRun:
             backend=self.peer.name,
             workload=workload.kind,
             threads=self.threads,
-            weights="real" if self._model.path else "random",
+            weights="random" if self._model.is_random else "real",
             precision="bf16" if workload.training_precision == "bf16" else self.peer.precision,
             length=workload.length,
             depth=workload.depth,
@@ -196,7 +196,7 @@ class ContenderRun:
             raise Unsupported(f"it lacks {' and '.join(sorted(missing))}")
         if kind in ("start", "embed", "choose") and not self._model.path:
             raise Unsupported("random weights have no file to start from; add --download")
-        if kind in TEXT_KINDS and not self._model.path:
+        if kind in TEXT_KINDS and self._model.is_random:
             raise Unsupported("random weights loop, which inflates speculation; add --download")
         if not workload.length:
             raise Unsupported(f"the model's context is only {config.seq_len:,} tokens")

@@ -14,7 +14,7 @@ from harness.contracts import TrainingPrecision
 from harness.errors import UsageError
 from harness.formats import read_checkpoint
 from harness.formats.huggingface import is_adapter
-from harness.formats.seeded import seeded_checkpoint
+from harness.formats.seeded import RANDOM_TAG, seeded_checkpoint
 from harness.sources import find_on_disk, load_catalogue, locate_model, locate_tokenizer
 from harness.sources.resolve import ModelSource
 from harness.training.settings import TrainingSettings
@@ -115,6 +115,15 @@ class BenchModel:
     config: Config
     path: Path | None = None  # None means seeded random weights
     source: ModelSource | None = field(default=None, compare=False)
+    tagged_random: bool = False  # The file says that its weights are random.
+
+    @property
+    def is_random(self) -> bool:
+        return self.tagged_random or not self.path
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (random weights)" if self.is_random else self.name
 
     def tokenizer_path(self) -> Path:
         assert self.source
@@ -136,8 +145,10 @@ def find_model(name: str, download: bool = False) -> BenchModel:
         raise UsageError(
             f"{name} holds an adapter. Merge it with `harness convert`, and time that."
         )
-    config = read_checkpoint(source.weights).config
-    return BenchModel(known.name if known else source.name, config, source.weights, source)
+    checkpoint, name = read_checkpoint(source.weights), known.name if known else source.name
+    tags = (checkpoint.metadata or {}).get("general.tags")
+    tagged_random = isinstance(tags, list) and RANDOM_TAG in tags
+    return BenchModel(name, checkpoint.config, source.weights, source, tagged_random)
 
 
 def find_models(names: Iterable[str], download: bool = False) -> list[BenchModel]:

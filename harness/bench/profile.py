@@ -52,7 +52,7 @@ def profiles(
 ) -> Iterator[Profile]:
     """Profile each combination. With no ``backends``, a model runs on its default one."""
     for model, name in itertools.product(models, list[str | None](backends) or [None]):
-        checkpoint, label = model.open(), model.name + ("" if model.path else " (random weights)")
+        checkpoint, label = model.open(), model.label
         backend = plugins.installed().backend_for(checkpoint, name)
         for threads, kind, temperature in itertools.product(
             plan.threads, plan.kinds, plan.temperatures

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from harness.checkpoint import Checkpoint, Config, Tensor, TensorSpec
 
+RANDOM_TAG = "random-weights"  # in a GGUF file's general.tags, which llama-quantize keeps
+
 
 def seeded_checkpoint(config: Config, seed: int = 0) -> Checkpoint:
     """Return a model whose weights are made as they are read, and are the same on every machine.

@@ -7,7 +7,10 @@ import pytest
 from harness.bench.contracts import Subject, Workload
 from harness.bench.model_session import IdTokenizer
 from harness.bench.peers import files, parse_peer
+from harness.bench.plan import find_model
 from harness.formats import read_checkpoint
+from harness.formats.gguf_writer import write_gguf
+from harness.formats.seeded import seeded_checkpoint
 from harness.sources.resolve import demo_folder
 from support.commands import harness
 from support.servers import serving
@@ -43,6 +46,17 @@ def test_each_prompt_gives_a_sample_and_random_weights_give_none():
         cell = cells["demo", name]
         assert (len(cell["samples"]), cell["temperature"], cell["checked"]) == (10, 0.8, "logits")
         assert "random weights" in cells["baby", name]["reason"]
+
+
+@pytest.mark.needs_c
+@pytest.mark.lengthy
+def test_a_file_that_is_tagged_as_random_is_labelled_and_gives_no_reply(tmp_path):
+    path, checkpoint = tmp_path / "model.gguf", seeded_checkpoint(find_model("demo").config)
+    write_gguf(path, checkpoint, extra_metadata={"general.tags": ["random-weights"]})
+    arguments = ["--workload", "generate", "--backend", "c_ref", "--format", "json"]
+    cells = json.loads(harness("bench", path, *arguments).stdout)["cells"]
+    assert {it["weights"] for it in cells} == {"random"}
+    assert all("random weights" in it["reason"] for it in cells)
 
 
 def test_llama_server_is_given_a_draft_and_the_prompts_ids(tmp_path):

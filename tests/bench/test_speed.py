@@ -90,7 +90,7 @@ def test_training_speed(benchmark, record_property, tmp_path, peer, setting):
 
 
 def measure(benchmark, record_property, model, name, session, workload):
-    benchmark.group = model.name if model.path else f"{model.name} (random weights)"
+    benchmark.group = model.label
     benchmark.pedantic(
         lambda: session.run(workload),
         setup=lambda: session.ready(workload),
