@@ -74,6 +74,16 @@ class DeltaSpec(NamedTuple):
         """The width of all queries, then all keys, then all values."""
         return 2 * self.n_key_heads * self.key_dim + self.n_value_heads * self.value_dim
 
+    def hf_orders(self) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.intp]]:
+        """Return Hugging Face's order of the value heads, of their values, and of all channels.
+
+        transformers keeps each key head's value heads together, and ours take turns.
+        """
+        heads = np.arange(self.n_value_heads).reshape(self.n_key_heads, -1).T.ravel()
+        values = (heads[:, None] * self.value_dim + np.arange(self.value_dim)).ravel()
+        start = self.channels - len(values)
+        return heads, values, np.concatenate([np.arange(start), start + values])
+
 
 class ExpertSpec(NamedTuple):
     """A mixture of experts, of which each token uses those that score highest."""

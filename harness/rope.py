@@ -28,6 +28,13 @@ def frequencies(head_dim: int, base: float) -> NDArray[np.float32]:
     return np.float32(1) / (base ** exponents.astype(np.float64)).astype(np.float32)
 
 
+def halves(width: int, head_dim: int, rotated: int) -> NDArray[np.intp]:
+    """Return each column's place in Hugging Face's order, which pairs i with i + rotated / 2."""
+    columns = np.arange(width).reshape(-1, head_dim)
+    columns[:, :rotated] = columns[:, np.arange(rotated).reshape(2, -1).T.ravel()]
+    return columns.ravel()
+
+
 class RopeScaling(Protocol):
     """A rule that slows rotations down, to stretch a model's context."""
 

@@ -267,8 +267,7 @@ def chunk_invariant(context: CaseContext) -> None:
         results.append(
             np.concatenate([context.feed(engine, (cache, LONG, n, "all")) for n in counts])
         )
-    for position in np.flatnonzero((np.array(results) != results[0]).any(axis=(0, 2))):
-        raise Mismatch(f"the logits at position {position} depend on how tokens are split")
+    layer_cases.require_same_logits(results)
 
 
 def hidden_states(context: CaseContext) -> None:

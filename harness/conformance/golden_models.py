@@ -106,10 +106,15 @@ def _shape(**changes: Any) -> Config:
     return dataclasses.replace(plain, head_dim=changes.pop("head_dim", 0), **changes)
 
 
+def _scaled(tensor: Tensor, **factors: float) -> Tensor:
+    """Multiply the tensor by its factor, which is given by its name within a layer."""
+    factor = factors.get(tensor.name.rpartition(".")[2], 1.0)
+    return Tensor.from_array(tensor.name, tensor.float32() * np.float32(factor))
+
+
 def _small_embedding(tensor: Tensor) -> Tensor:
     """A mean square of about 1e-6 lets the norm's epsilon matter. The final gains undo it."""
-    factor = {"embedding": 2.0**-7, "final_norm": 2.0**7}.get(tensor.name, 1.0)
-    return Tensor.from_array(tensor.name, tensor.float32() * np.float32(factor))
+    return _scaled(tensor, embedding=2.0**-7, final_norm=2.0**7)
 
 
 def _stored(tensor: Tensor, values: NDArray[Any], **fields: Any) -> Tensor:
@@ -240,14 +245,12 @@ def _kinds(*kinds: LayerKind, **changes: Any) -> Config:
 
 def _small_expert_bias(tensor: Tensor) -> Tensor:
     """The bias then changes some tokens' choices, and does not decide them all."""
-    factor = 0.25 if tensor.name.endswith("expert_bias") else 1.0
-    return Tensor.from_array(tensor.name, tensor.float32() * np.float32(factor))
+    return _scaled(tensor, expert_bias=0.25)
 
 
 def _large_embedding(tensor: Tensor) -> Tensor:
     """A block then weighs less in the stream, and so does the rounding that its gates amplify."""
-    factor = {"embedding": 4.0, "final_norm": 0.25}.get(tensor.name, 1.0)
-    return Tensor.from_array(tensor.name, tensor.float32() * np.float32(factor))
+    return _scaled(tensor, embedding=4.0, final_norm=0.25)
 
 
 def _layer_model(name: str, *kinds: LayerKind, **changes: Any) -> GoldenModel:

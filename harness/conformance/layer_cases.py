@@ -6,6 +6,7 @@ Each function runs on a golden model with one such layer, so a failure names the
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.conformance.context import CaseContext, Mismatch
 from harness.conformance.golden_models import GoldenModel
@@ -71,6 +72,11 @@ def chunk_invariant(context: CaseContext, model: GoldenModel) -> None:
         cache, chunks = engine.new_cache(), range(0, len(tokens), size)
         logits = [engine.forward([(cache, tokens[at : at + size], "all")]) for at in chunks]
         results.append(np.concatenate(logits))
+    require_same_logits(results)
+
+
+def require_same_logits(results: list[NDArray[np.float32]]) -> None:
+    """Each result is (positions, vocab), from another way of splitting the same tokens."""
     for position in np.flatnonzero((np.array(results) != results[0]).any(axis=(0, 2))):
         raise Mismatch(f"the logits at position {position} depend on how tokens are split")
 

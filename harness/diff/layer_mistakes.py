@@ -33,7 +33,7 @@ from harness.numpy_pass.operations import (
     silu,
     softmax,
 )
-from harness.numpy_pass.steps import hf_value_heads, kv_steps
+from harness.numpy_pass.steps import kv_steps
 
 # Convolutions
 
@@ -146,7 +146,7 @@ def _(right: DeltaRule, place: Place) -> Versions:
     yield (
         f"Value head j reads key head j % {count}, but these weights are in Hugging Face's order, "
         f"where it is j / {group}.",
-        _overriding(right, "key_heads", lambda: hf_value_heads(right.spec) % count),
+        _overriding(right, "key_heads", lambda: right.spec.hf_orders()[0] % count),
     )
 
 

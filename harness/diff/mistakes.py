@@ -27,7 +27,7 @@ from harness.numpy_pass.operations import (
     gelu_tanh,
     silu,
 )
-from harness.numpy_pass.steps import Step, halves
+from harness.numpy_pass.steps import Step
 
 ROPE_BASES = 1e3, 1e4, 5e4, 1e5, 1.3e5, 5e5, 1e6, 2e6, 5e6, 1e7
 EPSILONS = 0, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3
@@ -140,7 +140,7 @@ def _(right: Rope, place: Place) -> Versions:
     assert ours is not None
     for said, frequencies, paired in wrong:
         yield said, Rope(frequencies)
-        columns = np.argsort(ours)[halves(place.step.width, size, paired)]
+        columns = np.argsort(ours)[rope.halves(place.step.width, size, paired)]
         said += " Its pairs are in Hugging Face's order."
         yield said, partial(_in_order, columns, Rope(frequencies))
 

@@ -15,6 +15,7 @@ from harness.errors import CheckpointError
 from harness.files.atomic import write_file
 from harness.files.paths import within_project
 from harness.files.reading import read_json
+from harness.formats.gguf import unscaled_frequencies
 from harness.formats.huggingface import BASE_RECORD
 
 Settings = dict[str, list[float]]
@@ -112,7 +113,7 @@ class BaseRecord(msgspec.Struct, kw_only=True):
 
 def settings_of(config: Config) -> Settings:
     """Return the settings that affect the logits, named much as config.json names them."""
-    frequencies = rope.frequencies(config.rope_dim or config.rope_head_dim(0), config.rope_base)
+    frequencies = unscaled_frequencies(config)
     scaling = config.rope_scaling or rope.LinearScaling(1)
     layers = [config.layer_spec(index) for index in range(config.n_layers)]
     return {

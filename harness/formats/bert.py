@@ -9,7 +9,14 @@ from typing import Any
 from harness.checkpoint import Config, EncoderSpec
 from harness.errors import CheckpointError
 from harness.formats.embedding_spec import GGUF_RANK
-from harness.formats.settings import OTHER_RUNNER, Settings, drop_nulls, get_int, get_positive
+from harness.formats.settings import (
+    OTHER_RUNNER,
+    Settings,
+    drop_nulls,
+    get_int,
+    get_positive,
+    refusal,
+)
 
 NAME = "bert"  # the model_type in config.json, and the architecture in GGUF
 
@@ -73,9 +80,7 @@ def parse_config(given: Settings) -> Config:
         )
     for key, value in _FIXED.items():
         if settings[key] != value:
-            raise CheckpointError(
-                f"{key} is {settings[key]!s:.80}, which cannot be run. {OTHER_RUNNER}"
-            )
+            raise refusal(f"{key} is {settings[key]!s:.80}")
     labels = settings.get("id2label")
     n_labels = len(labels) if isinstance(labels, dict) else settings.get("num_labels", 2)
     return _config(
@@ -96,9 +101,7 @@ def parse_gguf(settings: Settings, shapes: Mapping[str, tuple[int, ...]]) -> Con
 
     for key, values in _FIXED_IN_GGUF.items():
         if settings.get(key, values[0]) not in values:
-            raise CheckpointError(
-                f"{NAME}.{key} is {settings[key]!s:.40}, which cannot be run. {OTHER_RUNNER}"
-            )
+            raise refusal(f"{NAME}.{key} is {settings[key]!s:.40}")
     is_reranker = rows("score") or settings.get("pooling_type") == GGUF_RANK
     if is_reranker and not (rows("pooler") and rows("score")):
         raise CheckpointError(

@@ -29,6 +29,7 @@ from harness.formats.transforms import (
     with_rows,
     with_split_pairs,
 )
+from harness.rope import halves
 
 Order = NDArray[np.intp]  # For each row or column in our layout, its index in the format's.
 
@@ -196,9 +197,8 @@ class Layout:
         head_dim, rope_dim = self.config.layer_kind(spec.layer).head_dim, self.config.rope_dim
         if rope_dim is None:
             return (with_adjacent_pairs if is_reading else with_split_pairs)(tensor, head_dim)
-        heads = np.arange(spec.shape[0]).reshape(-1, head_dim)
-        heads[:, :rope_dim] = heads[:, np.arange(rope_dim).reshape(2, -1).T.ravel()]
-        return with_rows(tensor, heads.ravel() if is_reading else np.argsort(heads.ravel()))
+        order = halves(spec.shape[0], head_dim, rope_dim)
+        return with_rows(tensor, order if is_reading else np.argsort(order))
 
     def _read_values(self, tensor: Tensor, spec: TensorSpec) -> Tensor:
         return tensor
@@ -259,20 +259,14 @@ class HuggingFaceLayout(Layout):
         return self.family.gain_offset if is_offset else 0
 
     def _delta_order(self, name: str, axis: int) -> Order | None:
-        """Return the order of a tensor's rows (axis 0) or columns, if they follow the value heads.
-
-        transformers keeps each key head's value heads together, and ours take turns.
-        """
+        """Return the order of a tensor's rows (axis 0) or columns, if value heads set it."""
         delta = self.config.delta
         if not delta or delta.n_key_heads == delta.n_value_heads:
             return None
         [(layer, _, kind)] = _OUR_NAME.findall(name)
         if not layer or self.config.layer_kind(int(layer)).mixer != "delta":
             return None
-        heads = np.arange(delta.n_value_heads).reshape(delta.n_key_heads, -1).T.ravel()
-        values = (heads[:, None] * delta.value_dim + np.arange(delta.value_dim)).ravel()
-        start = delta.channels - len(values)
-        channels = np.concatenate([np.arange(start), start + values])
+        heads, values, channels = delta.hf_orders()
         rows = dict.fromkeys(("delta_alpha", "delta_beta", "delta_alpha_bias", "delta_rate"), heads)
         rows |= {"delta_qkv": channels, "conv": channels, "delta_z": values}
         return (rows, {"wo": values})[axis].get(kind)

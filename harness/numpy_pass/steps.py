@@ -10,6 +10,7 @@ import numpy as np
 from harness.checkpoint import Checkpoint, DeltaSpec, ExpertSpec, Tensor
 from harness.numpy_pass import operations as ops
 from harness.numpy_pass.operations import Array, Operation
+from harness.rope import halves
 
 TOKENS = "tokens"  # the first step's input: ids, (..., positions)
 
@@ -147,9 +148,7 @@ class _Layer:
         size, width = spec.value_dim, spec.n_value_heads * spec.value_dim
         heads = values = channels = None
         if spec.n_value_heads > spec.n_key_heads > 1:
-            heads, n_qk = hf_value_heads(spec), spec.channels - width
-            values = (heads[:, None] * size + np.arange(size)).ravel()
-            channels = np.concatenate([np.arange(n_qk), n_qk + values])
+            heads, values, channels = spec.hf_orders()
 
         qkv = self.linear("delta_qkv", "delta_qkv", x, hf_columns=channels)
         z = self.linear("delta_z", "delta_z", x, head_dim=size, hf_columns=values)
@@ -200,15 +199,3 @@ class _Layer:
 
     def tensor(self, name: str) -> Tensor:
         return self.checkpoint.layer(self.index, name)
-
-
-def halves(width: int, head_dim: int, rotated: int) -> Array:
-    """Return each column's place in Hugging Face's order, which pairs i with i + rotated / 2."""
-    columns = np.arange(width).reshape(-1, head_dim)
-    pairs = columns[:, :rotated].reshape(len(columns), 2, -1).swapaxes(1, 2)
-    return np.hstack([pairs.reshape(len(columns), -1), columns[:, rotated:]]).ravel()
-
-
-def hf_value_heads(spec: DeltaSpec) -> Array:
-    """Return each value head's place in Hugging Face's order, which groups them by key head."""
-    return np.arange(spec.n_value_heads).reshape(spec.n_key_heads, -1).T.ravel()
